@@ -1,0 +1,38 @@
+"""Moves crops, augmentation, batch mixing and targets from dataloader workers to the device.
+
+Importing the package fills the registries. It replaces no stock entry and does not start CUDA.
+"""
+
+from importlib.util import find_spec
+from typing import Any
+
+__version__ = '0.1.0'
+
+__all__ = [
+    'DeviceTransform',
+    'GpuAugRunner',
+    'GpuDataPreprocessor',
+    'PackRawInputs',
+    'UsageError',
+    'memory_report',
+    'offload',
+    'to_source',
+]
+
+# The kernels, with their tests and benchmark, also run where there is only torch.
+if find_spec('mmpretrain') is not None:
+    from .compat import allow_mmengine_checkpoints
+    from .engine import GpuAugRunner, offload
+    from .errors import UsageError
+    from .guards import memory_report
+    from .loading import PackRawInputs
+    from .preprocessor import GpuDataPreprocessor
+    from .transforms import DeviceTransform, to_source
+
+    allow_mmengine_checkpoints()
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            raise ImportError(f'mmgpuaug.{name} needs mmpretrain: pip install mmpretrain mmcv-lite')
+        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

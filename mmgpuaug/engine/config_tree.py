@@ -1,0 +1,128 @@
+"""Finds things in a config: its pipelines, its preprocessor, its metrics."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from mmengine import Config, ConfigDict
+from torch import nn
+
+from ..transforms import ModelCrop
+from ..transforms.network import module_handle
+from ..transforms.pipeline import lookup, type_name
+
+PHASES = ('train', 'test', 'val')
+
+
+class Site(NamedTuple):
+    """A pipeline is ``holder[key]``; ``path`` is its key in the config."""
+
+    holder: Any
+    key: str
+    path: str
+
+    @property
+    def steps(self) -> list:
+        return list(self.holder[self.key])
+
+
+class Feed(NamedTuple):
+    """The pipelines whose samples may share a batch, and the name to give their device part."""
+
+    name: str
+    sites: list[Site]
+    loader: Any
+
+
+def detached(cfg: Config | Mapping) -> Config:
+    """A copy that shares no container, within itself or with ``cfg``, and copies no object.
+
+    A crop's nn.Module is replaced by a handle: mmengine would copy it, and cannot print it.
+    """
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, dict):  # dict.items leaves the objects of a lazy config unbuilt
+            result = ConfigDict({key: copied(item) for key, item in dict.items(value)})
+            model = dict.get(result, 'model')
+            if 'type' in result and isinstance(model, nn.Module) and _is_crop(result):
+                result['model'] = module_handle(model)
+            return result
+        if type(value) in (list, tuple):
+            return type(value)(map(copied, value))
+        return value
+
+    if not isinstance(cfg, Config):
+        return Config(copied(dict(cfg)))
+    result = copy.copy(cfg)
+    object.__setattr__(result, '_cfg_dict', copied(cfg._cfg_dict))
+    return result
+
+
+def _is_crop(step: Any) -> bool:
+    found = lookup(step)
+    return isinstance(found, type) and issubclass(found, ModelCrop)
+
+
+def _sites(dataset: Any, path: str) -> Iterator[Site]:
+    if not isinstance(dataset, Mapping):
+        return
+    if isinstance(dataset.get('pipeline'), list | tuple):
+        yield Site(dataset, 'pipeline', f'{path}.pipeline')
+    yield from _sites(dataset.get('dataset'), f'{path}.dataset')
+    for number, inner in enumerate(dataset.get('datasets') or ()):
+        yield from _sites(inner, f'{path}.datasets[{number}]')
+
+
+def inner_model(cfg: Config) -> Any:
+    """The model's config, from inside a test-time augmentation model."""
+    model = cfg.get('model')
+    wraps = isinstance(model, Mapping) and isinstance(model.get('module'), Mapping)
+    return model['module'] if wraps else model
+
+
+def feeds(cfg: Config) -> Iterator[Feed]:
+    """The dataloaders, the recipes that SwitchRecipeHook switches to, and a retrieval gallery."""
+    loaders = [(phase, f'{phase}_dataloader', cfg.get(f'{phase}_dataloader')) for phase in PHASES]
+    model = inner_model(cfg)
+    if isinstance(model, Mapping):
+        loaders.append(('prototype', 'model.prototype', model.get('prototype')))
+    for name, path, loader in loaders:
+        if isinstance(loader, Mapping):
+            yield Feed(name, list(_sites(loader.get('dataset'), f'{path}.dataset')), loader)
+    for number, hook in enumerate(cfg.get('custom_hooks') or ()):
+        recipes = hook.get('schedule') if type_name(hook) == 'SwitchRecipeHook' else None
+        for position, recipe in enumerate(recipes or ()):
+            if recipe.get('train_pipeline'):
+                path = f'custom_hooks[{number}].schedule[{position}].train_pipeline'
+                name = f'train_from_epoch_{recipe.get("action_epoch")}'
+                yield Feed(
+                    name, [Site(recipe, 'train_pipeline', path)], cfg.get('train_dataloader')
+                )
+
+
+def preprocessor_holders(cfg: Config) -> list[Any]:
+    """The mappings that have a ``data_preprocessor``, the one that takes effect first.
+
+    The model's own wins over the top-level one, with no merge. Under test-time augmentation the
+    wrapper's wins, then the top-level one, and the inner model's comes last.
+    """
+    model, inner = cfg.get('model'), inner_model(cfg)
+    order = [model, cfg] if inner is model else [model, cfg, inner]
+    holders = [one for one in order if one.get('data_preprocessor') is not None]
+    if 'data_preprocessor' in model and model['data_preprocessor'] is None:
+        return [model]  # the Runner only sets a default, so this None hides the top-level one
+    return holders or [cfg]
+
+
+def rewrite_metrics(evaluator: Any, rewrite: Callable[[Any], None]) -> None:
+    """Call ``rewrite`` on the config of each metric of an evaluator."""
+    if isinstance(evaluator, list | tuple):
+        for metric in evaluator:
+            rewrite_metrics(metric, rewrite)
+    elif isinstance(evaluator, Mapping):
+        if 'metrics' in evaluator:
+            rewrite_metrics(evaluator['metrics'], rewrite)
+        else:
+            rewrite(evaluator)

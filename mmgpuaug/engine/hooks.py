@@ -1,0 +1,79 @@
+"""Bookkeeping between epochs: crop boxes and skipped files."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import torch
+from mmengine.dist import all_gather_object
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import IterBasedTrainLoop
+
+from .. import log
+from ..guards.memory import device_of, unwrapped
+
+
+@HOOKS.register_module()
+class ModelCropHook(Hook):
+    """Looks after CropBySeg and CropByDet; ``offload`` adds it.
+
+    Before the run it tries each network. After each epoch it logs the counts, hands new boxes to
+    the other ranks, whose shards will reshuffle, and saves the cache file.
+    """
+
+    priority = 'ABOVE_NORMAL'
+
+    def before_run(self, runner: Any) -> None:
+        preprocessor = unwrapped(runner).data_preprocessor
+        self.crops = getattr(preprocessor, 'crops', [])
+        for crop in {crop.signature(): crop for crop in self.crops}.values():
+            crop.probe(device_of(runner))
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if isinstance(runner.train_loop, IterBasedTrainLoop):
+            loader = runner.train_dataloader
+            batch = getattr(loader.batch_sampler, 'shares', None)
+            batch = sum(batch) if batch else (loader.batch_size or 1) * runner.world_size
+            if self.every_n_train_iters(runner, -(-len(loader.dataset) // batch)):
+                self._after_epoch(runner)
+
+    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+        stores = list({id(crop.store): crop.store for crop in self.crops if crop.cache}.values())
+        counts = sum((crop.counts for crop in self.crops), Counter())
+        for crop in self.crops:
+            crop.counts.clear()
+        gathered = all_gather_object((counts, [store.take_new() for store in stores]))
+        for number, store in enumerate(stores):
+            for _, boxes in gathered:
+                store.merge(boxes[number])
+            store.save()
+        total = sum((counts for counts, _ in gathered), Counter())
+        runner.message_hub.update_info(f'crops/{mode}', dict(total))
+        if total['seen']:
+            (log.warn if total['empty'] else log.info)(
+                f'{self.crops[0].name} in {mode}: {total["seen"]} images, {total["predicted"]} '
+                f'through the network, {total["empty"]} with nothing found.'
+            )
+
+
+class SkippedFilesHook(Hook):
+    """Logs how many files the training's workers have skipped."""
+
+    def __init__(self, counts: torch.Tensor) -> None:
+        self.counts = counts
+
+    def after_train_epoch(self, runner: Any) -> None:
+        total = int(self.counts.sum())
+        new = total - runner.message_hub.get_info('skipped_files', 0)
+        runner.message_hub.update_info('skipped_files', total, resumed=False)
+        if new:
+            log.warn(
+                f'{new} bad file(s) were skipped, and other samples drawn in their place. '
+                '`python -m mmgpuaug doctor CONFIG --scan` lists them.'
+            )
+
+    before_val = after_train_epoch  # iteration-based training has one epoch

@@ -1,0 +1,242 @@
+"""Rewrites a config so that its pipelines run on the device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from mmengine import Config
+from mmengine.dataset import default_collate, pseudo_collate
+from mmengine.registry import FUNCTIONS
+from mmpretrain import models
+from mmpretrain.datasets import CIFAR10, MNIST, PackInputs
+from mmpretrain.registry import DATASETS, METRICS, MODELS
+
+from .. import compat, log
+from ..errors import UsageError
+from ..loading.extras import TARGET_KEYS
+from ..preprocessor import GpuDataPreprocessor
+from ..transforms.pipeline import lookup, nested_steps, type_name
+from . import config_tree
+from .config_tree import Feed, Site
+from .metrics import STREAMING_TWINS
+from .options import Options
+from .split import Split, Splitter, StaysStockError
+
+# Models whose default preprocessor is ClsDataPreprocessor.
+_CLASSIFIERS = (
+    models.ImageClassifier,
+    models.TimmClassifier,
+    models.HuggingFaceClassifier,
+    models.ImageToImageRetriever,
+)
+
+
+class Row(NamedTuple):
+    """One line of the report."""
+
+    pipeline: str
+    step: str
+    runs: str
+    why: str = ''
+
+
+def offload(cfg: Config | Mapping) -> Config:
+    """Move the longest supported tail of each pipeline into a ``GpuDataPreprocessor``.
+
+    ``cfg`` is not changed. The result is an ordinary config with the same meaning, and offloading
+    it again changes nothing. One table is logged: what moved, what stayed, and why.
+
+    Example:
+        >>> cfg = offload(dict(model=dict(type='ImageClassifier'), test_dataloader=dict(dataset=dict(
+        ...     pipeline=[dict(type='LoadImageFromFile'), dict(type='Resize', scale=8),
+        ...               dict(type='PackInputs')]))))  # doctest: +SKIP
+    """
+    result, rows = offload_with_report(cfg)
+    log.info(f'where each step runs:\n{format_report(rows)}')
+    return result
+
+
+def format_report(rows: list[Row]) -> str:
+    return log.table(Row._fields, rows)
+
+
+def offload_with_report(cfg: Config | Mapping) -> tuple[Config, list[Row]]:
+    """:func:`offload`, with the rows of its table in place of the log."""
+    rewrite = _Rewrite(config_tree.detached(cfg))
+    rewrite.run()
+    return rewrite.cfg, rewrite.rows
+
+
+class _Rewrite:
+    def __init__(self, cfg: Config) -> None:
+        self.cfg, self.options = cfg, Options.of(cfg)
+        self.scope = cfg.get('default_scope')
+        self.rows: list[Row] = []
+        self.pipelines: dict[str, list] = {}
+        self.splitter = Splitter(self.scope, self.pipelines)
+        self.hindrance = self._hindrance()
+
+    def run(self) -> None:
+        feeds = list(config_tree.feeds(self.cfg))
+        for feed in feeds:
+            self._move(feed)
+        if self.hindrance:
+            return
+        for feed in feeds:
+            if feed.loader is not None:
+                compat.settle_worker_options(feed.loader)
+        if self.options.streaming_metrics:
+            for key in ('val_evaluator', 'test_evaluator'):
+                config_tree.rewrite_metrics(self.cfg.get(key), self._stream)
+        if self.pipelines:
+            self._write_preprocessor()
+        if self.splitter.crops(list(self.pipelines.values())):
+            hooks = list(self.cfg.get('custom_hooks') or ())
+            if not any(type_name(hook) == 'ModelCropHook' for hook in hooks):
+                self.cfg.custom_hooks = [*hooks, dict(type='ModelCropHook')]
+        imports = self.cfg.get('custom_imports') or {}
+        names = imports.get('imports') or []
+        names = [names] if isinstance(names, str) else list(names)
+        if 'mmgpuaug' not in names:
+            self.cfg.custom_imports = {**imports, 'imports': [*names, 'mmgpuaug']}
+
+    def _hindrance(self) -> str:
+        """Why nothing can move, if so. Also gathers the pipelines that are on the device already."""
+        model = config_tree.inner_model(self.cfg)
+        if not isinstance(model, Mapping):
+            return 'the config has no model config'
+        given = [
+            h.get('data_preprocessor') or {} for h in config_tree.preprocessor_holders(self.cfg)
+        ]
+        if not isinstance(given[0], Mapping):
+            return 'the data_preprocessor is an object, not a config'
+        for one in reversed(given):
+            self.pipelines.update(one.get('pipelines') or {})
+        if not self.options.offload:
+            return 'gpuaug.offload is False'
+        if 'type' in given[0]:
+            kind = lookup(given[0], MODELS, self.scope)
+            known = kind in (models.ClsDataPreprocessor, GpuDataPreprocessor)
+            return '' if known else f'the model uses {type_name(given[0])}'
+        kind = lookup(model, MODELS, self.scope)
+        if isinstance(kind, type) and issubclass(kind, _CLASSIFIERS):
+            return ''
+        return f"{type_name(model)} is no classifier, and has no type='GpuDataPreprocessor'"
+
+    def _move(self, feed: Feed) -> None:
+        for site in feed.sites:
+            self.splitter.check_order(site.steps, site.path)
+        done = [site for site in feed.sites if self.splitter.is_packed_raw(site.steps)]
+        todo = [site for site in feed.sites if site not in done]
+        for site in done:
+            self._report_done(feed.name, site)
+        try:
+            if self.hindrance:
+                raise StaysStockError(self.hindrance)
+            _check_collate(feed.loader)
+            splits = [self.splitter.split(site.steps, site.path) for site in todo]
+        except StaysStockError as reason:  # for all of the feed: a batch is either packed or not
+            for site in todo:
+                self.splitter.check_workers(site.steps, site.path, f'nothing moves: {reason}')
+                self.rows.append(Row(feed.name, 'every step', 'workers', str(reason)))
+            return
+        for site, split in zip(todo, splits, strict=True):
+            self.splitter.check_workers(split.head, site.path, split.why)
+            self._write(feed.name, site, split)
+
+    def _write(self, name: str, site: Site, split: Split) -> None:
+        original = site.steps
+        dataset = lookup(site.holder, DATASETS, self.scope) if 'type' in site.holder else None
+        arrays = isinstance(dataset, type) and issubclass(dataset, CIFAR10 | MNIST)
+        known = split.known or (arrays and not split.head)
+        packs = [self._pack(name, split, tail, pack, known) for tail, pack in split.views]
+        last = dict(type='TestTimeAug', transforms=[packs]) if split.tta else packs[0]
+        site.holder[site.key] = [*split.head, last]
+        for alias in ('train_pipeline', 'val_pipeline', 'test_pipeline'):  # what people read
+            if self.cfg.get(alias) == original and name in (alias.partition('_')[0], 'val'):
+                self.cfg[alias] = site.steps
+        self._report(name, split.head, packs, split.why)
+
+    def _pack(self, name: str, split: Split, tail: list, stock_pack: Any, known: bool) -> dict:
+        pack = {k: v for k, v in dict.items(stock_pack) if k not in ('_scope_', 'input_key')}
+        pack.update(type='PackRawInputs', pipeline=self._register(name, tail))
+        keys = list(pack.get('meta_keys', PackInputs.DEFAULT_META_KEYS))
+        wanted = [step['from_key'] for step in nested_steps(tail) if step.get('from_key')]
+        if not set(wanted) <= {*keys, *(pack.get('algorithm_keys') or ())}:
+            pack['meta_keys'] = tuple(dict.fromkeys(keys + wanted))
+        if type_name(stock_pack) == 'PackRawInputs':
+            pack.pop('fallback', None)
+            return pack
+        if len(split.head) > 1 and not set(TARGET_KEYS) & set(pack.get('algorithm_keys', ())):
+            pack.setdefault(
+                'algorithm_keys', ()
+            )  # stock drops the targets that it is not asked for
+        if not known and not self.splitter.crops(tail):
+            pack['fallback'] = [*tail, stock_pack]
+        return pack
+
+    def _register(self, name: str, tail: list) -> str:
+        """The name of a device pipeline with these steps. Training shares with nothing."""
+        steps = self.splitter.on_device(tail)
+        for known, existing in self.pipelines.items():
+            if existing == steps and known.startswith('train') == name.startswith('train'):
+                return known
+        names = itertools.chain([name], (f'{name}_{number}' for number in itertools.count(2)))
+        free = next(one for one in names if one not in self.pipelines)
+        self.pipelines[free] = steps
+        return free
+
+    def _report_done(self, name: str, site: Site) -> None:
+        *head, last = site.steps
+        packs = last['transforms'][0] if 'transforms' in last else [last]
+        for pack in (pack for pack in packs if pack.get('pipeline') not in self.pipelines):
+            raise UsageError(
+                f'{site.path}: PackRawInputs names the pipeline {pack.get("pipeline")!r}, and the '
+                f"model's data_preprocessor has {list(self.pipelines)}. Add it to pipelines; a "
+                'data_preprocessor inside model hides the top-level one.'
+            )
+        why = 'it comes before a PackRawInputs that the config already has'
+        self.splitter.check_workers(head, site.path, why)
+        self._report(name, head, packs, why)
+
+    def _report(self, name: str, head: list, packs: list, why: str) -> None:
+        for position, step in enumerate(head):
+            if type_name(step).startswith('Load'):
+                reason = 'it reads the files'
+            elif self.splitter.crops([step]):
+                reason = 'it crops from its cache file, without the network'
+            elif position == len(head) - 1:
+                reason = why.removeprefix(f'{type_name(step)} cannot move: ')
+            else:
+                reason = f'it comes before {type_name(head[-1])}'
+            self.rows.append(Row(name, type_name(step), 'workers', reason))
+        for number, pack in enumerate(packs, 1):
+            view = f'{name}, view {number}' if len(packs) > 1 else name
+            steps = [type_name(step) for step in self.pipelines[pack['pipeline']]]
+            self.rows += [Row(view, step, 'device') for step in steps or ['normalisation']]
+
+    def _stream(self, metric: Any) -> None:
+        twin = STREAMING_TWINS.get(lookup(metric, METRICS, self.scope))
+        if twin is not None:
+            metric['type'] = twin.__name__
+
+    def _write_preprocessor(self) -> None:
+        holder = config_tree.preprocessor_holders(self.cfg)[0]
+        preprocessor = dict(dict.items(holder.get('data_preprocessor') or {}))
+        preprocessor.update(type='GpuDataPreprocessor', pipelines=self.pipelines)
+        preprocessor.update(self.options.of_preprocessor())
+        # The head is the authority: bases leave ImageNet's 1000 here, which stock never checks.
+        head = config_tree.inner_model(self.cfg).get('head')
+        if isinstance(head, Mapping) and isinstance(head.get('num_classes'), int):
+            if head['num_classes'] > 1 or 'num_classes' not in preprocessor:
+                preprocessor['num_classes'] = head['num_classes']
+        holder['data_preprocessor'] = preprocessor
+
+
+def _check_collate(loader: Any) -> None:
+    collate = (loader or {}).get('collate_fn')
+    kind = lookup(collate, FUNCTIONS) if isinstance(collate, Mapping) else collate
+    if collate is not None and kind not in (default_collate, pseudo_collate):
+        raise StaysStockError(f'its dataloader has its own collate_fn, {type_name(collate)}')

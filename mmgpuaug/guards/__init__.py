@@ -1,0 +1,14 @@
+"""Guards: the worker budget, validation memory, reservation, and the memory report."""
+
+from .memory import MemoryLogHook, memory_report
+from .reservation import ReserveMemoryHook
+from .validation import ValidationGuardHook
+from .workers import WorkerGuardHook
+
+__all__ = [
+    'MemoryLogHook',
+    'ReserveMemoryHook',
+    'ValidationGuardHook',
+    'WorkerGuardHook',
+    'memory_report',
+]

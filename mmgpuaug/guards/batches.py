@@ -1,0 +1,65 @@
+"""Cuts a collated batch, and brings a batch's results to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from mmengine.structures import BaseDataElement
+
+from ..structures import PackedBatch
+
+
+def _holds_views(value: Any) -> bool:
+    """Whether a batch's items are test-time views, each a batch of its own."""
+    samples = value.get('data_samples') if isinstance(value, Mapping) else None
+    return bool(samples) and isinstance(samples[0], list | tuple)  # type: ignore[index]
+
+
+def samples_of(batch: Any) -> Any:
+    """The batch's data samples or, if it has none, its first column."""
+    if not isinstance(batch, Mapping):
+        return batch[0]
+    column = batch.get('data_samples') or next(iter(batch.values()))
+    return column[0] if _holds_views(batch) else column
+
+
+def part(batch: Any, start: int, stop: int) -> Any:
+    """Samples ``start`` to ``stop`` of a collated batch."""
+
+    def cut(column: Any) -> Any:
+        if isinstance(column, PackedBatch):
+            return column.part(start, stop)
+        if isinstance(column, Mapping):
+            return {key: cut(value) for key, value in column.items()}
+        sliceable = isinstance(column, list | tuple | torch.Tensor | np.ndarray)
+        return column[start:stop] if sliceable else column
+
+    if _holds_views(batch):
+        return {key: [cut(view) for view in views] for key, views in batch.items()}
+    return cut(batch) if isinstance(batch, Mapping) else [cut(column) for column in batch]
+
+
+def _on_device(element: Any) -> Iterator[tuple[BaseDataElement, str, torch.Tensor]]:
+    if isinstance(element, BaseDataElement):
+        for key, value in element.items():
+            if isinstance(value, torch.Tensor):
+                if value.device.type != 'cpu':
+                    yield element, key, value
+            else:
+                yield from _on_device(value)
+
+
+def to_host(outputs: list) -> None:
+    """Move the tensors of data samples to the host in one copy. Stock makes two per sample."""
+    # Widest first, so that each tensor starts at a multiple of its item size.
+    found = sorted((x for one in outputs for x in _on_device(one)), key=lambda x: -x[2].itemsize)
+    if not found:
+        return
+    flat = [tensor.contiguous().view(-1).view(torch.uint8) for _, _, tensor in found]
+    pieces = torch.cat(flat).cpu().split([len(piece) for piece in flat])
+    for (element, key, tensor), piece in zip(found, pieces, strict=True):
+        # A copy each: a metric that kept one view would keep, and pickle, the whole batch.
+        setattr(element, key, piece.view(tensor.dtype).view(tensor.shape).clone())

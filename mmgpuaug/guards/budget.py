@@ -1,0 +1,87 @@
+"""Fits the workers of dataloaders that are alive together into the limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from .. import log
+from .limits import Limits
+
+_USABLE = 0.8  # of what is free; the rest is for batches larger than those measured
+_DESCRIPTORS_PER_WORKER = 6  # its queue's pipes, and the handles on its process
+
+
+@dataclass
+class Demand:
+    """What one dataloader asks for, what its batches cost, and why it was cut.
+
+    Attributes:
+        stays: Whether its workers live on while another loader runs, even if not persistent.
+    """
+
+    name: str
+    workers: int
+    prefetch: int
+    persistent: bool
+    batch_bytes: int = 0
+    batch_descriptors: int = 1
+    worker_bytes: int = 0
+    stays: bool = False
+    reasons: list[str] = field(default_factory=list)
+
+    @property
+    def batches(self) -> int:
+        """In flight: those in the queues, the one in use, and the one being uploaded."""
+        return self.workers * self.prefetch + 2 if self.workers else 0
+
+    def shared_memory(self) -> int:
+        return self.batches * self.batch_bytes
+
+    def memory(self) -> int:
+        """Shared memory is RAM too, and each worker also holds the batch that it is making."""
+        return self.shared_memory() + self.workers * (self.worker_bytes + self.batch_bytes)
+
+    def descriptors(self) -> int:
+        return self.batches * self.batch_descriptors + self.workers * _DESCRIPTORS_PER_WORKER
+
+
+def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
+    """The demands, cut as little as the limits allow."""
+    demands = [replace(demand, reasons=[]) for demand in asked]
+    for demand in demands:
+        if demand.workers > limits.cores:
+            demand.workers = limits.cores
+            demand.reasons.append(
+                f'this rank has {limits.cores} core(s), from {limits.cores_reason}'
+            )
+    # Idle workers use no core, so loaders that each fit are left alone. Once one has had to be
+    # cut, they take turns instead of halving the training's workers.
+    if any(demand.reasons for demand in demands) and sum(d.workers for d in demands) > limits.cores:
+        for demand in (demand for demand in demands if demand.persistent and not demand.stays):
+            demand.persistent = False
+            demand.reasons.append('train and validation workers take turns')
+    resources: list[tuple[str, Callable[[Demand], int], int, Callable[[int], str]]] = [
+        ('/dev/shm', Demand.shared_memory, limits.shared_memory, log.amount),
+        ('RAM', Demand.memory, limits.memory, log.amount),
+        ('file descriptors', Demand.descriptors, limits.descriptors, str),
+    ]
+    for name, cost, limit, show in resources:
+        reason = f'the loaders would take {show(_peak(demands, cost))} of {name}, with {show(limit)} free'
+        while _peak(demands, cost) > max(_USABLE * limit, 0):
+            largest = max(reversed(demands), key=cost)
+            if largest.prefetch > 1:
+                largest.prefetch -= 1
+            else:
+                largest.workers -= 1
+            if reason not in largest.reasons:
+                largest.reasons.append(reason)
+    for demand in demands:
+        demand.persistent &= demand.workers > 0
+    return demands
+
+
+def _peak(demands: Sequence[Demand], cost: Callable[[Demand], int]) -> int:
+    """The running loader's cost, plus that of those whose workers outlive their turn."""
+    lasting = sum(cost(d) for d in demands if d.persistent or d.stays)
+    return lasting + max((cost(d) for d in demands if not (d.persistent or d.stays)), default=0)

@@ -1,0 +1,111 @@
+"""Hazards of forked workers: networks in transforms, CUDA, and the parent's heap."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import multiprocessing
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from mmengine.dist import get_rank
+from mmengine.runner import set_random_seed
+from torch import nn
+
+from ..errors import UsageError
+from ..loading import leaf_datasets
+from ..transforms.network import FrozenNetwork
+
+WORKING_CONFIG = """\
+    custom_imports = dict(imports=['mmgpuaug'])
+    runner_type = 'GpuAugRunner'
+    # in the pipeline, in place of that step; for other work on the device, see ApplyToBatch
+    dict(type='CropBySeg', model='my_package.nets:UNet', checkpoint='unet.pth')"""
+
+
+def pipeline_steps(dataset: Any) -> Iterator[Any]:
+    """Every transform of a dataset, with those inside containers."""
+
+    def walk(step: Any) -> Iterator[Any]:
+        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
+        if isinstance(step, list | tuple):
+            for item in step:
+                yield from walk(item)
+        elif inner is not None and not isinstance(step, nn.Module):
+            yield from walk(inner)
+        else:
+            yield step
+
+    for leaf in leaf_datasets(dataset):
+        yield from walk(leaf.pipeline)
+
+
+def step_name(step: Any) -> str:
+    return getattr(step, '__name__', type(step).__name__)
+
+
+def held_network(value: Any, depth: int = 4) -> nn.Module | None:
+    """A network that ``value`` holds. torchvision's and kornia's transforms are not networks."""
+    if isinstance(value, FrozenNetwork):
+        return value.module
+    if isinstance(value, nn.Module):
+        library = type(value).__module__.startswith(('torchvision.transforms', 'kornia.'))
+        return None if library and next(value.parameters(), None) is None else value
+    if depth == 0 or inspect.ismodule(value) or inspect.isclass(value):
+        return None
+    if isinstance(value, Mapping):
+        members = list(value.values())
+    elif isinstance(value, list | tuple):
+        members = list(value)
+    else:
+        members = [*getattr(value, '__dict__', {}).values(), getattr(value, '__self__', None)]
+    found = (held_network(member, depth - 1) for member in members[:100] if member is not None)
+    return next((network for network in found if network is not None), None)
+
+
+@dataclass
+class WorkerInit:
+    """Runs in each new worker, round the loader's own ``worker_init_fn``.
+
+    Attributes:
+        reseed: For workers that were meant to persist. mmengine gives a restarted worker the seed
+            that it had before, which would repeat its draws every epoch.
+    """
+
+    original: Callable[[int], None] | None
+    reseed: bool = False
+
+    def __call__(self, worker_id: int) -> None:
+        # A collection writes to every object that it visits, and so copies the parent's pages.
+        gc.freeze()
+        if type(multiprocessing.current_process()).__name__ == 'ForkProcess' or (
+            type(multiprocessing.current_process()).__name__ == 'Process'
+            and multiprocessing.get_start_method() == 'fork'
+        ):
+            torch.cuda._lazy_init = _refuse_cuda
+        if self.original is not None:
+            self.original(worker_id)
+        worker = torch.utils.data.get_worker_info()
+        if self.reseed and worker is not None:
+            set_random_seed((worker.seed + (get_rank() << 16)) % (1 << 32))
+
+
+def _refuse_cuda() -> NoReturn:
+    """Stands in for CUDA's start-up, which every real use of CUDA calls."""
+    worker = torch.utils.data.get_worker_info()
+    dataset = getattr(worker, 'dataset', None)
+    steps = list(pipeline_steps(dataset))
+    culprit, frame = 'The dataset', inspect.currentframe()
+    while frame is not None:
+        owner, code = frame.f_locals.get('self'), frame.f_code
+        running = [s for s in steps if s is owner or getattr(s, '__code__', None) is code]
+        if running:
+            culprit = f'The transform {step_name(running[0])}'
+            break
+        frame = frame.f_back
+    raise UsageError(
+        f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move that '
+        f"work to the model's device with this config:\n{WORKING_CONFIG}"
+    )

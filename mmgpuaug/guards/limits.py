@@ -1,0 +1,119 @@
+"""What this rank may use of the machine: cores, memory, shared memory and file descriptors."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from mmengine.dist import all_gather_object, is_distributed
+
+UNLIMITED = 1 << 62
+
+
+@dataclass(frozen=True)
+class Limits:
+    """One rank's share. ``cores_reason`` says which limit gave the cores."""
+
+    cores: int
+    memory: int
+    shared_memory: int
+    descriptors: int
+    cores_reason: str = 'the CPU affinity'
+    ranks: int = 1
+
+    @classmethod
+    def read(cls, root: Path = Path('/')) -> Limits:
+        """Measure now. Under a launcher, every rank must call it.
+
+        Args:
+            root: Where ``proc``, ``sys`` and ``dev`` are.
+        """
+        allowed = _affinity()
+        ranks, rivals = _neighbours(allowed)
+        cores, reason = len(allowed) / rivals, f'an affinity of {len(allowed)} CPUs'
+        quota = cpu_quota(root)
+        if quota is not None and quota / ranks < cores:
+            cores, reason, rivals = quota / ranks, f'a cgroup quota of {quota:g} CPUs', ranks
+        if rivals > 1:
+            reason += f' shared by {rivals} ranks'
+        shm = root / 'dev/shm'
+        shared = shutil.disk_usage(shm).free if shm.is_dir() else UNLIMITED
+        memory = available_memory(root) // ranks
+        return cls(max(int(cores), 1), memory, shared // ranks, _descriptors(), reason, ranks)
+
+
+def _affinity() -> frozenset[int]:
+    if hasattr(os, 'sched_getaffinity'):
+        return frozenset(os.sched_getaffinity(0))
+    return frozenset(range(os.cpu_count() or 1))
+
+
+def _neighbours(allowed: frozenset[int]) -> tuple[int, int]:
+    """The ranks on this node, and those of them that may run on our CPUs."""
+    if not is_distributed():
+        ranks = int(os.environ.get('LOCAL_WORLD_SIZE', 1))
+        return ranks, ranks
+    host = socket.gethostname()
+    local = [cpus for name, cpus in all_gather_object((host, allowed)) if name == host]
+    return len(local), sum(bool(cpus & allowed) for cpus in local)
+
+
+def _descriptors() -> int:
+    if sys.platform == 'win32':
+        return UNLIMITED
+    import resource
+
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return UNLIMITED if soft < 0 else soft - psutil.Process().num_fds()
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup's folders, v1 and v2, and their ancestors, whose limits bind too.
+
+    In a container the named folder may not exist, and the mount's top is the container's own.
+    """
+    for line in _words(root / 'proc/self/cgroup', '\n'):
+        _, controllers, name = line.split(':', 2)
+        if not controllers or controller in controllers.split(','):
+            top = root / 'sys/fs/cgroup' / (controller if controllers else '')
+            own = Path(name.lstrip('/'))
+            yield from (top / folder for folder in (own, *own.parents))
+
+
+def _words(path: Path, separator: str | None = None) -> list[str]:
+    try:
+        return [word for word in path.read_text().split(separator) if word]
+    except OSError:
+        return []
+
+
+def cpu_quota(root: Path = Path('/')) -> float | None:
+    """The tightest cgroup quota, in CPUs."""
+    quotas = []
+    for folder in _cgroups(root, 'cpu'):
+        v1 = _words(folder / 'cpu.cfs_quota_us') + _words(folder / 'cpu.cfs_period_us')
+        words = _words(folder / 'cpu.max') or v1
+        if len(words) == 2 and words[0].isdigit():
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def available_memory(root: Path = Path('/')) -> int:
+    """Free RAM within every cgroup limit. File cache counts as free, since it gives way."""
+    free = [psutil.virtual_memory().available]
+    for folder in _cgroups(root, 'memory'):
+        limit = _words(folder / 'memory.max') or _words(folder / 'memory.limit_in_bytes')
+        used = _words(folder / 'memory.current') or _words(folder / 'memory.usage_in_bytes')
+        if limit and used and limit[0].isdigit():
+            words = _words(folder / 'memory.stat')
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            lists = ('inactive_file', 'active_file')
+            cache = sum(int(stat.get(f'total_{name}', stat.get(name, 0))) for name in lists)
+            free.append(max(int(limit[0]) - int(used[0]) + cache, 0))
+    return min(free)

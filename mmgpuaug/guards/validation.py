@@ -1,0 +1,173 @@
+"""The validation guard."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import IterBasedTrainLoop
+from mmengine.structures import BaseDataElement
+
+from .. import log
+from ..kernels.memory import is_out_of_memory, release_host_buffers
+from ..loading.extras import describe
+from . import batches
+from .forecast import forecast
+from .limits import available_memory
+from .memory import device_of, memory_report
+from .reservation import ReserveMemoryHook
+
+_FORECAST_AFTER = 2  # batches
+
+
+@HOOKS.register_module()
+class ValidationGuardHook(Hook):
+    """Keeps validation and test from dying of memory, with any loop that calls the model's step.
+
+    Args:
+        split: On out-of-memory, split the batch, retry, and remember the size that fits.
+        clean: First free what training left behind.
+        to_host: Bring each batch's results to the host in one copy.
+        forecast: Warn early if the evaluator will outgrow the memory.
+
+    Example:
+        >>> custom_hooks = [dict(type='ValidationGuardHook')]
+    """
+
+    priority = 'LOW'
+
+    def __init__(
+        self, split: bool = True, clean: bool = True, to_host: bool = True, forecast: bool = True
+    ) -> None:
+        self.split, self.clean, self.to_host, self.forecast = split, clean, to_host, forecast
+        self.sizes: dict[str, int] = {}  # by phase, the most samples known to fit
+        self._last_batch: Any = None
+        self._seen = 0
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self.clean and isinstance(runner.train_loop, IterBasedTrainLoop):
+            self._last_batch = data_batch
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        self._last_batch = None
+
+    def before_val(self, runner: Any) -> None:
+        self._enter(runner, 'val')
+
+    def before_test(self, runner: Any) -> None:
+        self._enter(runner, 'test')
+
+    def after_val(self, runner: Any) -> None:
+        self._leave(runner, 'val')
+
+    def after_test(self, runner: Any) -> None:
+        self._leave(runner, 'test')
+
+    def _after_iter(
+        self,
+        runner: Any,
+        batch_idx: int,
+        data_batch: Any = None,
+        outputs: Any = None,
+        mode: str = '',
+    ) -> None:
+        if not self.forecast or batch_idx >= _FORECAST_AFTER:
+            return
+        self._seen += len(outputs or ())
+        if batch_idx == _FORECAST_AFTER - 1:
+            loop, device = getattr(runner, f'{mode}_loop'), device_of(runner)
+            expected = forecast(loop.evaluator, self._seen, len(loop.dataloader.dataset))
+            problem = expected.problem(available_memory(), _device_room(device))
+            if problem and runner.rank == 0:
+                log.warn(f'{problem} gpuaug.validation.forecast=False turns this warning off.')
+
+    def _enter(self, runner: Any, phase: str) -> None:
+        self._seen = 0
+        if self.clean:
+            if isinstance(self._last_batch, dict):  # the loop's own variable still holds it
+                self._last_batch.clear()
+            self._last_batch = None
+            self._free(runner, collect=device_of(runner).type == 'cuda')
+        self._leave(runner, phase)  # a validation that raised has left its step in place
+        step = getattr(runner.model, f'{phase}_step')
+        own = vars(runner.model).get(f'{phase}_step')
+        setattr(runner.model, f'{phase}_step', _GuardedStep(self._step, runner, phase, step, own))
+
+    def _leave(self, runner: Any, phase: str) -> None:
+        guarded = vars(runner.model).get(f'{phase}_step')
+        if isinstance(guarded, _GuardedStep):
+            delattr(runner.model, f'{phase}_step')
+            if guarded.args[3] is not None:  # the instance had its own, a compiled one perhaps
+                setattr(runner.model, f'{phase}_step', guarded.args[3])
+
+    def _free(self, runner: Any, collect: bool) -> None:
+        if collect:  # tensors in reference cycles; a collection takes a noticeable time
+            gc.collect()
+        release_host_buffers()
+        holding = any(isinstance(hook, ReserveMemoryHook) and hook.held for hook in runner.hooks)
+        if device_of(runner).type == 'cuda' and not holding:
+            torch.cuda.empty_cache()
+
+    def _step(self, runner: Any, phase: str, step: Callable, _: Any, batch: Any) -> Any:
+        """The model's step on the whole batch, or on parts of it. Ranks never wait on each other."""
+        total, start, results = len(batches.samples_of(batch)), 0, []
+        while start < total:
+            size = min(self.sizes.get(phase, total), total - start)
+            try:
+                outputs = step(batch if size == total else batches.part(batch, start, start + size))
+                if self.to_host and isinstance(outputs, list | tuple):
+                    batches.to_host(list(outputs))
+                results.append((size, outputs))
+                start += size
+                continue
+            except Exception as error:
+                if not (self.split and is_out_of_memory(error)):
+                    raise
+                cause = str(error).strip().partition('\n')[0][:300]
+            # Only outside the handler are the failed attempt's tensors free.
+            self._free(runner, collect=True)
+            if size == 1:
+                sample = batches.samples_of(batch)[start]
+                name = describe(sample) if hasattr(sample, 'get') else f'item {start} of a batch'
+                raise torch.OutOfMemoryError(
+                    f'In {phase}, {name} does not fit in memory even alone. Resize it in the '
+                    f'workers, or free memory. The allocator said: {cause}\n'
+                    f'{memory_report(device_of(runner))}'
+                )
+            self.sizes[phase] = (size + 1) // 2
+            log.warn(
+                f'{phase} ran out of memory on {size} samples at a time, and now takes '
+                f'{self.sizes[phase]}. gpuaug.validation.split=False turns this off.'
+            )
+        return results[0][1] if len(results) == 1 else _joined(results)
+
+
+class _GuardedStep(partial):
+    """A model's step while the guard is on. Its last bound argument is what it replaced."""
+
+
+def _device_room(device: torch.device) -> int | None:
+    if device.type != 'cuda':
+        return None
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _joined(results: list[tuple[int, Any]]) -> list:
+    """The parts' outputs as one batch's. A model may end its list with its mean losses."""
+    joined, losses, total = [], {}, sum(size for size, _ in results)
+    for size, outputs in results:
+        outputs = list(outputs)
+        if isinstance(outputs[-1], BaseDataElement) and outputs[-1].keys() == ['loss']:
+            for name, value in outputs.pop().loss.items():
+                value = value if isinstance(value, torch.Tensor) else torch.stack(value).mean()
+                losses[name] = losses.get(name, 0) + value * (size / total)
+        joined += outputs
+    return [*joined, BaseDataElement(loss=losses)] if losses else joined

@@ -1,0 +1,133 @@
+"""The worker guard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+from mmengine.runner import BaseLoop, IterBasedTrainLoop
+from torch.utils.data import DataLoader
+
+from .. import log
+from ..errors import UsageError, require_choice
+from .budget import Demand, fit
+from .fork import WORKING_CONFIG, WorkerInit, held_network, pipeline_steps, step_name
+from .limits import Limits
+from .probe import measure
+
+
+@HOOKS.register_module()
+class WorkerGuardHook(Hook):
+    """Fits the dataloaders' workers to the machine before they start.
+
+    Args:
+        policy: When they do not fit: ``'clamp'`` them, only ``'warn'``, or raise an ``'error'``.
+        num_workers: ``'auto'`` gives every loader as many as fit, whatever it asked for.
+
+    Example:
+        >>> custom_hooks = [dict(type='WorkerGuardHook', policy='error')]
+    """
+
+    priority = 'HIGH'
+
+    def __init__(self, policy: str = 'clamp', num_workers: str | None = None) -> None:
+        require_choice('gpuaug.workers.policy', policy, ('clamp', 'warn', 'error'))
+        require_choice('gpuaug.workers.num_workers', num_workers, (None, 'auto'))
+        self.policy, self.auto = policy, num_workers == 'auto'
+
+    def before_run(self, runner: Any) -> None:
+        loops = {name: getattr(runner, f'_{name}_loop') for name in ('train', 'val', 'test')}
+        loaders = {
+            name: loop.dataloader
+            for name, loop in loops.items()
+            if isinstance(loop, BaseLoop)
+            and isinstance(loop.dataloader, DataLoader)
+            and not isinstance(loop.dataloader.worker_init_fn, WorkerInit)  # done in an earlier run
+        }
+        by_iteration = isinstance(loops['train'], IterBasedTrainLoop) and 'train' in loaders
+        self.guard(loaders, Limits.read(), by_iteration)
+        if by_iteration:  # that loop made its iterator when it was built
+            iterator = loops['train'].dataloader_iterator
+            loops['train'].dataloader_iterator = type(iterator)(loaders['train'])
+
+    def guard(
+        self, loaders: Mapping[str, DataLoader], limits: Limits, by_iteration: bool = False
+    ) -> list[Demand]:
+        """Check, measure and fit ``loaders``. Returns what each may have."""
+        auto = {name: self.auto or hasattr(one, 'auto_workers') for name, one in loaders.items()}
+        asked = []
+        for name, loader in loaders.items():
+            workers = limits.cores if auto[name] else loader.num_workers
+            demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
+            demand.stays = by_iteration and name == 'train'
+            if workers:
+                self._report_networks(name, loader, workers)
+                vars(demand).update(vars(measure(loader, WorkerInit(loader.worker_init_fn))))
+            asked.append(demand)
+        allowed = fit(asked, limits)
+        for before, after in zip(asked, allowed, strict=True):
+            applies = self.policy == 'clamp' or auto[before.name]
+            self._report(before, after, applies, auto[before.name])
+            _configure(loaders[before.name], after if applies else before)
+        return allowed
+
+    def _report(self, before: Demand, after: Demand, applies: bool, auto: bool) -> None:
+        key = f'{before.name}_dataloader'
+        changes = [
+            f'{option} {getattr(before, name)} -> {getattr(after, name)}'
+            for option, name in _OPTIONS.items()
+            if getattr(before, name) != getattr(after, name)
+        ]
+        found = '; '.join([f'a batch is {log.amount(before.batch_bytes)}', *after.reasons])
+        if auto:
+            log.info(f"{key}: num_workers='auto' is {after.workers} ({found}).")
+        elif changes and applies:
+            log.warn(
+                f'{key}: {", ".join(changes)}, because {found}. To keep your values, set '
+                "gpuaug = dict(workers=dict(policy='warn'))."
+            )
+        elif changes:
+            message = (
+                f'{key} does not fit: {found}. Set {", ".join(changes)}, or '
+                "gpuaug = dict(workers=dict(policy='clamp'))."
+            )
+            if self.policy == 'error':
+                raise UsageError(message)
+            log.warn(message)
+
+    def _report_networks(self, name: str, loader: DataLoader, workers: int) -> None:
+        for step in pipeline_steps(loader.dataset):
+            network = held_network(step)
+            if network is not None:
+                size = log.amount(sum(weight.nbytes for weight in network.parameters()))
+                message = (
+                    f'{step_name(step)} in {name}_dataloader holds a network '
+                    f'({type(network).__name__}, {size}). Each of {workers} worker(s) would run '
+                    f'its own copy, and none can use CUDA. This runs one copy, on the device:\n'
+                    f'{WORKING_CONFIG}'
+                )
+                if self.policy == 'error':
+                    raise UsageError(message)
+                log.warn(message)
+
+
+_OPTIONS = {
+    'num_workers': 'workers',
+    'prefetch_factor': 'prefetch',
+    'persistent_workers': 'persistent',
+}
+
+
+def _configure(loader: DataLoader, demand: Demand) -> None:
+    """DataLoader forbids setting some of these, only because an iterator may hold the old ones."""
+    reseed = loader.persistent_workers and not demand.persistent
+    vars(loader).update(
+        num_workers=demand.workers,
+        prefetch_factor=demand.prefetch if demand.workers else None,
+        persistent_workers=demand.persistent,
+        timeout=loader.timeout if demand.workers else 0,
+        worker_init_fn=WorkerInit(loader.worker_init_fn, reseed),
+        _iterator=None,
+    )

@@ -1,0 +1,56 @@
+"""The primitives as SIMD library calls (OpenCV, torch's uint8 resize), an image per thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from ...structures import Colour, ColourKind, Fill, Filter, Finish, Images, Mix, Resample, Warp
+from ..base import Kernels
+from ..memory import host_buffer
+from ..reference.local import patch
+from . import colour, finish, geometry
+from .threads import for_each
+
+
+class CpuKernels(Kernels):
+    """Runs on the host, on ``torch.get_num_threads()`` threads."""
+
+    def empty(self, size: int) -> torch.Tensor:
+        return host_buffer(size)
+
+    def resample(self, source: Images, op: Resample, out: Images) -> None:
+        for_each(
+            geometry.resampler(source.window(op).arrays(), op, out.arrays()), range(len(source))
+        )
+
+    def warp(self, source: Images, op: Warp, out: Images) -> None:
+        _each(geometry.warp, source, op, out, np.flatnonzero(op.active))
+
+    def filter(self, source: Images, op: Filter, out: Images) -> None:
+        _each(colour.box_filter, source, op, out, np.flatnonzero(op.active))
+
+    def colour(self, images: Images, op: Colour) -> None:
+        _each(colour.recolour, images, op, images, np.flatnonzero(op.kind != ColourKind.NONE))
+
+    def fill(self, images: Images, op: Fill) -> None:
+        _each(_paint, images, op, images, np.flatnonzero(op.active))
+
+    def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
+        arrays, mix = images.arrays(), op.mix or Mix.none(len(images))
+        for_each(finish.finisher(arrays, op, mix, out), range(len(images)))
+
+
+def _each(
+    work: Callable[..., None], source: Images, op: object, out: Images, index: np.ndarray
+) -> None:
+    """Call ``work(image, op, i, out)`` for the images ``index``."""
+    sources, outs = source.take(index).arrays(), out.take(index).arrays()
+    for_each(lambda k: work(sources[k], op, int(index[k]), outs[k]), range(len(index)))
+
+
+def _paint(_: np.ndarray, op: Fill, i: int, out: np.ndarray) -> None:
+    top, left, height, width = op.box[i].tolist()
+    out[top : top + height, left : left + width] = patch(op, i, out.shape[2])

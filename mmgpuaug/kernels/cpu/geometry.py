@@ -1,0 +1,93 @@
+"""Resample and warp."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from ...structures import Border, Interp, Resample, Warp
+from ..reference import geometry as reference
+
+_CV2: dict[int, int] = {
+    Interp.CV2_NEAREST: cv2.INTER_NEAREST,
+    Interp.CV2_BILINEAR: cv2.INTER_LINEAR,
+    Interp.CV2_BICUBIC: cv2.INTER_CUBIC,
+}
+_TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
+_FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
+
+
+def by_rows(view: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """``view`` with contiguous rows, in ``out`` if given. NumPy would copy it a byte at a time."""
+    shape, (row, column, channel) = view.shape, view.strides
+    if abs(row) < abs(column) and min(shape[:2]) > 1:
+        view = cv2.transpose(by_rows(view.transpose(1, 0, 2))).reshape(shape)
+    elif row < 0 or column < 0:
+        stored = view[:: -1 if row < 0 else 1, :: -1 if column < 0 else 1]
+        return cv2.flip(by_rows(stored), _FLIP_CODES[row < 0, column < 0], dst=out).reshape(shape)
+    elif (column, channel) == (3, -1) and shape[2] == 3:
+        return cv2.cvtColor(view[..., ::-1], cv2.COLOR_RGB2BGR, dst=out)
+    elif (column, channel) != (shape[2], 1):
+        view = view.copy()
+    if out is None:
+        return view
+    out[...] = view
+    return out
+
+
+def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -> Callable:
+    """A function that resamples image ``i``; the per-image numbers are worked out here at once."""
+    low, high = np.maximum(op.low, 0), np.minimum(op.high, op.size)
+    start = np.minimum(op.first + op.step * low, op.first + op.step * (high - 1))
+    padded = ((low > 0) | (high < op.size)).any(axis=1)
+    shown = np.maximum(high - low, 0).prod(axis=1)
+    same = (op.scaled == op.length).all(axis=1)
+    # The libraries scale the whole window, and pad only with a constant.
+    general = (padded & (op.border != Border.CONSTANT)) | (shown == 0)
+    general |= ~same & (op.scaled.prod(axis=1) > 32 * shown)
+    rows = np.column_stack([general, padded, same, op.interp, op.scaled, start, op.step, low, high])
+    numbers = rows.tolist()
+
+    def resample(i: int) -> None:
+        general, padded, same, interp, height, width, y, x, dy, dx, y0, x0, y1, x1 = numbers[i]
+        image, out = windows[i], outs[i]
+        if general:
+            out[...] = reference.resample(torch.from_numpy(by_rows(image)), op, i).numpy()
+            return
+        if padded:
+            out[...] = op.fill[i, : out.shape[2]]
+            out = out[y0:y1, x0:x1]
+        if not same:
+            image = _scale(by_rows(image), (height, width), interp, op, i)
+        part = image[y : y + y1 - y0, x : x + x1 - x0][::dy, ::dx]
+        if part.shape[2] > out.shape[2]:
+            cv2.cvtColor(by_rows(part), cv2.COLOR_BGRA2BGR, dst=out)
+        else:
+            by_rows(part, out)
+
+    return resample
+
+
+def _scale(
+    image: np.ndarray, size: tuple[int, int], interp: int, op: Resample, i: int
+) -> np.ndarray:
+    """The resized image. Three channels may come back as four."""
+    if interp in _CV2:
+        return cv2.resize(image, size[::-1], interpolation=_CV2[interp]).reshape(*size, -1)
+    if interp == Interp.PILLOW_NEAREST:
+        return image.take(op.nearest(i, 0), axis=0).take(op.nearest(i, 1), axis=1)
+    # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
+    # and unpacks anything else a byte at a time.
+    image = cv2.cvtColor(image, cv2.COLOR_BGR2BGRA) if image.shape[2] == 3 else image.copy()
+    batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
+    scaled = F.interpolate(batch, size, mode=_TORCH[interp], antialias=True)
+    return scaled.numpy()[0].transpose(1, 2, 0)
+
+
+def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
+    size, fill = (image.shape[1], image.shape[0]), op.fill[i].tolist()
+    cv2.warpAffine(image, op.matrix[i, :2], size, out, _CV2[op.interp[i]], borderValue=fill)

@@ -1,0 +1,80 @@
+"""Host buffers, uploads, and running out of either kind of memory."""
+
+from __future__ import annotations
+
+import weakref
+
+import numpy as np
+import torch
+
+_SMALLEST_KEPT = 1 << 20
+_LARGEST_KEPT = 1 << 28
+_MOST_KEPT = 6
+_OUT_OF_MEMORY = (
+    'DefaultCPUAllocator',
+    'std::bad_alloc',
+    'Insufficient memory',
+    'CUDA out of memory',
+    'CUDA error: out of memory',
+    '_STATUS_ALLOC_FAILED',  # cuBLAS and cuDNN
+    'could not create a primitive',  # oneDNN, when it cannot get its scratch memory
+)
+_idle: list[np.ndarray] = []
+
+
+def host_buffer(size: int) -> torch.Tensor:
+    """Uninitialised bytes on the host.
+
+    A fresh page costs more to fault in than to fill, so a few blocks are kept for reuse, as
+    torch's CUDA allocator does. A block comes back only when the last view of it has died.
+    """
+    if not _SMALLEST_KEPT <= size <= _LARGEST_KEPT:
+        # NumPy asks for huge pages, and torch does not.
+        return torch.from_numpy(np.empty(max(size, 1), dtype=np.uint8))[:size]
+    block = _reuse(size)
+    if block is None:
+        block = np.empty(size + size // 4 + 64, dtype=np.uint8)
+    skip = -block.ctypes.data % 64
+    lease = block[skip : skip + size]
+    weakref.finalize(lease, _keep, block).atexit = False
+    return torch.from_numpy(lease)
+
+
+def _reuse(size: int) -> np.ndarray | None:
+    # Single list operations only: a finalizer may run on any thread, between any two of them.
+    for _ in range(len(_idle)):
+        try:
+            block = _idle.pop(0)
+        except IndexError:
+            break
+        if size + 64 <= block.size <= 2 * size:
+            return block
+        _idle.append(block)
+    return None
+
+
+def _keep(block: np.ndarray) -> None:
+    _idle.append(block)
+    del _idle[:-_MOST_KEPT]
+
+
+def release_host_buffers() -> None:
+    """Give the idle blocks back to the system."""
+    _idle.clear()
+
+
+def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy a small array to ``device`` without making the host wait for queued work."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.from_numpy(values.copy())
+    if device.type == 'cuda' and tensor.device.type == 'cpu' and torch.cuda.is_available():
+        tensor = tensor.pin_memory()  # torch keeps the block until the copy has run
+    return tensor.to(device, non_blocking=device.type == 'cuda')
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch, a CUDA library, NumPy or OpenCV could not allocate."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    native = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
+    message = str(error)
+    return native and 'descriptor' not in message and any(s in message for s in _OUT_OF_MEMORY)

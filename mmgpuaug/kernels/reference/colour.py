@@ -1,0 +1,88 @@
+"""Statistics and pointwise colour operations."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ...structures import Colour, ColourKind
+from ..base import GREY_WEIGHTS
+from ..memory import upload
+
+
+def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
+    """The H x W x C ``image`` after the operation that ``op`` holds for image ``i``."""
+    kind, amount, pillow = int(op.kind[i]), float(op.amount[i]), bool(op.pillow[i])
+    if kind == ColourKind.MATRIX:
+        *columns, total = upload(op.matrix[i], image.device).unbind(1)
+        for column, channel in zip(columns, image.split(1, dim=2), strict=True):
+            total = total + channel * column
+        return total.clamp(0, 255).to(torch.uint8)
+    if kind == ColourKind.HUE:
+        return _shift_hue(image, int(amount), pillow)
+    if kind == ColourKind.TABLE:
+        table = upload(op.tables[i], image.device)
+    else:
+        counted = _grey(image, pillow) if kind == ColourKind.CONTRAST else image
+        table = adaptive_table(_histograms(counted), kind, amount, pillow)
+    values = image.flatten(0, 1).t().long()
+    return table.expand(len(values), 256).gather(1, values).t().reshape(image.shape)
+
+
+def adaptive_table(counts: torch.Tensor, kind: int, factor: float, pillow: bool) -> torch.Tensor:
+    """uint8 tables from (C, 256) int64 histograms, in the arithmetic that mmcv uses."""
+    level = torch.arange(256, device=counts.device).expand(counts.shape)
+    total = counts.sum(1, keepdim=True)
+    high = torch.where(counts > 0, level, 0).amax(1, keepdim=True)
+    if kind == ColourKind.AUTOCONTRAST:
+        low = torch.where(counts > 0, level, 255).amin(1, keepdim=True)
+        span = (high - low).clamp(min=1).double()
+        gain = torch.full_like(span, 255) / span  # `255 / span` would round twice
+        table = torch.where(high > low, level * gain - low * gain, level)
+    elif kind == ColourKind.EQUALIZE:
+        step = (total - counts.gather(1, high)) // 255
+        below = counts.cumsum(1) - counts
+        table = torch.where(step > 0, (below + step // 2) // step.clamp(min=1), level)
+    else:
+        twice = 2 * (counts * level).sum(1, keepdim=True) + total
+        mean, gain32 = twice // (2 * total), float(np.float32(factor))
+        if pillow:
+            table = mean + gain32 * (level - mean).float()
+        else:  # a tie rounds to even, and the blend is one fused multiply-add in float32
+            mean = mean - ((twice % (2 * total) == 0) & (mean % 2 == 1)).long()
+            rest = mean.float() * float(np.float32(1 - factor))
+            table = (level.double() * gain32 + rest.double()).float()
+    return table.clamp(0, 255).to(torch.uint8)
+
+
+def _histograms(image: torch.Tensor) -> torch.Tensor:
+    values = image.flatten(0, 1).t().long()
+    return values.new_zeros(len(values), 256).scatter_add_(1, values, torch.ones_like(values))
+
+
+def _grey(image: torch.Tensor, pillow: bool) -> torch.Tensor:
+    if image.shape[2] == 1:
+        return image
+    weights = upload(np.array(GREY_WEIGHTS[pillow]), image.device)
+    return ((image * weights).sum(2, keepdim=True) + 32768) // 65536
+
+
+def _shift_hue(image: torch.Tensor, shift: int, pillow: bool) -> torch.Tensor:
+    """Through 8-bit HSV and back. Pillow truncates on the way there, and OpenCV rounds."""
+    b, g, r = image.long().unbind(2)
+    value = torch.maximum(torch.maximum(b, g), r)
+    chroma = value - torch.minimum(torch.minimum(b, g), r)
+    turn = 6 * chroma.clamp(min=1)
+    angle = torch.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
+    angle = torch.where(r == value, g - b, angle) % turn
+    if pillow:
+        hue, saturation = angle * 255 // turn, chroma * 255 // value.clamp(min=1)
+    else:
+        hue = (angle * 512 + turn) // (2 * turn)
+        saturation = (chroma * 510 + value) // (2 * value).clamp(min=1)
+    sector = (hue + shift) % 256 * (6 / 255)
+    channels = []
+    for phase in (1, 3, 5):
+        k = (sector + phase) % 6
+        channels.append(value * (1 - saturation / 255 * torch.minimum(k, 4 - k).clamp(0, 1)))
+    return (torch.stack(channels, dim=2) + 0.5).to(torch.uint8)

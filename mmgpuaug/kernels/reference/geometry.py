@@ -1,0 +1,93 @@
+"""Resample and warp. Taps are worked out on the host, and applied by gathering."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ...structures import Border, Interp, Resample, Warp
+from ..memory import upload
+
+
+def filter_weight(distance: np.ndarray, interp: int) -> np.ndarray:
+    """The triangle, or Keys' cubic with each library's own parameter."""
+    t = np.abs(distance)
+    if interp in (Interp.CV2_BILINEAR, Interp.PILLOW_BILINEAR):
+        return np.maximum(1 - t, 0)
+    a = -0.75 if interp == Interp.CV2_BICUBIC else -0.5
+    outer = np.where(t < 2, a * (((t - 5) * t + 8) * t - 4), 0)
+    return np.where(t < 1, ((a + 2) * t - (a + 3)) * t * t + 1, outer)
+
+
+def fold(position: np.ndarray, length: int, border: int) -> np.ndarray:
+    """Bring positions outside [0, length) inside, as a padding mode does."""
+    if border in (Border.CONSTANT, Border.EDGE):
+        return position.clip(0, length - 1)
+    span = 2 * length - (2 if border == Border.REFLECT else 1)
+    position = position % max(span + (border == Border.SYMMETRIC), 1)
+    return np.minimum(position, span - position)
+
+
+def to_bytes(values: torch.Tensor) -> torch.Tensor:
+    return (values + 0.5).clamp(0, 255).to(torch.uint8)
+
+
+def _taps(op: Resample, i: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """Window positions and weights, each (taps, output size), along one axis."""
+    length, scaled, low = op.length[i, axis], op.scaled[i, axis], op.low[i, axis]
+    shown = low + fold(np.arange(op.size[i, axis]) - low, op.high[i, axis] - low, op.border[i])
+    at, interp = op.first[i, axis] + op.step[i, axis] * shown, op.interp[i]
+    if length == scaled or interp <= Interp.PILLOW_NEAREST:
+        return (at if length == scaled else op.nearest(i, axis)[at])[None], np.ones((1, len(at)))
+    antialias = interp >= Interp.PILLOW_BILINEAR
+    stretch = max(length / scaled, 1) if antialias else 1
+    support = stretch * (2 if interp in (Interp.CV2_BICUBIC, Interp.PILLOW_BICUBIC) else 1)
+    centre = (at + 0.5) * length / scaled
+    taps = np.floor(centre - support + 0.5) + np.arange(np.ceil(2 * support))[:, None]
+    weights = filter_weight((taps + 0.5 - centre) / stretch, interp)
+    if antialias:  # Pillow drops the taps outside the window; OpenCV repeats the last pixel.
+        weights *= (taps >= 0) & (taps < length)
+    return taps.clip(0, length - 1).astype(np.int64), weights / weights.sum(axis=0)
+
+
+def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
+    """Scale, crop, flip and pad the H x W x C ``window`` of image ``i``."""
+    image, device = window, window.device
+    for axis, shape in ((1, (1, -1, 1)), (0, (-1, 1, 1))):
+        taps, weights = _taps(op, i, axis)
+        total = torch.zeros((), device=device)
+        pairs = zip(upload(taps, device), upload(weights.astype('f4'), device), strict=True)
+        for tap, weight in pairs:
+            total = total + image.index_select(axis, tap) * weight.view(shape)
+        # Pillow rounds between its two passes, and OpenCV does not.
+        image = to_bytes(total) if axis == 0 or op.interp[i] >= Interp.PILLOW_BILINEAR else total
+    if op.border[i] != Border.CONSTANT:
+        return image
+    y, x = np.ogrid[: op.size[i, 0], : op.size[i, 1]]
+    inside = (y >= op.low[i, 0]) & (y < op.high[i, 0]) & (x >= op.low[i, 1]) & (x < op.high[i, 1])
+    fill = upload(op.fill[i, : image.shape[2]], device)
+    return torch.where(upload(inside[..., None], device), image, fill)
+
+
+def warp(image: torch.Tensor, op: Warp, i: int) -> torch.Tensor:
+    """``cv2.warpAffine`` with a constant border."""
+    height, width, channels = image.shape
+    y, x = np.indices((height, width)).reshape(2, -1)
+    x, y, _ = np.linalg.inv(op.matrix[i]) @ [x, y, np.ones_like(x)]
+    fill = upload(op.fill[i, None, :channels], image.device)
+    pixels = torch.cat([image.reshape(-1, channels), fill])
+
+    def read(row: np.ndarray, column: np.ndarray) -> torch.Tensor:
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        at = np.where(inside, row * width + column, height * width).astype(np.int64)
+        return pixels.index_select(0, upload(at, image.device))
+
+    if op.interp[i] <= Interp.PILLOW_NEAREST:
+        return read(np.floor(y + 0.5), np.floor(x + 0.5)).view(image.shape)
+    reach = range(-1, 3) if op.interp[i] == Interp.CV2_BICUBIC else range(2)
+    total = torch.zeros((), device=image.device)
+    for row in (np.floor(y) + k for k in reach):
+        for column in (np.floor(x) + k for k in reach):
+            weight = filter_weight(row - y, op.interp[i]) * filter_weight(column - x, op.interp[i])
+            total = total + read(row, column) * upload(weight.astype('f4')[:, None], image.device)
+    return to_bytes(total).view(image.shape)

@@ -1,0 +1,47 @@
+"""Operations on a neighbourhood or a box: filter and fill."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ...structures import Border, Fill, Filter
+from ..base import HASH, NUDGE
+from ..memory import upload
+from .geometry import fold, to_bytes
+
+
+def box_filter(image: torch.Tensor, op: Filter, i: int) -> torch.Tensor:
+    """See :class:`Filter`."""
+    border = Border.REFLECT if op.reflect[i] else Border.EDGE
+    padded = image
+    for axis, radius in enumerate(op.radius[i].tolist()):
+        at = fold(np.arange(-radius, image.shape[axis] + radius), image.shape[axis], border)
+        padded = padded.index_select(axis, upload(at, image.device))
+    total = torch.zeros((), device=image.device)
+    for (y, x), weight in np.ndenumerate(op.weights(i)):
+        shifted = padded.narrow(0, y, image.shape[0]).narrow(1, x, image.shape[1])
+        total = total + float(weight) * shifted
+    smooth = to_bytes(total).float()
+    return (smooth + float(op.factor[i]) * (image - smooth) + NUDGE).clamp(0, 255).to(torch.uint8)
+
+
+def patch(op: Fill, i: int, channels: int) -> np.ndarray:
+    """What the box of image ``i`` is painted with, as an array that broadcasts to it."""
+    if op.palette[i] < 0:
+        return op.colour[i, :channels]
+    height, width = op.box[i, 2:].tolist()
+    state = np.arange(height * width * channels, dtype=np.uint32)
+    state += np.uint32(op.seed[i])
+    for shift, multiplier in zip((16, 15), HASH, strict=True):
+        state ^= state >> shift
+        state *= np.uint32(multiplier)
+    picks = (state >> 20).reshape(height, width, channels)
+    palette = op.palettes[op.palette[i]]
+    return np.stack([palette[c].take(picks[..., c]) for c in range(channels)], axis=2)
+
+
+def paint(image: torch.Tensor, op: Fill, i: int) -> None:
+    top, left, height, width = op.box[i].tolist()
+    box = image.narrow(0, top, height).narrow(1, left, width)
+    box.copy_(upload(patch(op, i, image.shape[2]), image.device))

@@ -1,0 +1,158 @@
+"""The primitives as Triton kernels. This module lays out their parameters, a row per image."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from ...structures import (
+    PALETTE_SIZE,
+    Colour,
+    ColourKind,
+    Fill,
+    Filter,
+    Finish,
+    Images,
+    Interp,
+    Mix,
+    Resample,
+    Warp,
+)
+from ..base import GREY_WEIGHTS, Kernels
+from . import colour, finish, geometry, local
+from .launch import BLOCK, CHUNKS, LaunchQueue
+
+
+class TritonKernels(Kernels):
+    """Runs on CUDA. Each primitive is a fixed number of launches, whatever the images drew."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.queue = LaunchQueue(device)
+
+    def flush(self) -> None:
+        self.queue.flush()
+
+    def resample(self, source: Images, op: Resample, out: Images) -> None:
+        if op.antialiased:
+            across, op = _two_passes(op)
+            between = self.allocate(across.size, source.channels)
+            self._resample_pass(source, across, between)
+            source = between
+        self._resample_pass(source, op, out)
+
+    def _resample_pass(self, source: Images, op: Resample, out: Images) -> None:
+        windows = source.window(op)
+        lookups, where, used = [np.zeros(1, dtype=np.int64)], np.zeros_like(op.size), 1
+        nearest = (op.interp <= Interp.PILLOW_NEAREST)[:, None] & (op.length != op.scaled)
+        for i, axis in np.argwhere(nearest).tolist():
+            lookups.append(op.nearest(i, axis))
+            where[i, axis], used = used, used + len(lookups[-1])
+        axes = np.stack([op.length, op.scaled, op.first, op.step, op.low, op.high, where], axis=2)
+        rows = _integers(
+            windows.offsets, windows.strides, out.offsets, op.size, op.interp, op.border, op.fill,
+            axes.reshape(len(axes), -1),
+        )  # fmt: skip
+        self.queue.add_tiled(
+            geometry.resample_kernel,
+            op.size.prod(axis=1),
+            (source.data, out.data, rows, np.concatenate(lookups).astype(np.int32)),
+            C=source.channels,
+        )
+
+    def warp(self, source: Images, op: Warp, out: Images) -> None:
+        on = op.active
+        rows = _integers(source.offsets, out.offsets, source.sizes, op.interp, op.fill)[on]
+        inverse = np.linalg.inv(op.matrix[on])[:, :2].astype(np.float32)
+        self.queue.add_tiled(
+            geometry.warp_kernel,
+            source.sizes[on].prod(axis=1),
+            (source.data, rows, inverse),
+            C=source.channels,
+        )
+
+    def filter(self, source: Images, op: Filter, out: Images) -> None:
+        on = op.active
+        rows = _integers(source.offsets, out.offsets, source.sizes, op.radius, op.reflect)[on]
+        self.queue.add_tiled(
+            local.filter_kernel,
+            source.sizes[on].prod(axis=1) * source.channels,
+            (source.data, rows, np.column_stack([op.edge, op.centre, op.factor])[on]),
+            C=source.channels,
+        )
+
+    def colour(self, images: Images, op: Colour) -> None:
+        # The images that need a histogram come first, so that three kernels share the rows.
+        adaptive = np.flatnonzero(op.kind >= ColourKind.AUTOCONTRAST)
+        plain = np.flatnonzero((op.kind != ColourKind.NONE) & (op.kind < ColourKind.AUTOCONTRAST))
+        on, channels = np.concatenate([adaptive, plain]), images.channels
+        pixels, grey = images.sizes.prod(axis=1), np.array(GREY_WEIGHTS)[op.pillow.astype(int)]
+        rows = _integers(images.offsets, pixels, op.kind, op.pillow, grey)[on]
+        reals = np.column_stack([op.amount, 1 - op.amount, op.matrix.reshape(-1, 12)])
+        reals, tables = reals[on].astype(np.float32), op.tables[on]
+        if op.adaptive:
+            planes = len(adaptive) * channels
+            counts = self.empty(max(planes, 1) * CHUNKS * 256 * 4).view(torch.int32)
+            self.queue.add(
+                colour.histogram_kernel,
+                planes * CHUNKS,
+                (images.data, rows, counts),
+                C=channels, CHUNKS=CHUNKS, BLOCK=2 * BLOCK,
+            )  # fmt: skip
+            self.queue.add(
+                colour.table_kernel,
+                planes,
+                (rows, reals, counts, tables),
+                C=channels, CHUNKS=CHUNKS, enable_fp_fusion=False,
+            )  # fmt: skip
+        self.queue.add_tiled(
+            colour.colour_kernel, pixels[on], (images.data, rows, reals, tables), C=channels
+        )
+
+    def fill(self, images: Images, op: Fill) -> None:
+        on = op.active
+        corners = images.offsets + (op.box[:, :2] * images.strides[:, :2]).sum(axis=1)
+        rows = _integers(
+            corners, images.strides[:, 0], op.box[:, 2:], op.palette, op.seed, op.colour
+        )[on]
+        palettes = np.array(op.palettes, dtype=np.uint8).reshape(-1, PALETTE_SIZE)
+        self.queue.add_tiled(
+            local.fill_kernel,
+            op.box[on, 2:].prod(axis=1) * images.channels,
+            (images.data, rows, palettes),
+            C=images.channels,
+        )
+
+    def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
+        n, mix = len(images), op.mix or Mix.none(len(images))
+        rows = _integers(images.offsets, images.strides, images.sizes, mix.partner, mix.box)
+        reals = np.concatenate([op.gain, op.bias, [op.pad_value], mix.weight]).astype(np.float32)
+        self.queue.add_tiled(
+            finish.finish_kernel,
+            np.full(n, op.size[0] * op.size[1]),
+            (images.data, out, rows, reals, *op.size),
+            C=images.channels,
+            CHANNELS_LAST=op.channels_last,
+        )
+
+
+def _integers(*columns: np.ndarray) -> np.ndarray:
+    return np.column_stack(columns).astype(np.int64, copy=False)
+
+
+def _two_passes(op: Resample) -> tuple[Resample, Resample]:
+    """Split antialiased scaling into a pass across and a pass down, as Pillow does.
+
+    That rounds where Pillow rounds, and costs the sum of the two axes' taps, not their product.
+    Images with another filter are finished by the first pass and copied by the second.
+    """
+    split = op.interp >= Interp.PILLOW_BILINEAR
+    across, unchanged = op.take(np.arange(len(split))), Resample(op.length)
+    along_y = ('scaled', 'first', 'step', 'low', 'high', 'size')
+    for name in along_y:
+        getattr(across, name)[split, 0] = getattr(unchanged, name)[split, 0]
+    down = Resample(across.size)
+    for name in along_y:
+        getattr(down, name)[split, 0] = getattr(op, name)[split, 0]
+    down.interp, down.border, down.fill = op.interp, op.border, op.fill
+    return across, down

@@ -1,0 +1,144 @@
+"""Histogram, table and colour kernels.
+
+They share their rows (offset, pixels, kind, pillow, 3 grey weights) and their reals (amount,
+1 - amount, a 3 x 4 matrix).
+"""
+
+import triton
+import triton.language as tl
+
+from ...structures import ColourKind
+from .common import field, kernel, load_pixel, store_pixel, truncate
+
+MATRIX = tl.constexpr(ColourKind.MATRIX.value)
+TABLE = tl.constexpr(ColourKind.TABLE.value)
+AUTOCONTRAST = tl.constexpr(ColourKind.AUTOCONTRAST.value)
+EQUALIZE = tl.constexpr(ColourKind.EQUALIZE.value)
+CONTRAST = tl.constexpr(ColourKind.CONTRAST.value)
+ROW = tl.constexpr(7)
+REALS = tl.constexpr(14)
+
+
+@triton.jit(do_not_specialize=['programs'])
+def histogram_kernel(
+    data, rows, counts, programs, C: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Each program writes its own partial counts, so nothing is zeroed or added atomically."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row, channel = rows + (program // (CHUNKS * C)) * ROW, (program // CHUNKS) % C
+    grey = field(row, 2) == CONTRAST
+    if grey & (channel > 0):
+        return
+    image, pixels, level = data + tl.load(row), field(row, 1), tl.arange(0, 256)
+    total = tl.zeros([256], tl.int32)
+    start = (program % CHUNKS) * BLOCK
+    while start < pixels:
+        pixel = start + tl.arange(0, BLOCK)
+        value = tl.load(image + pixel * C + channel, mask=pixel < pixels, other=0).to(tl.int32)
+        if C == 3:  # noqa: SIM102 (the outer test is made at compile time)
+            if grey:
+                g = tl.load(image + pixel * C + 1, mask=pixel < pixels, other=0).to(tl.int32)
+                r = tl.load(image + pixel * C + 2, mask=pixel < pixels, other=0).to(tl.int32)
+                value = value * field(row, 4) + g * field(row, 5) + r * field(row, 6)
+                value = (value + 32768) >> 16
+        past_end = tl.maximum(start + BLOCK - pixels, 0)  # these were loaded as 0
+        total += tl.histogram(value, 256) - tl.where(level == 0, past_end, 0)
+        start += CHUNKS * BLOCK
+    tl.store(counts + program * 256 + level, total)
+
+
+@triton.jit(do_not_specialize=['programs'])
+def table_kernel(rows, reals, counts, tables, programs, C: tl.constexpr, CHUNKS: tl.constexpr):
+    """One table per program, in the arithmetic of ``reference.colour.adaptive_table``."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row, real = rows + (program // C) * ROW, reals + (program // C) * REALS
+    kind, pixels, level = field(row, 2), field(row, 1), tl.arange(0, 256)
+    plane = tl.where(kind == CONTRAST, program // C * C, program)
+    count = tl.zeros([256], tl.int32)
+    for chunk in tl.static_range(CHUNKS):
+        count += tl.load(counts + (plane * CHUNKS + chunk) * 256 + level)
+    high = tl.max(tl.where(count > 0, level, 0), 0)
+    table = level.to(tl.float32)
+    if kind == AUTOCONTRAST:
+        low = tl.min(tl.where(count > 0, level, 255), 0)
+        gain = 255.0 / tl.maximum(high - low, 1).to(tl.float64)
+        stretched = level.to(tl.float64) * gain - low.to(tl.float64) * gain
+        table = tl.where(high > low, stretched.to(tl.int32), level).to(tl.float32)
+    elif kind == EQUALIZE:
+        step = (pixels - tl.sum(tl.where(level == high, count, 0), 0)) // 255
+        spread = (tl.cumsum(count, 0) - count + step // 2) // tl.maximum(step, 1)
+        table = tl.where(step > 0, spread, level).to(tl.float32)
+    else:
+        both = 2 * pixels.to(tl.int64)
+        twice = 2 * tl.sum(count.to(tl.int64) * level, 0) + pixels
+        mean = twice // both
+        if field(row, 3) != 0:
+            table = mean.to(tl.float32) + tl.load(real) * (level - mean).to(tl.float32)
+        else:
+            even = tl.where((twice % both == 0) & (mean % 2 == 1), mean - 1, mean)
+            rest = (even.to(tl.float32) * tl.load(real + 1)).to(tl.float64)
+            table = (level.to(tl.float64) * tl.load(real).to(tl.float64) + rest).to(tl.float32)
+    tl.store(tables + program * 256 + level, truncate(table))
+
+
+@triton.jit
+def _dot(m, b, g, r):
+    return tl.load(m + 3) + tl.load(m) * b + tl.load(m + 1) * g + tl.load(m + 2) * r
+
+
+@triton.jit
+def _from_hsv(sector, saturation, value, phase):
+    k = sector + phase
+    k = tl.where(k >= 6.0, k - 6.0, k)
+    ramp = tl.minimum(tl.maximum(tl.minimum(k, 4.0 - k), 0.0), 1.0)
+    return value * (1.0 - saturation * (1.0 / 255.0) * ramp) + 0.5
+
+
+@triton.jit
+def _shift_hue(b, g, r, shift, pillow):
+    value = tl.maximum(tl.maximum(b, g), r)
+    chroma = value - tl.minimum(tl.minimum(b, g), r)
+    turn = 6 * tl.maximum(chroma, 1)
+    angle = tl.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
+    angle = tl.where(r == value, g - b, angle)
+    angle = tl.where(angle < 0, angle + turn, angle)
+    hue = tl.where(pillow, angle * 510, angle * 512 + turn) // (2 * turn)
+    saturation = (chroma * 510 + tl.where(pillow, 0, value)) // tl.maximum(2 * value, 1)
+    sector = ((hue + shift) & 255).to(tl.float32) * (6.0 / 255.0)
+    s, v = saturation.to(tl.float32), value.to(tl.float32)
+    return _from_hsv(sector, s, v, 1.0), _from_hsv(sector, s, v, 3.0), _from_hsv(sector, s, v, 5.0)
+
+
+@kernel
+def colour_kernel(data, rows, reals, tables, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    image = program // tiles
+    row, real = rows + image * ROW, reals + image * REALS
+    pixels, kind = field(row, 1), field(row, 2)
+    if (program % tiles) * BLOCK >= pixels:
+        return
+    item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    if kind >= TABLE:
+        # A table treats bytes alone, so this tile's bytes are taken in order, fully coalesced.
+        for part in tl.static_range(C):
+            byte = ((program % tiles) * C + part) * BLOCK + tl.arange(0, BLOCK)
+            place = data + tl.load(row) + byte
+            level = tl.load(place, mask=byte < pixels * C, other=0).to(tl.int32)
+            looked_up = tl.load(tables + (image * C + byte % C) * 256 + level)
+            tl.store(place, looked_up, mask=byte < pixels * C)
+    else:
+        at = data + tl.load(row) + item * C
+        b, g, r, _ = load_pixel(at, 1, item < pixels, C)
+        if kind == MATRIX:
+            c0, c1, c2 = _dot(real + 2, b, g, r), _dot(real + 6, b, g, r), _dot(real + 10, b, g, r)
+        else:
+            c0, c1, c2 = _shift_hue(
+                b.to(tl.int32), g.to(tl.int32), r.to(tl.int32), field(real, 0), field(row, 3) != 0
+            )
+        store_pixel(at, c0, c1, c2, c0, item < pixels, C)

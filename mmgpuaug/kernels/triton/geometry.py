@@ -1,0 +1,177 @@
+"""Resample and warp kernels."""
+
+import triton
+import triton.language as tl
+
+from ...structures import Border, Interp
+from .common import clamp, field, kernel, load_pixel, reflect, store_pixel
+
+PILLOW_NEAREST = tl.constexpr(Interp.PILLOW_NEAREST.value)
+CV2_BICUBIC = tl.constexpr(Interp.CV2_BICUBIC.value)
+PILLOW_BILINEAR = tl.constexpr(Interp.PILLOW_BILINEAR.value)
+PILLOW_BICUBIC = tl.constexpr(Interp.PILLOW_BICUBIC.value)
+CONSTANT = tl.constexpr(Border.CONSTANT.value)
+REFLECT = tl.constexpr(Border.REFLECT.value)
+
+
+@triton.jit
+def _weight(distance, interp):
+    t = tl.abs(distance)
+    a = tl.where(interp == CV2_BICUBIC, -0.75, -0.5)
+    inner = ((a + 2.0) * t - (a + 3.0)) * t * t + 1.0
+    outer = tl.where(t < 2.0, a * (((t - 5.0) * t + 8.0) * t - 4.0), 0.0)
+    cubic = (interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC)
+    return tl.where(cubic, tl.where(t < 1.0, inner, outer), tl.maximum(1.0 - t, 0.0))
+
+
+@triton.jit
+def _axis(out, axis, interp, border, lookups):
+    """The taps of output positions ``out``.
+
+    ``axis`` holds: length, scaled, first, step, low, high, start of the nearest lookup. Returns
+    the first tap, its distance from the centre, the distance between taps, their count, and
+    whether the position shows the image.
+    """
+    length, scaled = field(axis, 0), field(axis, 1)
+    low, high = field(axis, 4), field(axis, 5)
+    inside = ((out >= low) & (out < high)) | (border != CONSTANT)
+    if border >= REFLECT:
+        shown = low + reflect(out - low, high - low, border - REFLECT)
+    else:
+        shown = low + clamp(out - low, high - low)
+    at = field(axis, 2) + field(axis, 3) * shown
+
+    ratio = length.to(tl.float32) / scaled.to(tl.float32)
+    stretch = tl.where(interp >= PILLOW_BILINEAR, tl.maximum(ratio, 1.0), 1.0)
+    support = stretch * tl.where((interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC), 2.0, 1.0)
+    centre = (at.to(tl.float32) + 0.5) * ratio
+    start = tl.floor(centre - support + 0.5)
+    distance = (start + 0.5 - centre) / stretch
+
+    lookup = (interp <= PILLOW_NEAREST) & (length != scaled)
+    single = lookup | (length == scaled)
+    copied = tl.where(lookup, tl.load(lookups + tl.load(axis + 6) + at, mask=lookup, other=0), at)
+    return (
+        tl.where(single, copied, start.to(tl.int32)),
+        tl.where(single, 0.0, distance),
+        1.0 / stretch,
+        tl.where(single, 1, tl.ceil(2.0 * support).to(tl.int32)),
+        inside,
+    )
+
+
+@triton.jit
+def _tap_weight(tap, distance, length, interp):
+    """Pillow drops the taps outside the window; OpenCV repeats the last pixel."""
+    kept = ((tap >= 0) & (tap < length)) | (interp < PILLOW_BILINEAR)
+    return tl.where(kept, _weight(distance, interp), 0.0)
+
+
+@kernel
+def resample_kernel(
+    source, out, rows, lookups, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr
+):
+    """A row: source, 3 strides, out, height, width, interp, border, 4 fills, 7 per axis."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row = rows + (program // tiles) * 27
+    width = field(row, 6)
+    pixels = field(row, 5) * width
+    if (program % tiles) * BLOCK >= pixels:
+        return
+    pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    interp, border = field(row, 7), field(row, 8)
+    y, y_distance, y_step, y_taps, y_in = _axis(pixel // width, row + 13, interp, border, lookups)
+    x, x_distance, x_step, x_taps, x_in = _axis(pixel % width, row + 20, interp, border, lookups)
+    inside = y_in & x_in & (pixel < pixels)
+    window = source + tl.load(row)
+    y_stride, x_stride, c_stride = field(row, 1), field(row, 2), field(row, 3)
+    y_length, x_length = field(row, 13), field(row, 20)
+
+    total = tl.zeros([BLOCK], tl.float32)
+    s0, s1, s2, s3 = total, total, total, total
+    j = y_taps * 0
+    while j < y_taps:
+        y_weight = _tap_weight(y + j, y_distance + j * y_step, y_length, interp)
+        line = clamp(y + j, y_length) * y_stride
+        k = x_taps * 0
+        while k < x_taps:
+            weight = y_weight * _tap_weight(x + k, x_distance + k * x_step, x_length, interp)
+            at = window + (line + clamp(x + k, x_length) * x_stride)
+            c0, c1, c2, c3 = load_pixel(at, c_stride, inside, C)
+            s0 += weight * c0
+            s1 += weight * c1
+            s2 += weight * c2
+            s3 += weight * c3
+            total += weight
+            k += 1
+        j += 1
+
+    gain = 1.0 / total
+    store_pixel(
+        out + tl.load(row + 4) + pixel * C,
+        tl.where(inside, s0 * gain + 0.5, field(row, 9).to(tl.float32)),
+        tl.where(inside, s1 * gain + 0.5, field(row, 10).to(tl.float32)),
+        tl.where(inside, s2 * gain + 0.5, field(row, 11).to(tl.float32)),
+        tl.where(inside, s3 * gain + 0.5, field(row, 12).to(tl.float32)),
+        pixel < pixels,
+        C,
+    )
+
+
+@kernel
+def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
+    """A row: source, out, height, width, interp, 4 fills. An inverse: 2 x 3."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row, m = rows + (program // tiles) * 9, inverses + (program // tiles) * 6
+    height, width, interp = field(row, 2), field(row, 3), field(row, 4)
+    if (program % tiles) * BLOCK >= height * width:
+        return
+    pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = pixel < height * width
+    out_x, out_y = (pixel % width).to(tl.float32), (pixel // width).to(tl.float32)
+    x = tl.load(m) * out_x + tl.load(m + 1) * out_y + tl.load(m + 2)
+    y = tl.load(m + 3) * out_x + tl.load(m + 4) * out_y + tl.load(m + 5)
+    nearest = interp <= PILLOW_NEAREST
+    taps = tl.where(nearest, 1, tl.where(interp == CV2_BICUBIC, 4, 2))
+    lead = tl.where(nearest, 0.0, tl.where(interp == CV2_BICUBIC, 1.0, 0.0))
+    x = tl.where(nearest, tl.floor(x + 0.5), x)
+    y = tl.where(nearest, tl.floor(y + 0.5), y)
+    left, top = tl.floor(x) - lead, tl.floor(y) - lead
+    image = data + tl.load(row)
+
+    # Taps outside the image load as 0; their share of the weight goes to the fill colour.
+    covered = tl.zeros([BLOCK], tl.float32)
+    s0, s1, s2, s3 = covered, covered, covered, covered
+    j = taps * 0
+    while j < taps:
+        tap_y = top + j
+        y_weight, y_in = _weight(tap_y - y, interp), valid & (tap_y >= 0) & (tap_y < height)
+        k = taps * 0
+        while k < taps:
+            tap_x = left + k
+            inside = y_in & (tap_x >= 0) & (tap_x < width)
+            weight = tl.where(inside, y_weight * _weight(tap_x - x, interp), 0.0)
+            at = image + (tap_y.to(tl.int32) * width + tap_x.to(tl.int32)) * C
+            c0, c1, c2, c3 = load_pixel(at, 1, inside, C)
+            s0 += weight * c0
+            s1 += weight * c1
+            s2 += weight * c2
+            s3 += weight * c3
+            covered += weight
+            k += 1
+        j += 1
+
+    rest = 1.0 - covered
+    store_pixel(
+        data + tl.load(row + 1) + pixel * C,
+        s0 + rest * field(row, 5) + 0.5,
+        s1 + rest * field(row, 6) + 0.5,
+        s2 + rest * field(row, 7) + 0.5,
+        s3 + rest * field(row, 8) + 0.5,
+        valid,
+        C,
+    )

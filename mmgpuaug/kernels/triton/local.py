@@ -1,0 +1,78 @@
+"""Filter and fill kernels. Both treat the channels alike, so their items are bytes."""
+
+import triton
+import triton.language as tl
+
+from ...structures import PALETTE_SIZE
+from .. import base
+from .common import clamp, field, kernel, reflect, truncate
+
+NUDGE = tl.constexpr(base.NUDGE)
+HASH_FIRST = tl.constexpr(base.HASH[0])
+HASH_SECOND = tl.constexpr(base.HASH[1])
+PALETTE = tl.constexpr(PALETTE_SIZE)
+
+
+@triton.jit
+def _inside(position, length, mirror):
+    if mirror:
+        folded = reflect(position, length, 0)
+    else:
+        folded = clamp(position, length)
+    return folded
+
+
+@kernel
+def filter_kernel(data, rows, reals, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
+    """A row: source, out, height, width, 2 radii, reflect. Reals: edge, centre, factor."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row, real = rows + (program // tiles) * 7, reals + (program // tiles) * 3
+    height, width = field(row, 2), field(row, 3)
+    if (program % tiles) * BLOCK >= height * width * C:
+        return
+    byte = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = byte < height * width * C
+    y, x = byte // (width * C), byte // C % width
+    y_radius, x_radius, mirror = field(row, 4), field(row, 5), field(row, 6) != 0
+    image, edge = data + tl.load(row), tl.load(real)
+    own = tl.load(image + byte, mask=valid, other=0).to(tl.float32)
+
+    total = tl.load(real + 1)
+    weighted = own * total
+    j = -y_radius
+    while j <= y_radius:
+        y_weight = tl.where((j != 0) & (tl.abs(j) == y_radius), edge, 1.0)
+        line = _inside(y + j, height, mirror) * width
+        k = -x_radius
+        while k <= x_radius:
+            weight = y_weight * tl.where((k != 0) & (tl.abs(k) == x_radius), edge, 1.0)
+            at = image + ((line + _inside(x + k, width, mirror)) * C + byte % C)
+            weighted += weight * tl.load(at, mask=valid, other=0).to(tl.float32)
+            total += weight
+            k += 1
+        j += 1
+    smooth = tl.floor(weighted / total + 0.5)
+    blended = smooth + tl.load(real + 2) * (own - smooth) + NUDGE
+    tl.store(data + tl.load(row + 1) + byte, truncate(blended), mask=valid)
+
+
+@kernel
+def fill_kernel(data, rows, palettes, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
+    """A row: the box's first byte, row stride, height, width, palette, seed, 4 colours."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row = rows + (program // tiles) * 10
+    line, palette = field(row, 3) * C, field(row, 4)
+    byte = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = byte < field(row, 2) * line
+    if palette < 0:
+        value = tl.load(row + 6 + byte % C).to(tl.uint8)
+    else:
+        state = byte.to(tl.uint32) + tl.load(row + 5).to(tl.uint32)
+        state = (state ^ (state >> 16)) * tl.full([], HASH_FIRST, tl.uint32)
+        state = (state ^ (state >> 15)) * tl.full([], HASH_SECOND, tl.uint32)
+        value = tl.load(palettes + (palette * 3 + byte % C) * PALETTE + (state >> 20).to(tl.int32))
+    tl.store(data + tl.load(row) + (byte // line * field(row, 1) + byte % line), value, mask=valid)

@@ -1,0 +1,89 @@
+"""What a file is, and how large, from its first bytes. Its name is never consulted."""
+
+from __future__ import annotations
+
+import functools
+import io
+import struct
+import warnings
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from PIL import Image
+
+_HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_APP1, _ADOBE, _SCAN = 0xE1, 0xEE, 0xDA
+
+
+class JpegHeader(NamedTuple):
+    """An 8-bit grey or YCbCr JPEG: the kind on which all our decoders agree."""
+
+    size: tuple[int, int]  # upright height and width
+    orientation: int
+    exif_markers: list[int]  # where the marker byte of each APP1 segment is
+    scan: int
+
+
+def jpeg_header(data: bytes) -> JpegHeader | None:
+    """The header of a plain JPEG, or None for any other file."""
+    if data[:2] != b'\xff\xd8':
+        return None
+    position, size, exif, markers = 2, (0, 0), b'', []
+    try:
+        while True:
+            lead, marker, length = struct.unpack_from('>BBH', data, position)
+            if lead != 0xFF or marker == 0xFF or length < 2:
+                return None
+            if marker == _SCAN:
+                break
+            if marker in _HUFFMAN_FRAMES:
+                depth, height, width, components = struct.unpack_from('>BHHB', data, position + 4)
+                if depth != 8 or components not in (1, 3) or data[position + 10] == ord('R'):
+                    return None
+                size = (height, width)
+            elif marker == _ADOBE and data[position + 15] != 1:
+                return None
+            elif marker == _APP1:
+                exif += data[position : position + 2 + length]
+                markers.append(position + 1)
+            position += 2 + length
+    except (struct.error, IndexError):
+        return None
+    if 0 in size:
+        return None
+    orientation = _orientation(exif) if exif else 1
+    return JpegHeader(size[::-1] if orientation > 4 else size, orientation, markers, position)
+
+
+@functools.cache
+def _probe() -> tuple[bytes, dict[bytes, int]]:
+    """A 2 x 2 JPEG without its first marker, and its pixels in each of the eight orientations."""
+    jpeg = cv2.imencode('.jpg', np.array([[0, 80], [160, 240]], dtype=np.uint8))[1]
+    image = cv2.imdecode(jpeg, cv2.IMREAD_GRAYSCALE)
+    assert image is not None
+    views = [m[::y, ::x] for m in (image, image.T) for y, x in ((1, 1), (1, -1), (-1, -1), (-1, 1))]
+    return jpeg.tobytes()[2:], {view.tobytes(): n for n, view in enumerate(views, 1)}
+
+
+def _orientation(segments: bytes) -> int:
+    """The orientation that OpenCV reads in these segments, found by grafting them on the probe.
+
+    EXIF parsers disagree on damaged and repeated segments; asking OpenCV cannot differ from stock.
+    """
+    jpeg, orientations = _probe()
+    image = cv2.imdecode(np.frombuffer(b'\xff\xd8' + segments + jpeg, 'u1'), cv2.IMREAD_GRAYSCALE)
+    return 1 if image is None else orientations[image.tobytes()]
+
+
+def declared_size(data: bytes) -> tuple[int, int] | None:
+    """Height and width from the header of any file that Pillow knows."""
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # the caller has its own
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore')
+            return Image.open(io.BytesIO(data)).size[::-1]
+    except Exception:  # the decoder has the last word on a file that Pillow does not know
+        return None
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit

@@ -1,0 +1,118 @@
+"""Images of any sizes as strided views of one flat byte buffer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from .stages import Resample
+
+# EXIF orientation -> (transposed, rows reversed, columns reversed), in the upright frame.
+_EXIF = np.array(
+    [[0, 0, 0], [0, 0, 0], [0, 0, 1], [0, 1, 1], [0, 1, 0], [1, 0, 0], [1, 0, 1], [1, 1, 1],
+     [1, 1, 0]],
+    dtype=bool,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Images:
+    """A ragged uint8 batch. Only ``data`` is on the device, so no shape needs a wait.
+
+    Attributes:
+        data: The flat buffer.
+        offsets: (N,) position of each image's first byte.
+        sizes: (N, 2) height and width.
+        strides: (N, 3) bytes from one row, column and channel to the next; any may be negative.
+        channels: Bytes per pixel.
+        writable: Whether the kernels own the buffer. If so, every image is contiguous HWC.
+        spare: (N,) a second slot per image, for primitives that cannot work in place.
+    """
+
+    data: torch.Tensor
+    offsets: np.ndarray
+    sizes: np.ndarray
+    strides: np.ndarray
+    channels: int
+    writable: bool = False
+    spare: np.ndarray | None = None
+
+    @classmethod
+    def contiguous(
+        cls, data: torch.Tensor, offsets: np.ndarray, sizes: np.ndarray, channels: int
+    ) -> Images:
+        """HWC images that start at ``offsets``."""
+        strides = np.ones((len(sizes), 3), dtype=np.int64)
+        strides[:, 0] = sizes[:, 1] * channels
+        strides[:, 1] = channels
+        return cls(data, offsets, sizes, strides, channels)
+
+    @classmethod
+    def from_arrays(cls, arrays: list[np.ndarray]) -> Images:
+        """A copy of HWC arrays, on the host."""
+        data = torch.from_numpy(np.concatenate([array.ravel() for array in arrays]))
+        lengths = np.array([array.size for array in arrays], dtype=np.int64)
+        sizes = np.array([array.shape[:2] for array in arrays], dtype=np.int64)
+        return cls.contiguous(data, lengths.cumsum() - lengths, sizes, arrays[0].shape[2])
+
+    def __len__(self) -> int:
+        return len(self.offsets)
+
+    def take(self, index: np.ndarray | slice) -> Images:
+        """A read-only view of some of the images."""
+        return Images(
+            self.data, self.offsets[index], self.sizes[index], self.strides[index], self.channels
+        )
+
+    def window(self, op: Resample) -> Images:
+        """The cropped, mirrored and turned views that ``op`` reads."""
+        strides = self.strides.copy()
+        strides[op.transposed, :2] = strides[op.transposed, 1::-1]
+        offsets = self.offsets + (op.origin * strides[:, :2]).sum(axis=1)
+        strides[:, :2] *= op.direction
+        return Images(self.data, offsets, op.length, strides, self.channels)
+
+    def oriented(self, orientations: np.ndarray) -> Images:
+        """Upright views of images that are stored in the given EXIF orientations."""
+        transposed, mirrored = _EXIF[orientations, 0], _EXIF[orientations, 1:]
+        op = Resample(np.where(transposed[:, None], self.sizes[:, ::-1], self.sizes))
+        op.transposed = transposed
+        op.origin = mirrored * (op.length - 1)
+        op.direction = 1 - 2 * mirrored
+        return self.window(op)
+
+    def channels_reversed(self) -> Images:
+        """BGR seen as RGB, or the other way round."""
+        offsets = self.offsets + (self.channels - 1) * self.strides[:, 2]
+        return Images(self.data, offsets, self.sizes, self.strides * (1, 1, -1), self.channels)
+
+    def swapped(self, active: np.ndarray) -> Images:
+        """The same batch with the ``active`` images living in their spare slots."""
+        assert self.spare is not None
+        return replace(
+            self,
+            offsets=np.where(active, self.spare, self.offsets),
+            spare=np.where(active, self.offsets, self.spare),
+        )
+
+    def tensor(self, i: int) -> torch.Tensor:
+        """Image ``i`` as H x W x C: a view, unless a stride is negative."""
+        shape = [*self.sizes[i].tolist(), self.channels]
+        strides = self.strides[i].tolist()
+        backward = [axis for axis in range(3) if strides[axis] < 0]
+        start = int(self.offsets[i]) + sum((shape[axis] - 1) * strides[axis] for axis in backward)
+        view = self.data.as_strided(
+            shape, [abs(stride) for stride in strides], int(self.data.storage_offset()) + start
+        )
+        return view.flip(backward) if backward else view
+
+    def arrays(self) -> list[np.ndarray]:
+        """Every image as an H x W x C view. The buffer must be on the host."""
+        buffer = self.data.numpy()
+        rows = zip(self.offsets.tolist(), self.sizes.tolist(), self.strides.tolist(), strict=True)
+        return [
+            np.ndarray((*size, self.channels), np.uint8, buffer, offset, strides)
+            for offset, size, strides in rows
+        ]

@@ -1,0 +1,266 @@
+"""The Plan: what will happen to each image of a batch, as a short list of stages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from .stages import (
+    Border,
+    Call,
+    Colour,
+    ColourKind,
+    Fill,
+    Filter,
+    Interp,
+    Narrow,
+    Resample,
+    Stage,
+    Warp,
+)
+
+S = TypeVar('S', bound=Stage)
+T = TypeVar('T')
+
+
+class _Cursor(NamedTuple):
+    """The last stage that the current branch used, and what it holds there if it resamples."""
+
+    position: int = -1
+    scaled: bool = False
+    padded: bool = False
+
+
+class Plan:
+    """Collects the steps that transforms draw, and merges them into few stages.
+
+    Every method takes ``index``, the sorted positions of the images that it applies to, and
+    arguments that broadcast to one row per position. Pairs are (y, x). The stages depend on the
+    calls made and never on ``index``, so call a method even when ``index`` is empty: the number
+    of launches then belongs to the recipe and not to the draw.
+
+    Attributes:
+        sizes: (N, 2) each image's height and width after the steps so far.
+        channels: 1 or 3.
+        rng: The generator to draw from.
+    """
+
+    def __init__(self, sizes: np.ndarray, channels: int, rng: np.random.Generator) -> None:
+        self.sizes = sizes.copy()
+        self.channels = channels
+        self.rng = rng
+        self.stages: list[Stage] = []
+        self.done = 0  # stages before this one have run and take no more steps
+        self.scale_factors = np.ones(sizes.shape)
+        self._cursor = _Cursor()
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def branches(self, alternatives: Iterable[T]) -> Iterator[T]:
+        """Iterate over alternatives that plan disjoint sets of images, so they share stages."""
+        start = self._cursor
+        ends = [start]
+        for alternative in alternatives:
+            self._cursor = start
+            yield alternative
+            ends.append(self._cursor)
+        last = max(ends).position
+        ends = [end for end in ends if end.position == last]
+        self._cursor = _Cursor(last, any(e.scaled for e in ends), any(e.padded for e in ends))
+
+    def crop(self, index: np.ndarray, corner: ArrayLike, size: ArrayLike) -> None:
+        """Keep ``size`` pixels from ``corner`` on. The window must lie inside the image."""
+        op, rows, corner = self._resample(), self._rows(index), np.asarray(corner)
+        if (corner < 0).any() or (corner + np.asarray(size) > self.sizes[rows]).any():
+            raise ValueError('The crop window leaves the image; pad before cropping.')
+        op.first[rows] += op.step[rows] * corner
+        op.low[rows] -= corner
+        op.high[rows] -= corner
+        op.size[rows] = size
+        self._resized(op, rows)
+
+    def scale(
+        self,
+        index: np.ndarray,
+        size: ArrayLike,
+        interp: Interp = Interp.CV2_BILINEAR,
+        mask_interp: Interp = Interp.PILLOW_NEAREST,
+    ) -> None:
+        """Resize to ``size``. Masks take the pixel under each centre unless told otherwise."""
+        op = self._resample(fresh=self._cursor.scaled or self._cursor.padded)
+        rows = self._rows(index)
+        op.scale(rows, np.maximum(size, 1), interp)
+        op.mask_interp[rows] = interp if interp <= Interp.PILLOW_NEAREST else mask_interp
+        self.scale_factors[rows] *= op.size[rows] / self.sizes[rows]
+        self._cursor = self._cursor._replace(scaled=True)
+        self._resized(op, rows)
+
+    def flip(self, index: np.ndarray, axes: ArrayLike) -> None:
+        """Mirror along the axes that are true: ``(False, True)`` is a horizontal flip."""
+        op, rows, axes = self._resample(), self._rows(index), np.asarray(axes, dtype=bool)
+        size, low, high = op.size[rows], op.low[rows], op.high[rows]
+        op.first[rows] += axes * op.step[rows] * (size - 1)
+        op.step[rows] *= 1 - 2 * axes
+        op.low[rows], op.high[rows] = (
+            np.where(axes, size - high, low),
+            np.where(axes, size - low, high),
+        )
+
+    def turn(self, index: np.ndarray, clockwise: bool = True) -> None:
+        """Turn by a quarter."""
+        op = self._resample()
+        op.transposed[index] ^= True
+        for pairs in (op.origin, op.direction, op.length, op.scaled, op.first, op.step, op.low,
+                      op.high, op.size, self.scale_factors):  # fmt: skip
+            pairs[index] = pairs[index, ::-1]
+        self._resized(op, index)
+        self.flip(index, (not clockwise, clockwise))
+
+    def pad(
+        self,
+        index: np.ndarray,
+        before: ArrayLike,
+        after: ArrayLike,
+        colour: ArrayLike = 0,
+        border: Border = Border.CONSTANT,
+        mask_fill: float = np.nan,
+    ) -> None:
+        """Add pixels at the top and left (``before``) and at the bottom and right."""
+        op, rows = self._resample(fresh=self._cursor.padded), self._rows(index)
+        before = np.asarray(before)
+        op.first[rows] -= op.step[rows] * before
+        op.low[rows] = before
+        op.high[rows] = op.size[rows] + before
+        op.size[rows] = op.high[rows] + np.asarray(after)
+        op.fill[rows, :3], op.border[rows], op.mask_fill[rows] = colour, border, mask_fill
+        self._cursor = self._cursor._replace(padded=True)
+        self._resized(op, rows)
+
+    def warp(
+        self,
+        index: np.ndarray,
+        matrix: ArrayLike,
+        interp: Interp = Interp.CV2_BILINEAR,
+        colour: ArrayLike = 0,
+    ) -> None:
+        """Apply 2 x 3 matrices as ``cv2.warpAffine`` does, keeping the size."""
+        op = self._stage(Warp, len(self))
+        op.active[index] = True
+        op.matrix[index, :2], op.size[index] = matrix, self.sizes[index]
+        op.interp[index], op.fill[index, :3] = interp, colour
+
+    def table(self, index: np.ndarray, tables: ArrayLike) -> None:
+        """Look every value up in uint8 tables that broadcast to (n, channels, 256)."""
+        self._colour(index, ColourKind.TABLE).tables[index] = tables
+
+    def mix_channels(self, index: np.ndarray, matrix: ArrayLike) -> None:
+        """Make each pixel ``floor(matrix @ (*pixel, 1))``, for 3 x 4 matrices. Grey is skipped."""
+        if self.channels == 3:
+            self._colour(index, ColourKind.MATRIX).matrix[index] = matrix
+
+    def adjust(
+        self, index: np.ndarray, kind: ColourKind, amount: ArrayLike = 0, pillow: bool = False
+    ) -> None:
+        """Shift the hue, or apply a table that is made from the image's histogram."""
+        if kind != ColourKind.HUE or self.channels == 3:
+            op = self._colour(index, kind)
+            op.amount[index], op.pillow[index] = amount, pillow
+            op.adaptive |= kind >= ColourKind.AUTOCONTRAST
+
+    def filter(
+        self,
+        index: np.ndarray,
+        radius: ArrayLike,
+        *,
+        edge: ArrayLike = 1,
+        centre: float = 0,
+        factor: ArrayLike = 0,
+        reflect: bool = False,
+    ) -> None:
+        """Smooth or sharpen; see :class:`Filter`."""
+        op = self._stage(Filter, len(self))
+        op.active[index], op.radius[index], op.reflect[index] = True, radius, reflect
+        op.edge[index], op.centre[index], op.factor[index] = edge, centre, factor
+
+    def fill(
+        self,
+        index: np.ndarray,
+        corner: ArrayLike,
+        size: ArrayLike,
+        colour: ArrayLike = 0,
+        palette: np.ndarray | None = None,
+    ) -> None:
+        """Paint a box, cut to the image, with a colour or with noise; see :class:`Fill`."""
+        op = self._stage(Fill, len(self))
+        start = np.maximum(corner, 0)
+        op.box[index, :2] = start
+        op.box[index, 2:] = np.minimum(np.add(corner, size), self.sizes[index]) - start
+        op.colour[index, :3] = colour
+        if palette is not None:
+            op.palette[index] = len(op.palettes)
+            op.palettes.append(palette)
+            op.seed[index] = self.rng.integers(1 << 31, size=len(index))
+
+    def narrow(self, index: np.ndarray) -> None:
+        """Keep only the first channel. It must apply to every image."""
+        if len(index) != len(self):
+            raise ValueError('Only some images of a batch would lose channels; keep them all.')
+        self._append(Narrow())
+        self.channels = 1
+
+    def call(self, index: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Replace images of one size by ``function`` of their N x H x W x C uint8 tensor."""
+        self._append(Call(index, function))
+
+    def geometry(self) -> list[Resample | Warp]:
+        """The stages that move pixels."""
+        return [op for op in self.stages if isinstance(op, Resample | Warp)]
+
+    def matrices(self) -> np.ndarray:
+        """(N, 3, 3) maps from source to output (x, y, 1), where pixel i spans [i, i + 1)."""
+        steps = [op.matrices() for op in self.geometry()]
+        total = steps[0] if steps else np.tile(np.eye(3), (len(self), 1, 1))
+        for step in steps[1:]:
+            total = step @ total
+        return total
+
+    def _rows(self, index: np.ndarray) -> np.ndarray | slice:
+        return slice(None) if len(index) == len(self.sizes) else index
+
+    def _colour(self, index: np.ndarray, kind: ColourKind) -> Colour:
+        op = self._stage(Colour, len(self), self.channels)
+        op.kind[index] = kind
+        return op
+
+    def _resample(self, fresh: bool = False) -> Resample:
+        position = self._cursor.position
+        if not fresh and position >= self.done:
+            op = self.stages[position]
+            if isinstance(op, Resample):
+                return op
+        return self._stage(Resample, self.sizes)
+
+    def _resized(self, op: Resample, rows: np.ndarray | slice) -> None:
+        self.sizes[rows] = op.size[rows]
+        for later in self.stages[self._cursor.position + 1 :]:  # made by an earlier branch
+            if isinstance(later, Resample):
+                later.reset(rows, op.size[rows])
+
+    def _stage(self, kind: type[S], *arguments: object) -> S:
+        """The first stage of this kind that this branch has not passed, or a new one."""
+        for position in range(max(self._cursor.position + 1, self.done), len(self.stages)):
+            op = self.stages[position]
+            if isinstance(op, kind):
+                self._cursor = _Cursor(position)
+                return op
+        return self._append(kind(*arguments))
+
+    def _append(self, op: S) -> S:
+        self._cursor = _Cursor(len(self.stages))
+        self.stages.append(op)
+        return op

@@ -1,0 +1,262 @@
+"""One record per primitive, holding its parameters for every image of a batch.
+
+Pairs are (y, x), and colours are in the image's own channel order.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+PALETTE_SIZE = 4096
+S = TypeVar('S', bound='Stage')
+
+
+class Interp(IntEnum):
+    """A resampling filter. Pillow's smooth filters antialias; OpenCV's do not."""
+
+    CV2_NEAREST = 0
+    PILLOW_NEAREST = 1
+    CV2_BILINEAR = 2
+    CV2_BICUBIC = 3
+    PILLOW_BILINEAR = 4
+    PILLOW_BICUBIC = 5
+
+    @classmethod
+    def named(cls, interpolation: str, backend: str = 'cv2') -> Interp:
+        """The filter that mmcv uses for these two arguments."""
+        return cls[f'{backend}_{interpolation}'.upper()]
+
+
+class Border(IntEnum):
+    """What padding shows; the names are mmcv's ``padding_mode`` values."""
+
+    CONSTANT = 0
+    EDGE = 1
+    REFLECT = 2
+    SYMMETRIC = 3
+
+
+class ColourKind(IntEnum):
+    """A colour operation. From AUTOCONTRAST on, it is a table made from a histogram."""
+
+    NONE = 0
+    MATRIX = 1
+    HUE = 2
+    TABLE = 3
+    AUTOCONTRAST = 4
+    EQUALIZE = 5
+    CONTRAST = 6
+
+
+class Stage:
+    """Base of the records. Every array attribute has one row per image."""
+
+    def take(self: S, index: np.ndarray) -> S:
+        """A copy for the images ``index``, which may repeat."""
+        taken = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, np.ndarray):
+                setattr(taken, name, value[index])
+        return taken
+
+
+class Resample(Stage):
+    """Window, then at most one scaling, then crop, flip and pad. It starts as the identity.
+
+    Along each output axis, the window holds the ``length`` source pixels
+    ``origin + direction * k``; filter taps never leave it. It is scaled to ``scaled`` pixels.
+    Output pixel ``o``, of ``size``, shows scaled pixel ``first + step * o`` when
+    ``low <= o < high``, and padding otherwise. With ``transposed``, output rows run along source
+    columns.
+    """
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        n = len(sizes)
+        self.origin, self.first, self.low = np.zeros((3, n, 2), dtype=np.int64)
+        self.direction, self.step = np.ones((2, n, 2), dtype=np.int64)
+        self.length, self.scaled, self.high, self.size = (sizes.copy() for _ in range(4))
+        self.transposed = np.zeros(n, dtype=bool)
+        self.interp = np.full(n, Interp.CV2_BILINEAR.value)
+        self.mask_interp = np.full(n, Interp.PILLOW_NEAREST.value)
+        self.border = np.zeros(n, dtype=np.int64)
+        self.fill = np.zeros((n, 4), dtype=np.uint8)
+        self.mask_fill = np.full(n, np.nan)  # NaN: the preprocessor's ignore value
+        self.antialiased = False  # whether the recipe can ask for an antialiasing filter here
+
+    def reset(self, rows: np.ndarray | slice, sizes: np.ndarray) -> None:
+        """Give new input sizes to rows that are still the identity."""
+        self.length[rows] = self.scaled[rows] = self.high[rows] = self.size[rows] = sizes
+
+    def scale(self, rows: np.ndarray | slice, size: np.ndarray, interp: Interp) -> None:
+        """Make the output so far the window, and scale it. It must be unscaled and unpadded."""
+        self.origin[rows] += self.direction[rows] * self.first[rows]
+        self.direction[rows] *= self.step[rows]
+        self.length[rows] = self.size[rows]
+        self.first[rows] = self.low[rows] = 0
+        self.step[rows] = 1
+        self.scaled[rows] = self.high[rows] = self.size[rows] = size
+        self.interp[rows] = interp
+        self.antialiased |= interp >= Interp.PILLOW_BILINEAR
+
+    def matrices(self) -> np.ndarray:
+        """(N, 3, 3) maps from input to output (x, y, 1), where pixel i spans [i, i + 1)."""
+        ratio = self.scaled / self.length * self.direction
+        gain = ratio * self.step
+        shift = (-ratio * (self.origin + (self.direction < 0)) - self.first) * self.step
+        shift += self.step < 0
+        matrices = np.zeros((len(gain), 3, 3))
+        matrices[:, 0, 0], matrices[:, 1, 1] = gain[:, 1], gain[:, 0]
+        matrices[:, :2, 2] = shift[:, ::-1]
+        matrices[:, 2, 2] = 1
+        if self.transposed.any():
+            matrices[self.transposed] = matrices[self.transposed][:, :, [1, 0, 2]]
+        return matrices
+
+    def visible(self) -> np.ndarray:
+        """(N, 4) the part of the output, as x0, y0, x1, y1, that is not padding."""
+        low, high = np.maximum(self.low, 0), np.minimum(self.high, self.size)
+        return np.concatenate([low[:, ::-1], high[:, ::-1]], axis=1)
+
+    def nearest(self, i: int, axis: int) -> np.ndarray:
+        """The window pixel that each scaled pixel copies, with each library's own rounding."""
+        length, scaled = int(self.length[i, axis]), int(self.scaled[i, axis])
+        if self.interp[i] == Interp.CV2_NEAREST:
+            position = np.arange(scaled) * (1 / (scaled / length))
+        else:
+            position = np.full(scaled, length / scaled)
+            position[0] /= 2
+            position = position.cumsum()
+        return np.minimum(position.astype(np.int64), length - 1)
+
+
+class Warp(Stage):
+    """An affine map that keeps the size. ``matrix`` is as ``cv2.warpAffine`` takes it."""
+
+    def __init__(self, n: int) -> None:
+        self.active = np.zeros(n, dtype=bool)
+        self.matrix = np.zeros((n, 3, 3))
+        self.matrix[:] = np.eye(3)
+        self.size = np.ones((n, 2), dtype=np.int64)
+        self.interp = np.zeros(n, dtype=np.int64)
+        self.fill = np.zeros((n, 4), dtype=np.uint8)
+
+    def matrices(self) -> np.ndarray:
+        """As :meth:`Resample.matrices`; OpenCV puts pixel centres on the integers."""
+        matrices = self.matrix.copy()
+        matrices[:, :2, 2] += 0.5 - 0.5 * (matrices[:, :2, 0] + matrices[:, :2, 1])
+        return matrices
+
+    def visible(self) -> np.ndarray:
+        """As :meth:`Resample.visible`; no limit for an image that is not warped."""
+        size = np.where(self.active[:, None], self.size[:, ::-1], 1 << 31)
+        return np.concatenate([np.zeros_like(size), size], axis=1)
+
+
+class Colour(Stage):
+    """At most one pointwise operation per image.
+
+    A ``matrix`` (3 x 4) gives ``floor(matrix @ (*pixel, 1))``. ``amount`` is the contrast factor
+    or the hue shift in 256ths of a turn, and ``pillow`` says whose rounding those two follow.
+    """
+
+    def __init__(self, n: int, channels: int) -> None:
+        self.kind = np.zeros(n, dtype=np.int64)
+        self.tables = np.empty((n, channels, 256), dtype=np.uint8)
+        self.matrix = np.zeros((n, 3, 4), dtype=np.float32)
+        self.amount = np.zeros(n)
+        self.pillow = np.zeros(n, dtype=bool)
+        self.adaptive = False  # whether the recipe can ask for a histogram here
+
+
+class Filter(Stage):
+    """A box filter, then a blend: ``smooth + factor * (image - smooth)``.
+
+    The box reaches ``radius`` pixels each way. Its outermost taps weigh ``edge``, its centre
+    ``1 + centre`` and the rest 1. Past the image it reflects, or else repeats the last pixel.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.active = np.zeros(n, dtype=bool)
+        self.radius = np.zeros((n, 2), dtype=np.int64)
+        self.edge, self.centre, self.factor = np.zeros((3, n), dtype=np.float32)
+        self.reflect = np.zeros(n, dtype=bool)
+
+    def weights(self, i: int) -> np.ndarray:
+        """The normalised 2-D kernel of image ``i``."""
+        radius = self.radius[i].tolist()
+        taps = [np.ones(2 * r + 1, dtype=np.float32) for r in radius]
+        for line in taps:
+            if len(line) > 1:
+                line[[0, -1]] = self.edge[i]
+        kernel = np.outer(*taps)
+        kernel[radius[0], radius[1]] += self.centre[i]
+        return kernel / kernel.sum()
+
+
+class Fill(Stage):
+    """Paint a ``box`` (top, left, height, width) with a colour, or with noise.
+
+    Noise is drawn from ``palettes[palette]``, (3, PALETTE_SIZE) quantiles, by a hash of ``seed``
+    and the position, so every kernel set paints the same noise. ``palette`` -1 means ``colour``.
+    """
+
+    def __init__(self, n: int) -> None:
+        self.box = np.zeros((n, 4), dtype=np.int64)
+        self.colour = np.zeros((n, 4), dtype=np.uint8)
+        self.palette = np.full(n, -1)
+        self.seed = np.zeros(n, dtype=np.int64)
+        self.palettes: list[np.ndarray] = []
+
+    @property
+    def active(self) -> np.ndarray:
+        return (self.box[:, 2:] > 0).all(axis=1)
+
+
+class Narrow(Stage):
+    """Keep only the first channel of every image."""
+
+
+@dataclass
+class Call(Stage):
+    """Hand the images ``index``, as one N x H x W x C tensor, to a function."""
+
+    index: np.ndarray
+    function: Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass
+class Mix:
+    """Mixup and CutMix: image i shows ``partner[i]`` inside ``box[i]`` (y0, x0, y1, x1).
+
+    Outside the box it is ``weight * own + (1 - weight) * partner``. ``label_weight`` is the share
+    of its own label in its target.
+    """
+
+    partner: np.ndarray
+    weight: np.ndarray
+    box: np.ndarray
+    label_weight: np.ndarray
+
+    @classmethod
+    def none(cls, n: int) -> Mix:
+        return cls(np.arange(n), np.ones(n), np.zeros((n, 4), dtype=np.int64), np.ones(n))
+
+
+@dataclass
+class Finish:
+    """Make the model's input: ``pixel * gain + bias``, padded to ``size``, then mixed."""
+
+    size: tuple[int, int]
+    gain: np.ndarray
+    bias: np.ndarray
+    pad_value: float = 0.0
+    mix: Mix | None = None
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False

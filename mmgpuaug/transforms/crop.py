@@ -1,0 +1,143 @@
+"""Crops."""
+
+from __future__ import annotations
+
+import numpy as np
+from mmcv import transforms as mmcv_stock
+from mmpretrain.datasets import transforms as stock
+
+from ..structures import Border
+from .base import BatchPlan, DeviceTransform, colour, twin
+from .pad import Pad
+from .resize import Scaling
+
+
+def random_corner(plan: BatchPlan, slack: np.ndarray) -> np.ndarray:
+    """Uniform whole numbers from 0 to ``slack``, both included."""
+    return (plan.rng.random(slack.shape) * (slack + 1)).astype(np.int64)
+
+
+def _centre_square(sizes: np.ndarray, side: int, padding: int) -> tuple[np.ndarray, np.ndarray]:
+    """EfficientNet's centre crop, whose side is fractional until ``imcrop`` truncates it."""
+    span = side / (side + padding) * sizes.min(axis=1, keepdims=True)
+    corner = np.rint((sizes - span) / 2).astype(np.int64)
+    last = np.minimum((corner + span - 1).astype(np.int64), sizes - 1)
+    return corner, np.maximum(last - corner + 1, 1)
+
+
+@twin
+class CenterCrop(DeviceTransform, mmcv_stock.CenterCrop):
+    random = False
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        if self.auto_pad:
+            arguments = {key: value for key, value in self.pad_cfg.items() if key != 'type'}
+            Pad(**{**arguments, 'size': self.crop_size}).plan(plan, index)
+        sizes = plan.sizes[index]
+        size = np.minimum(self.crop_size[::-1], sizes)
+        plan.crop(index, np.rint((sizes - size) / 2).astype(np.int64), size)
+
+    def uniform_size(self, before: bool) -> bool:
+        return True
+
+    def obstacle(self) -> str | None:
+        if self.auto_pad and self.pad_cfg.get('type') not in ('Pad', mmcv_stock.Pad):
+            return 'pad_cfg is not a Pad'
+        return None if self.clip_object_border else 'the device always clips boxes'
+
+
+@twin
+class RandomCrop(DeviceTransform, stock.RandomCrop):
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        fill = colour(self.pad_val, first_only=True)
+        if self.padding is not None:  # stock pads with a constant here, whatever the mode
+            left, top, right, bottom = np.resize(self.padding, 4)
+            plan.pad(index, (top, left), (bottom, right), fill)
+        if self.pad_if_needed:
+            margin = (np.maximum(np.subtract(self.crop_size, plan.sizes[index]), 0) + 1) // 2
+            plan.pad(index, margin, margin, fill, Border[self.padding_mode.upper()])
+        sizes = plan.sizes[index]
+        size = np.minimum(self.crop_size, sizes)
+        plan.crop(index, random_corner(plan, sizes - size), size)
+
+    def uniform_size(self, before: bool) -> bool:
+        return True
+
+
+class _CropAndScale(Scaling):
+    """Tries ``max_attempts`` windows per image, all at once, and takes the first that fits."""
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        sizes = plan.sizes[index]
+        size = sizes.copy()
+        waiting = np.arange(len(index))
+        # Most images are served by their first attempt, so the rest are drawn only for the others.
+        for attempts in (1, self.max_attempts - 1)[: self.max_attempts]:
+            height, width = sizes[waiting].T[..., None]
+            tried_h, tried_w, fits = self._attempt(
+                plan.rng, height, width, (len(waiting), attempts)
+            )
+            fits &= (tried_h > 0) & (tried_h <= height) & (tried_w > 0) & (tried_w <= width)
+            found = fits.any(axis=1)
+            first = fits[found].argmax(axis=1)
+            size[waiting[found], 0] = tried_h[found, first]
+            size[waiting[found], 1] = tried_w[found, first]
+            waiting = waiting[~found]
+            if not len(waiting):
+                break
+        corner = random_corner(plan, sizes - size)
+        if len(waiting):
+            corner[waiting], size[waiting] = self._fallback(sizes[waiting])
+        plan.crop(index, corner, size)
+        plan.scale(index, self.scale, self.interp)
+
+
+@twin
+class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
+    def _attempt(
+        self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        area = rng.uniform(*self.crop_ratio_range, shape) * (height * width)
+        aspect = np.exp(rng.uniform(*np.log(self.aspect_ratio_range), shape))
+        return (
+            np.rint(np.sqrt(area / aspect)),
+            np.rint(np.sqrt(area * aspect)),
+            np.ones(shape, bool),
+        )
+
+    def _fallback(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (height, width), (narrowest, widest) = sizes.T, self.aspect_ratio_range
+        widest_fit = np.rint(np.column_stack([width / narrowest, height * widest]))
+        size = widest_fit.astype(np.int64).clip(1, sizes)
+        return (sizes - size) // 2, size
+
+
+@twin
+class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
+    def _attempt(
+        self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        least, most = (ratio * height * width for ratio in self.crop_ratio_range)
+        aspect = rng.uniform(*self.aspect_ratio_range, shape)
+        tallest = np.rint(np.sqrt(most / aspect))
+        fitting = np.floor((width + 0.5 - 1e-7) / aspect)
+        fitting -= fitting * aspect > width
+        tallest = np.minimum(np.where(tallest * aspect > width, fitting, tallest), height)
+        shortest = np.minimum(np.rint(np.sqrt(least / aspect)), tallest)
+        tried_h = np.rint(rng.uniform(shortest, tallest))
+        tried_w = np.rint(tried_h * aspect)
+        area = tried_h * tried_w
+        fits = (area >= np.maximum(least, self.min_covered * height * width)) & (area <= most)
+        return tried_h, tried_w, fits
+
+    def _fallback(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return _centre_square(sizes, self.scale[0], self.crop_padding)
+
+
+@twin
+class EfficientNetCenterCrop(Scaling, stock.EfficientNetCenterCrop):
+    random = False
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        plan.crop(index, *_centre_square(plan.sizes[index], self.crop_size, self.crop_padding))
+        plan.scale(index, (self.crop_size, self.crop_size), self.interp)

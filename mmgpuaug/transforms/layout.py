@@ -1,0 +1,149 @@
+"""Geometry that keeps the aspect ratio: turn, letterbox, and a window that may leave the image."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from mmengine.registry import TRANSFORMS
+
+from ..errors import UsageError, require_choice
+from .base import BatchPlan, DeviceTransform, colour
+from .resize import Scaling, width_height
+
+_POSITIONS = {
+    f'{row}-{column}'.strip('-') or 'center': (x, y)
+    for row, y in (('top', 0), ('', 0.5), ('bottom', 1))
+    for column, x in (('left', 0), ('', 0.5), ('right', 1))
+}
+
+
+def _fractions(name: str, position: str | Sequence[float]) -> tuple[float, float]:
+    """(y, x), each from 0 to 1, from a name or an (x, y) pair."""
+    if isinstance(position, str):
+        require_choice(name, position, _POSITIONS)
+        position = _POSITIONS[position]
+    if np.shape(position) != (2,) or not all(0 <= share <= 1 for share in position):
+        raise UsageError(f'{name} must be a name or (x, y) from 0 to 1, not {position!r}.')
+    return position[1], position[0]
+
+
+@TRANSFORMS.register_module()
+class RotateToPortrait(DeviceTransform):
+    """Give images that are wider than tall a quarter turn.
+
+    Args:
+        clockwise: The direction of the turn.
+    """
+
+    random = False
+
+    def __init__(self, clockwise: bool = True) -> None:
+        self.clockwise = clockwise
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        height, width = plan.sizes[index].T
+        plan.turn(index[width > height], self.clockwise)
+
+
+@TRANSFORMS.register_module()
+class Letterbox(Scaling):
+    """Scale to fit inside ``size``, keeping the aspect ratio, then pad to it.
+
+    Args:
+        size: ``(width, height)``, or one side.
+        pad_val: One value, or one per channel in the image's order (BGR).
+        position: Where the image sits: ``'center'``, ``'top-left'``, ``'bottom'``, ..., or
+            ``(x, y)``, the shares of the padding that go to the left and the top.
+        interpolation, backend: As in ``Resize``.
+
+    Example:
+        >>> step = dict(type='Letterbox', size=(192, 256), pad_val=114)
+    """
+
+    random = False
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        pad_val: int | Sequence[int] = 0,
+        position: str | Sequence[float] = 'center',
+        interpolation: str = 'bilinear',
+        backend: str = 'cv2',
+    ) -> None:
+        self.size = width_height('Letterbox: size', size)
+        self.pad_val = colour(pad_val)
+        self.position = _fractions('Letterbox: position', position)
+        self._set_filter(interpolation, backend)
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        sizes, frame = plan.sizes[index], np.array(self.size[::-1])
+        factor = (frame / sizes).min(axis=1, keepdims=True)
+        fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)
+        before = ((frame - fitted) * self.position).astype(np.int64)
+        plan.scale(index, fitted, self.interp)
+        plan.pad(index, before, frame - fitted - before, self.pad_val)
+
+
+@TRANSFORMS.register_module()
+class CropWindow(DeviceTransform):
+    """Cut out a window. What lies outside the image is padding.
+
+    Args:
+        size: ``(width, height)``, or one side.
+        anchor: ``(x, y)``, a point of the image, in pixels; it may be negative or past the end.
+        relative: Whether ``anchor`` is in fractions of the image's width and height.
+        align: The point of the window that sits on the anchor, as ``Letterbox``'s ``position``.
+        pad_val: One value, or one per channel in the image's order (BGR).
+        from_key: A key of the sample. With ``size`` it holds the anchor; without, the window
+            ``(x0, y0, x1, y1)``. ``relative`` applies to both.
+
+    Example:
+        >>> step = dict(type='CropWindow', size=256, anchor=(0.5, 0.3), relative=True, align='center')
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int] | None = None,
+        anchor: Sequence[float] = (0, 0),
+        relative: bool = False,
+        align: str | Sequence[float] = 'top-left',
+        pad_val: int | Sequence[int] = 0,
+        from_key: str | None = None,
+    ) -> None:
+        if size is None and from_key is None:
+            raise UsageError('CropWindow needs size=(width, height), or from_key for a box.')
+        if np.shape(anchor) != (2,) or not (relative or all(float(v).is_integer() for v in anchor)):
+            raise UsageError(
+                f'CropWindow: anchor={anchor!r} is not (x, y) in whole pixels. For fractions of the '
+                'image, add relative=True.'
+            )
+        self.size = None if size is None else width_height('CropWindow: size', size)
+        self.anchor, self.relative, self.from_key = tuple(anchor), relative, from_key
+        self.align = _fractions('CropWindow: align', align)
+        self.pad_val = colour(pad_val)
+        self.random = from_key is not None
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        sizes = plan.sizes[index]
+        unit = sizes if self.relative else np.ones_like(sizes)
+        points = np.array([self.anchor])
+        if self.from_key is not None:
+            points = plan.values(self.from_key, index, 2 if self.size else 4)
+        if self.size is None:
+            corner = np.floor(points[:, 1::-1] * unit + 0.5).astype(np.int64)
+            size = np.floor(points[:, :1:-1] * unit + 0.5).astype(np.int64) - corner
+            for i in index[(size < 1).any(axis=1)]:
+                raise UsageError(
+                    f'CropWindow: {self.from_key!r} of {plan.describe(i)} is an empty box. It must '
+                    'be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
+                )
+        else:
+            size = np.array(self.size[::-1])
+            corner = np.floor(points[:, ::-1] * unit - size * self.align + 0.5).astype(np.int64)
+        before = np.maximum(-corner, 0)
+        plan.pad(index, before, np.maximum(corner + size - sizes, 0), self.pad_val)
+        plan.crop(index, corner + before, size)
+
+    def uniform_size(self, before: bool) -> bool:
+        return self.size is not None

@@ -1,0 +1,80 @@
+"""Transforms of a neighbourhood or a box: sharpen, blur, erase."""
+
+from __future__ import annotations
+
+import functools
+from statistics import NormalDist
+
+import numpy as np
+from mmpretrain.datasets import transforms as stock
+
+from ..structures import PALETTE_SIZE
+from .base import BatchPlan, DeviceTransform, chosen, colour, twin
+from .crop import random_corner
+from .magnitude import Operation
+
+
+@twin
+class Sharpness(Operation, stock.Sharpness):
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        index, magnitude = self.draw(plan, index, self.magnitude)
+        plan.filter(index, 1, centre=4, factor=1 + magnitude, reflect=True)
+
+
+@twin
+class GaussianBlur(Operation, stock.GaussianBlur):
+    """Pillow's blur: three box filters each way, whose fractional radius gives the variance.
+
+    Gwosdek et al., "Theoretical foundations of Gaussian convolution by extended box filtering".
+    """
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        index, sigma = self.draw(plan, index, self.radius)
+        variance = sigma**2 / 3
+        whole = np.floor((np.sqrt(12 * variance + 1) - 1) / 2)
+        edge = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance)
+        edge /= 6 * (variance - (whole + 1) ** 2)
+        for axis in ((0, 1),) * 3 + ((1, 0),) * 3:
+            plan.filter(index, (whole[:, None] + 1) * axis, edge=edge)
+
+
+@twin
+class Cutout(Operation, stock.Cutout):
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        if self.shape is None:
+            index, side = self.draw(plan, index, None)
+            size = side.astype(np.int64)[:, None]
+        else:
+            index, size = chosen(plan, index, self.prob), np.array(self.shape)
+        # Stock draws the centre from 1, not 0, and slides a box that would start outside inwards.
+        centre = 1 + plan.rng.random((len(index), 2)) * (plan.sizes[index] - 1)
+        corner = np.maximum(centre - size / 2, 0).astype(np.int64)
+        plan.fill(index, corner, size, colour(self.pad_val))
+
+
+@twin
+class RandomErasing(DeviceTransform, stock.RandomErasing):
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        index, rng = chosen(plan, index, self.erase_prob), plan.rng
+        sizes = plan.sizes[index]
+        aspect = np.exp(rng.uniform(*np.log(self.aspect_range), len(index)))
+        area = sizes.prod(axis=1) * rng.uniform(
+            self.min_area_ratio, self.max_area_ratio, len(index)
+        )
+        size = np.rint(np.sqrt(np.column_stack([area * aspect, area / aspect])))
+        size = np.minimum(size.astype(np.int64), sizes)
+        corner = random_corner(plan, np.maximum(sizes - size - 1, 0))  # never flush with the end
+        palette = None
+        if self.mode == 'rand':
+            palette = _palette(tuple(self.fill_color), self.fill_std and tuple(self.fill_std))
+        plan.fill(index, corner, size, colour(np.trunc(self.fill_color)), palette)
+
+
+@functools.lru_cache(maxsize=16)
+def _palette(mean: tuple[float, ...], std: tuple[float, ...] | None) -> np.ndarray:
+    """Evenly spaced quantiles of the noise: normal, or without ``std`` uniform."""
+    shares = (np.arange(PALETTE_SIZE) + 0.5) / PALETTE_SIZE
+    if std is None:
+        return np.tile(shares * 256, (3, 1)).astype(np.uint8)
+    normal = np.array([NormalDist().inv_cdf(share) for share in shares])
+    return (np.array(mean)[:, None] + np.array(std)[:, None] * normal).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,35 @@
+"""Padding."""
+
+from __future__ import annotations
+
+import numpy as np
+from mmcv import transforms as stock
+
+from ..structures import Border
+from .base import BatchPlan, DeviceTransform, colour, twin
+
+
+@twin
+class Pad(DeviceTransform, stock.Pad):
+    random = False
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        size = sizes = plan.sizes[index]
+        if self.pad_to_square:
+            size = sizes.max(axis=1, keepdims=True)
+        if self.size_divisor is not None:
+            size = -(-size // self.size_divisor) * self.size_divisor
+        elif self.size is not None:
+            size = np.array(self.size[::-1])
+        value, ignore = self.pad_val.get('img', 0), self.pad_val.get('seg', 255)
+        plan.pad(
+            index,
+            0,
+            np.maximum(size - sizes, 0),
+            colour(value, first_only=isinstance(value, float)),
+            Border[self.padding_mode.upper()],
+            np.nan if ignore == 255 else ignore,  # the default yields to the preprocessor's
+        )
+
+    def uniform_size(self, before: bool) -> bool:
+        return before or self.size is not None

@@ -1,0 +1,102 @@
+"""Transforms that choose among others, for each image on its own.
+
+Alternatives are planned as branches, so they share stages however many there are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmcv import transforms as mmcv_stock
+from mmpretrain.datasets import transforms as stock
+
+from .base import BatchPlan, DeviceTransform, chosen, twin
+
+
+def uniform_size(steps: Sequence[Any], before: bool) -> bool:
+    """Whether images have one size after all of ``steps``."""
+    for step in steps:
+        before = step.uniform_size(before)
+    return before
+
+
+class _Container(DeviceTransform):
+    def alternatives(self) -> Sequence[Sequence[Any]]:
+        """The sequences of steps that an image may go through."""
+        raise NotImplementedError
+
+    def children(self) -> Sequence[Any]:
+        return [step for steps in self.alternatives() for step in steps]
+
+    def uniform_size(self, before: bool) -> bool:
+        ends = [uniform_size(steps, before) for steps in self.alternatives()]
+        # If only some alternatives set the size, the images part ways.
+        setting = {uniform_size(steps, False) for steps in self.alternatives()}
+        return all(ends) and len(setting) == 1
+
+    def obstacle(self) -> str | None:
+        for child in self.children():
+            name = type(child).__name__
+            if not isinstance(child, DeviceTransform):
+                return f'it holds {name}, which has no device twin'
+            if getattr(child, 'narrows', False) and len(self.alternatives()) > 1:
+                return f'its {name} needs keep_channels=True'
+            if child.obstacle():
+                return f'in its {name}, {child.obstacle()}'
+        return None
+
+    def _split(self, plan: BatchPlan, index: np.ndarray, picks: np.ndarray) -> None:
+        for number, steps in plan.branches(enumerate(self.alternatives())):
+            plan.apply(steps, index[picks == number])
+
+
+@twin
+class Compose(_Container, mmcv_stock.Compose):
+    def alternatives(self) -> Sequence[Sequence[Any]]:
+        return [self.transforms]
+
+    @property
+    def random(self) -> bool:  # type: ignore[override]
+        return any(step.random for step in self.transforms)
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        plan.apply(self.transforms, index)
+
+
+@twin
+class RandomApply(_Container, mmcv_stock.RandomApply):
+    def alternatives(self) -> Sequence[Sequence[Any]]:
+        return [self.transforms.transforms, *([[]] if self.prob < 1 else [])]
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        plan.apply(self.transforms.transforms, chosen(plan, index, self.prob))
+
+
+class _Choice(_Container):
+    def alternatives(self) -> Sequence[Sequence[Any]]:
+        return [branch.transforms for branch in self.transforms]
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        self._split(plan, index, plan.rng.choice(len(self.transforms), len(index), p=self.prob))
+
+
+@twin
+class RandomChoice(_Choice, mmcv_stock.RandomChoice):
+    pass
+
+
+@twin
+class AutoAugment(_Choice, stock.AutoAugment):
+    pass
+
+
+@twin
+class RandAugment(_Container, stock.RandAugment):
+    def alternatives(self) -> Sequence[Sequence[Any]]:
+        return [[step] for step in self.transforms]
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        for picks in plan.rng.integers(len(self.transforms), size=(self.num_policies, len(index))):
+            self._split(plan, index, picks)

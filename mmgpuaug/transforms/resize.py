@@ -1,0 +1,118 @@
+"""Resizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from mmcv import transforms as mmcv_stock
+from mmengine.registry import TRANSFORMS
+from mmpretrain.datasets import transforms as stock
+
+from ..errors import UsageError
+from ..structures import Interp
+from .base import BatchPlan, DeviceTransform, twin, unsupported_filter
+
+
+class Scaling(DeviceTransform):
+    """A transform that scales, with mmcv's ``interpolation`` and ``backend`` arguments."""
+
+    interpolation: str
+    backend: str
+
+    @property
+    def interp(self) -> Interp:
+        return Interp.named(self.interpolation, self.backend)
+
+    def obstacle(self) -> str | None:
+        return unsupported_filter(self.interpolation, self.backend)
+
+    def uniform_size(self, before: bool) -> bool:
+        return True
+
+    def _set_filter(self, interpolation: str, backend: str) -> None:
+        """For transforms that have no stock version to fall back on."""
+        self.interpolation, self.backend = interpolation, backend
+        if self.obstacle():
+            raise UsageError(
+                f'{type(self).__name__}: {self.obstacle()}. Use nearest, bilinear or bicubic, with '
+                'cv2 or pillow.'
+            )
+
+
+def width_height(name: str, size: int | Sequence[int]) -> tuple[int, int]:
+    """A checked ``(width, height)`` argument; one number stands for both."""
+    pair = np.ravel([size, size] if np.ndim(size) == 0 else size)
+    if len(pair) != 2 or pair.dtype.kind != 'i' or (pair < 1).any():
+        raise UsageError(f'{name} must be one or two positive whole numbers, not {size!r}.')
+    return int(pair[0]), int(pair[1])
+
+
+@twin
+class Resize(Scaling, mmcv_stock.Resize):
+    random = False
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        sizes = plan.sizes[index]
+        if self.scale:
+            size = np.broadcast_to(self.scale[::-1], sizes.shape)
+        else:
+            size = (sizes * self.scale_factor[::-1] + 0.5).astype(np.int64)
+        if self.keep_ratio:
+            factor = np.minimum(size.max(1) / sizes.max(1), size.min(1) / sizes.min(1))
+            size = (sizes * factor[:, None] + 0.5).astype(np.int64)
+        plan.scale(index, size, self.interp, Interp.named('nearest', self.backend))
+
+    def uniform_size(self, before: bool) -> bool:
+        return before or bool(self.scale and not self.keep_ratio)
+
+    def obstacle(self) -> str | None:
+        return super().obstacle() if self.clip_object_border else 'the device always clips boxes'
+
+
+@twin
+class ResizeEdge(Scaling, stock.ResizeEdge):
+    random = False
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        sizes = plan.sizes[index]
+        height, width = sizes.T
+        by_width = {'short': width < height, 'long': width > height}.get(
+            self.edge, self.edge == 'width'
+        )
+        edge = np.where(by_width, width, height)
+        plan.scale(index, (self.scale * sizes / edge[:, None]).astype(np.int64), self.interp)
+
+    def uniform_size(self, before: bool) -> bool:
+        return before
+
+
+@TRANSFORMS.register_module()
+class RandomBatchResize(Scaling):
+    """Resize all images of a batch to one size, drawn for the batch.
+
+    Args:
+        sizes: The ``(width, height)`` pairs, or sides, to draw from. By default it takes the size
+            of one of the batch's own images.
+        interpolation, backend: As in ``Resize``.
+
+    Example:
+        >>> step = dict(type='RandomBatchResize', sizes=[160, 192, (256, 224)])
+    """
+
+    def __init__(
+        self,
+        sizes: Sequence[int | Sequence[int]] | None = None,
+        interpolation: str = 'bilinear',
+        backend: str = 'cv2',
+    ) -> None:
+        if sizes is not None and (np.isscalar(sizes) or not len(sizes)):
+            raise UsageError(f'RandomBatchResize: sizes must be a list of sizes, not {sizes!r}.')
+        self.sizes = [width_height('RandomBatchResize: a size', s)[::-1] for s in sizes or ()]
+        self._set_filter(interpolation, backend)
+
+    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+        if plan.common_size is None:  # pipelines that share a batch share the draw
+            sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
+            plan.common_size = sizes[plan.rng.integers(len(sizes))]
+        plan.scale(index, plan.common_size, self.interp)
