@@ -83,15 +83,20 @@ def unshared_batch_augments(batch_augments: dict | None) -> dict | None:
     return copy.deepcopy(batch_augments)
 
 
-def stock_tool(name: str) -> ModuleType:
-    """One of mmpretrain's scripts, which ship outside its import path."""
+def stock_folder(name: str) -> Path:
+    """mmpretrain's ``configs`` or ``tools``, which ship outside its import path."""
     package = Path(mmpretrain.__file__).parent
-    for folder in (package / '.mim' / 'tools', package.parent / 'tools'):
-        path = folder / f'{name}.py'
-        if path.is_file():
-            spec = importlib.util.spec_from_file_location(f'mmpretrain_{path.stem}', path)
-            assert spec is not None and spec.loader is not None
-            module = importlib.util.module_from_spec(spec)
-            spec.loader.exec_module(module)
-            return module
-    raise UsageError(f'{package} has no tools/{name}.py. Install mmpretrain again from its wheel.')
+    for folder in (package / '.mim' / name, package.parent / name):
+        if folder.is_dir():
+            return folder
+    raise UsageError(f'{package} came without its {name}. Install mmpretrain from its wheel.')
+
+
+def stock_tool(name: str) -> ModuleType:
+    """One of mmpretrain's scripts, as a module."""
+    path = stock_folder('tools') / f'{name}.py'
+    spec = importlib.util.spec_from_file_location(f'mmpretrain_{path.stem}', path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -154,17 +154,20 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
             self._set_targets(plan, samples, (height, width), mix)
         return {'inputs': inputs, 'data_samples': None if given is None else samples}
 
+    def empty_plan(self, batch: PackedBatch, samples: Sequence[Any]) -> BatchPlan:
+        """A Plan for a staged batch, with this call's generator and no steps yet."""
+        rng = self._generator('+'.join(sorted(set(batch.pipelines))))
+        return BatchPlan(batch, samples, select_kernels(self.kernels, self.device), rng)
+
     def plan(self, batch: PackedBatch, samples: Sequence[Any]) -> BatchPlan:
         """Draw the parameters of a staged batch."""
-        names = sorted(set(batch.pipelines))
-        for name in (name for name in names if name not in self.pipelines):
-            raise UsageError(
-                f"PackRawInputs names the pipeline {name!r}, and the model's data_preprocessor has "
-                f'{list(self.pipelines)}. Add it to pipelines, or mend the name.'
-            )
-        kernels = select_kernels(self.kernels, self.device)
-        plan = BatchPlan(batch, samples, kernels, self._generator('+'.join(names)))
+        names, plan = sorted(set(batch.pipelines)), self.empty_plan(batch, samples)
         for name in plan.branches(names):
+            if name not in self.pipelines:
+                raise UsageError(
+                    f"PackRawInputs names the pipeline {name!r}, and the model's data_preprocessor "
+                    f'has {list(self.pipelines)}. Add it to pipelines, or mend the name.'
+                )
             index = np.arange(len(batch))
             if len(names) > 1:  # a ConcatDataset of datasets with their own pipelines
                 index = index[np.array(batch.pipelines) == name]

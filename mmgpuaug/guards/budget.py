@@ -67,7 +67,8 @@ def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
         ('file descriptors', Demand.descriptors, limits.descriptors, str),
     ]
     for name, cost, limit, show in resources:
-        reason = f'the loaders would take {show(_peak(demands, cost))} of {name}, with {show(limit)} free'
+        needed = show(_peak(demands, cost))
+        reason = f'the loaders would take {needed} of {name}, with {show(limit)} free'
         while _peak(demands, cost) > max(_USABLE * limit, 0):
             largest = max(reversed(demands), key=cost)
             if largest.prefetch > 1:
@@ -79,6 +80,10 @@ def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
     for demand in demands:
         demand.persistent &= demand.workers > 0
     return demands
+
+
+def peak_shared_memory(demands: Sequence[Demand]) -> int:
+    return _peak(demands, Demand.shared_memory)
 
 
 def _peak(demands: Sequence[Demand], cost: Callable[[Demand], int]) -> int:

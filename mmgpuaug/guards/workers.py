@@ -54,8 +54,8 @@ class WorkerGuardHook(Hook):
 
     def guard(
         self, loaders: Mapping[str, DataLoader], limits: Limits, by_iteration: bool = False
-    ) -> list[Demand]:
-        """Check, measure and fit ``loaders``. Returns what each may have."""
+    ) -> tuple[list[Demand], list[Demand]]:
+        """Check, measure and fit ``loaders``. Returns what each asked for, and what fits."""
         auto = {name: self.auto or hasattr(one, 'auto_workers') for name, one in loaders.items()}
         asked = []
         for name, loader in loaders.items():
@@ -71,7 +71,7 @@ class WorkerGuardHook(Hook):
             applies = self.policy == 'clamp' or auto[before.name]
             self._report(before, after, applies, auto[before.name])
             _configure(loaders[before.name], after if applies else before)
-        return allowed
+        return asked, allowed
 
     def _report(self, before: Demand, after: Demand, applies: bool, auto: bool) -> None:
         key = f'{before.name}_dataloader'

@@ -14,15 +14,19 @@ from .header import JpegHeader
 
 
 class BadFileError(UsageError):
-    """A file that is missing, broken or too large."""
+    """A file that is missing, broken or too large; ``problem`` says which."""
+
+    problem = ''
 
 
 def bad_file(path: str, problem: str) -> BadFileError:
-    return BadFileError(
+    error = BadFileError(
         f'Cannot load {path}: {problem}. Mend or remove the file; `python -m mmgpuaug doctor '
         "CONFIG --scan` lists all such files. gpuaug = dict(on_bad_file='skip') skips them in "
         'training.'
     )
+    error.problem = problem
+    return error
 
 
 def decode_as_stock(

@@ -56,7 +56,7 @@ class RawLoader(LoadImageFromFile):
         except BadFileError as error:
             if not self.skips:
                 raise
-            log.warn_once(f'skipping a file. {str(error).partition(". Mend")[0]}.')
+            log.warn_once(f'skipping {results["img_path"]}: {error.problem}.')
             worker, skipped = torch.utils.data.get_worker_info(), self.options.skipped
             assert skipped is not None
             skipped[worker.id % len(skipped) if worker else 0] += 1

@@ -142,7 +142,7 @@ def pack_images(samples: Sequence[RawImage], **_: Any) -> PackedBatch:
     in_worker = torch.utils.data.get_worker_info() is not None
     data = (shared_buffer if in_worker else host_buffer)(int(starts[-1]))
     buffer, digests, jpegs = data.numpy(), [], []
-    for sample, start, (_, _, planes) in zip(samples, starts.tolist(), layouts, strict=True):
+    for sample, start, (_, _, planes) in zip(samples, starts[:-1].tolist(), layouts, strict=True):
         written, jpeg = _write_image(sample.image, buffer[start:])
         digests.append(_digest(written, sample.image.shape, jpeg) if sample.digest else None)
         jpegs.append(jpeg)

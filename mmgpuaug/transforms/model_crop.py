@@ -154,7 +154,8 @@ class ModelCrop(Scaling):
             if box is not None:
                 boxes[k] = box
         if missing:
-            boxes[missing] = self._find(plan, index[missing])
+            reduced = self.predict(plan, index[missing])
+            boxes[missing] = self.pixel_boxes(reduced, plan.sizes[index[missing]])
             self._remember([keys[k] for k in missing], boxes[missing])
         empty = boxes[:, 2] == 0
         self.counts.update(seen=len(index), predicted=len(missing), empty=int(empty.sum()))
@@ -163,7 +164,7 @@ class ModelCrop(Scaling):
                 self.on_boxes(plan.samples[i], box, plan.sizes[i])
         elif empty.any():
             self._report_empty(plan.describe(index[empty][0]))
-        plan.crop(index, *self._windows(boxes, empty, plan.sizes[index]))
+        plan.crop(index, *self.windows(boxes, plan.sizes[index]))
 
     def _keys(self, plan: BatchPlan, index: np.ndarray) -> list[Any]:
         if not self.cache or plan.history is None:
@@ -182,8 +183,8 @@ class ModelCrop(Scaling):
             self.store.save()
             self._saved_at = time.monotonic()
 
-    def _find(self, plan: BatchPlan, index: np.ndarray) -> np.ndarray:
-        """Run the network, and return boxes in pixels of the images."""
+    def predict(self, plan: BatchPlan, index: np.ndarray) -> np.ndarray:
+        """Run the network, in chunks, and bring its reduced output to the host in one copy."""
         if torch.utils.data.get_worker_info() is not None:
             raise UsageError(
                 f'{self.name} has no box for {plan.describe(index[0])}, and it runs no network in '
@@ -215,9 +216,12 @@ class ModelCrop(Scaling):
                     f'{self.name} ran out of memory on {len(now)} images at a time, and now takes '
                     f'{chunk}. chunk_size sets that number.'
                 )
-        shares = self.boxes(torch.cat(parts).cpu().numpy())
-        sizes = np.tile(plan.sizes[index, ::-1], 2)
-        exact = (shares * sizes).round(4).clip(0, sizes)
+        return torch.cat(parts).cpu().numpy()
+
+    def pixel_boxes(self, reduced: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        """Whole-pixel boxes in images of ``sizes``, rounded outwards; zeros for nothing found."""
+        sizes = np.tile(sizes[:, ::-1], 2)
+        exact = (self.boxes(reduced) * sizes).round(4).clip(0, sizes)
         boxes = np.column_stack([np.floor(exact[:, :2]), np.ceil(exact[:, 2:])]).astype(np.int64)
         return boxes * (boxes[:, 2:] > boxes[:, :2]).all(axis=1, keepdims=True)
 
@@ -249,11 +253,9 @@ class ModelCrop(Scaling):
                 'images are counted at the end of each epoch.'
             )
 
-    def _windows(
-        self, boxes: np.ndarray, empty: np.ndarray, sizes: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def windows(self, boxes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Corner and size of each crop, with its margin, inside its image."""
-        start, end = boxes[:, 1::-1], boxes[:, :1:-1]
+        start, end, empty = boxes[:, 1::-1], boxes[:, :1:-1], boxes[:, 2] == 0
         margin = self.margin
         if isinstance(margin, float):
             margin = np.rint((end - start) * margin).astype(np.int64)

@@ -1,0 +1,104 @@
+"""The two recipes in torchvision v2, kornia and DALI, each used as its own docs advise.
+
+The work is the stock recipes': light resizes bilinearly with no antialiasing; heavy resizes with
+antialiased bicubic, applies each of two RandAugment layers half the time, erases a quarter of the
+images, and mixes every batch. Where a peer lacks something, it does the cheaper thing that it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision.transforms import v2
+
+from ..loading.staging import device_decoder
+from .timing import Clock, Route
+
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CLASSES = 1000
+Batches = Sequence[Sequence[str]]
+
+
+def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str, Route]:
+    """The peers that are installed."""
+    makers: dict[str, Any] = {}
+    if device_decoder() is not None:
+        makers['torchvision v2'] = _torchvision
+        makers['kornia'] = find_spec('kornia') and _kornia
+    makers['DALI'] = find_spec('nvidia') and find_spec('nvidia.dali') and _dali
+    return {
+        name: _route(make(batches, heavy, device), batches) for name, make in makers.items() if make
+    }
+
+
+def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> Route:
+    def route(clock: Clock) -> None:
+        for paths in batches:
+            with clock.stage('all'):
+                shape = step(paths).shape
+            assert shape == (len(paths), 3, 224, 224), shape
+            clock.images += len(paths)
+
+    return route
+
+
+def _decode(paths: Sequence[str], device: torch.device) -> list[torch.Tensor]:
+    decode = device_decoder()
+    assert decode is not None
+    return decode([Path(path) for path in paths], device=device)
+
+
+def _mixer(heavy: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+    mix = v2.RandomChoice(
+        [v2.MixUp(alpha=0.8, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)]
+    )
+    return lambda x: mix(x, torch.randint(CLASSES, (len(x),), device=x.device))[0] if heavy else x
+
+
+def _torchvision(batches: Batches, heavy: bool, device: torch.device) -> Callable:
+    modes = v2.InterpolationMode
+    mode = modes.BICUBIC if heavy else modes.BILINEAR
+    steps = [
+        v2.RandomResizedCrop(224, interpolation=mode, antialias=heavy),
+        v2.RandomHorizontalFlip(),
+    ]
+    if heavy:  # one of its 14 operations is the identity; its warps of tensors are bilinear at best
+        layer = v2.RandAugment(1, magnitude=27, interpolation=modes.BILINEAR, fill=[124, 116, 104])
+        steps += [v2.RandomApply([layer], p=0.5 * 14 / 13)] * 2
+    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    if heavy:
+        steps.append(v2.RandomErasing(0.25, (0.02, 1 / 3), value='random', inplace=True))
+    transform, mix = v2.Compose(steps), _mixer(heavy)
+    return lambda paths: mix(torch.stack([transform(image) for image in _decode(paths, device)]))
+
+
+def _kornia(batches: Batches, heavy: bool, device: torch.device) -> Callable:
+    import kornia.augmentation as K
+
+    # It batches only images of one size, so the crop runs an image at a time.
+    crop = K.RandomResizedCrop((224, 224), resample='BICUBIC' if heavy else 'BILINEAR')
+    steps: list[Any] = [K.RandomHorizontalFlip()]
+    if heavy:
+        steps += [K.auto.RandAugment(n=2, m=27), K.RandomErasing((0.02, 1 / 3), p=0.25)]
+    rest = K.AugmentationSequential(*steps, K.Normalize(MEAN, STD)).to(device)
+    mix = _mixer(heavy)
+
+    @torch.no_grad()
+    def step(paths: Sequence[str]) -> torch.Tensor:
+        crops = [crop(image[None] / 255) for image in _decode(paths, device)]
+        return mix(rest(torch.cat(crops).clamp_(0, 1)))
+
+    return step
+
+
+def _dali(batches: Batches, heavy: bool, device: torch.device) -> Callable:
+    from . import dali_pipeline
+
+    files = [path for paths in batches for path in paths]
+    pipeline = dali_pipeline.build(files, len(batches[0]), heavy, device, MEAN, STD)
+    mix = _mixer(heavy)
+    return lambda paths: mix(torch.from_dlpack(pipeline.run()[0].as_tensor()))

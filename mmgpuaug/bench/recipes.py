@@ -1,0 +1,28 @@
+"""mmpretrain's light and heavy recipes, on a folder of photographs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mmengine import Config
+
+from .. import compat
+
+RECIPES = {
+    'light': 'resnet/resnet50_8xb32_in1k.py',
+    'heavy': 'swin_transformer/swin-tiny_16xb64_in1k.py',
+}
+
+
+def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
+    """The stock config, reading ``folder``'s train and val, with a small model in its place."""
+    cfg = Config.fromfile(compat.stock_folder('configs') / RECIPES[name])
+    cfg.model.backbone = dict(type='ResNet', depth=18, stem_channels=16, base_channels=16)
+    cfg.model.head.in_channels = 128
+    cfg.model.pop('init_cfg', None)
+    for phase, part in (('train', 'train'), ('val', 'val'), ('test', 'val')):
+        loader = cfg[f'{phase}_dataloader']
+        pipeline = loader.dataset.pipeline
+        loader.dataset = dict(type='CustomDataset', data_root=str(folder / part), pipeline=pipeline)
+        loader.batch_size = batch_size
+    return cfg

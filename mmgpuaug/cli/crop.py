@@ -1,0 +1,96 @@
+"""Run a config's crop network over its datasets once, keep the boxes, and report odd ones."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich.progress import track
+
+from .. import log
+from ..engine.inspection import in_order, loader_of, phases_of, quiet_runner
+from ..errors import UsageError
+from ..guards.limits import Limits
+from ..guards.memory import unwrapped
+from ..guards.workers import WorkerGuardHook
+from ..loading import leaf_datasets, stage
+from ..loading.extras import describe
+from ..structures import PackedBatch
+from ..transforms import ModelCrop
+from ..transforms.pipeline import model_crops
+from .common import config_parser, load_config, positive
+
+_OUTLYING = 3.5  # robust standard deviations
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = config_parser('crop', __doc__)
+    parser.add_argument('--batch-size', type=positive, default=8)
+    args = parser.parse_args(arguments)
+    with quiet_runner(load_config(args)) as runner:
+        stores, seen = {}, []
+        for phase in phases_of(runner.cfg):
+            dataset = runner.cfg[f'{phase}_dataloader']['dataset']
+            if dataset not in seen:
+                seen.append(dataset)
+                for crop in _fill(runner, phase, args.batch_size):
+                    stores[crop.cache_file] = crop.store
+    if not stores:
+        raise UsageError(f'{args.config} has no CropBySeg or CropByDet in its pipelines.')
+    for file, store in stores.items():
+        if file is None:
+            print("Boxes were not kept: give the crop cache='boxes.npz' for that.")
+        else:
+            print(f'{file} holds {len(store)} boxes.')
+
+
+def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
+    loader = loader_of(runner, phase, num_workers=0, **in_order(batch_size))
+    preprocessor = unwrapped(runner).data_preprocessor
+    in_workers = model_crops([dataset.pipeline for dataset in leaf_datasets(loader.dataset)])
+    crops = in_workers + getattr(preprocessor, 'crops', [])
+    if not crops:
+        return []
+    if not in_workers:  # only then may workers load: they run no network
+        loader = loader_of(runner, phase, **in_order(batch_size))
+        WorkerGuardHook().guard({phase: loader}, Limits.read())
+    found: dict[str, np.ndarray] = {}
+
+    def record(sample: Any, box: np.ndarray, size: np.ndarray) -> None:
+        found[describe(sample)] = box / np.tile(size[::-1], 2)
+
+    for crop in crops:
+        crop.on_boxes = record
+    try:
+        for batch in track(loader, f'{phase:5}'):
+            if isinstance(batch['inputs'], PackedBatch):
+                preprocessor.plan(
+                    stage(batch['inputs'], preprocessor.device), batch['data_samples']
+                )
+    finally:  # an interrupted run keeps what it has found
+        for crop in crops:
+            crop.store.save()
+    if found:
+        print(_report(phase, found))
+    return crops if found else []
+
+
+def _report(phase: str, found: dict[str, np.ndarray]) -> str:
+    """Lists empty masks, and boxes whose area or shape is far from the others'."""
+    names, boxes = np.array(list(found)), np.array(list(found.values()))
+    sides = boxes[:, 2:] - boxes[:, :2]
+    empty = sides[:, 0] == 0
+    rows = [(name, 'nothing found') for name in names[empty]]
+    if not empty.all():
+        width, height = np.log(sides[~empty]).T
+        measures = np.column_stack([width + height, width - height])
+        distance = np.abs(measures - np.median(measures, axis=0))
+        spread = np.maximum(1.4826 * np.median(distance, axis=0), 0.1)
+        odd = (distance > _OUTLYING * spread).any(axis=1)
+        for name, (w, h) in zip(names[~empty][odd], sides[~empty][odd], strict=True):
+            rows.append((name, f'outlying: {w:.0%} of the width, {h:.0%} of the height'))
+    lines = [
+        f'{phase}: {len(found)} images, {empty.sum()} empty, {len(rows) - empty.sum()} outlying'
+    ]
+    return '\n'.join([*lines, log.table(('image', 'box'), rows)] if rows else lines)

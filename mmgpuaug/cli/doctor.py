@@ -1,0 +1,201 @@
+"""Check a config against this machine. Exits non-zero if the run would fail."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+import torch
+from mmengine import Config
+
+from .. import log
+from ..engine import config_tree
+from ..engine.hooks import ModelCropHook
+from ..engine.inspection import loader_of, phases_of, quiet_runner
+from ..engine.offload import format_report, offload_with_report
+from ..engine.scan import scan
+from ..errors import UsageError
+from ..guards import WorkerGuardHook, memory_report
+from ..guards.budget import peak_shared_memory
+from ..guards.forecast import forecast
+from ..guards.limits import Limits
+from ..guards.memory import device_of, unwrapped
+from ..kernels import select_kernels
+from . import plain_message
+from .common import config_parser, load_config, positive
+
+_TRIED = 4  # samples of each phase that go through the model
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+        self.advice: list[str] = []
+
+    @contextlib.contextmanager
+    def section(self, title: str) -> Iterator[None]:
+        """Whatever goes wrong here would stop the run too."""
+        print(f'\n== {title}')
+        try:
+            yield
+        except Exception as error:
+            kind = '' if isinstance(error, UsageError) else f'{type(error).__name__}: '
+            self.fail(kind + plain_message(error))
+            print('failed; see below')
+
+    def fail(self, message: str) -> None:
+        if message not in self.failures:
+            self.failures.append(message)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = config_parser('doctor', __doc__)
+    parser.add_argument('--ranks', type=positive, help='processes that will share this machine')
+    parser.add_argument('--scan', action='store_true', help='also check every file and label')
+    args = parser.parse_args(arguments)
+    cfg, findings = load_config(args), _Findings()
+    shares = (cfg.get('gpuaug') or {}).get('batch_alloc') or [1]
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(args.ranks or len(shares))):
+        limits = Limits.read()
+    with findings.section('Machine'):
+        print(_machine(limits))
+    with contextlib.ExitStack() as stack:
+        runner = None
+        with findings.section('Where each step runs'):
+            print(format_report(offload_with_report(cfg)[1]))
+            runner = stack.enter_context(quiet_runner(cfg))
+            kernels = getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto')
+            chosen = type(select_kernels(kernels, device_of(runner))).__name__
+            print(f'\nOn {device_of(runner)}, with {chosen}.')
+        if runner is not None:
+            _examine(runner, limits, args.scan, findings)
+    print('\n== What to change')
+    lines = [f'FAIL: {line}' for line in findings.failures] + [
+        f'note: {a}' for a in findings.advice
+    ]
+    print('\n'.join(lines) or 'Nothing: the run should go through.')
+    return int(bool(findings.failures))
+
+
+def _machine(limits: Limits) -> str:
+    rows = [
+        ('cores', f'{limits.cores}, from {limits.cores_reason}'),
+        ('free RAM', log.amount(limits.memory)),
+        ('free /dev/shm', log.amount(limits.shared_memory)),
+        ('free file descriptors', limits.descriptors),
+        ('CUDA devices', torch.cuda.device_count()),
+    ]
+    for module, package, loss in (
+        ('triton', 'triton', 'a GPU runs the slow reference kernels'),
+        ('torchcodec', 'torchcodec', "decode='device' falls back to the workers"),
+        ('pynvml', 'nvidia-ml-py', 'the memory report cannot tell processes apart'),
+    ):
+        rows.append((package, 'installed' if find_spec(module) else f'missing: {loss}'))
+    return log.table((f'for each of {limits.ranks} rank(s)', ''), rows)
+
+
+def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings) -> None:
+    phases = [phase for phase in phases_of(runner.cfg) if phase != 'test'] or ['test']
+    with findings.section('Workers'):
+        _workers(runner, phases, limits, findings)
+    with findings.section('A trial of each step'):
+        if runner.cfg.get('load_from'):
+            runner.load_checkpoint(runner.cfg.load_from)
+        for hook in (hook for hook in runner.hooks if isinstance(hook, ModelCropHook)):
+            hook.before_run(runner)
+        for phase in phases:
+            _try_phase(runner, phase, limits, findings)
+        print(memory_report(device_of(runner)))
+    for phase in _distinct(runner.cfg) if scan_files else ():
+        with findings.section(f'Files and labels of {phase}'):
+            _scan(runner, phase, findings)
+
+
+def _distinct(cfg: Config) -> list[str]:
+    datasets = {phase: cfg[f'{phase}_dataloader']['dataset'] for phase in phases_of(cfg)}
+    return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val')]
+
+
+def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings) -> None:
+    # train.py makes workers persistent unless the config says otherwise.
+    persistent = {p: runner.cfg[f'{p}_dataloader'].get('persistent_workers', True) for p in phases}
+    loaders = {p: loader_of(runner, p, persistent_workers=persistent[p]) for p in phases}
+    guard = next((hook for hook in runner.hooks if isinstance(hook, WorkerGuardHook)), None)
+    by_iteration = 'max_iters' in (runner.cfg.get('train_cfg') or {})
+    asked, allowed = (guard or WorkerGuardHook('warn')).guard(loaders, limits, by_iteration)
+    rows = [
+        (
+            a.name,
+            a.workers,
+            b.workers,
+            b.prefetch,
+            log.amount(b.batch_bytes),
+            log.amount(b.shared_memory()),
+        )
+        for a, b in zip(asked, allowed, strict=True)
+    ]
+    print(log.table(('loader', 'asked', 'fit', 'prefetch', 'a batch', '/dev/shm'), rows))
+    for demand in (demand for demand in allowed if demand.reasons):
+        findings.advice.append(
+            f'{demand.name}_dataloader fits with num_workers={demand.workers}, prefetch_factor='
+            f'{demand.prefetch}: {"; ".join(demand.reasons)}.'
+        )
+    if (guard is None or guard.policy == 'warn') and peak_shared_memory(
+        asked
+    ) > limits.shared_memory:
+        findings.fail(
+            f'The workers need {log.amount(peak_shared_memory(asked))} of /dev/shm, and the guard '
+            "may not cut them. Enlarge it (docker --shm-size), or use the policy 'clamp'."
+        )
+
+
+def _try_phase(runner: Any, phase: str, limits: Limits, findings: _Findings) -> None:
+    loader = loader_of(runner, phase, num_workers=0, batch_size=_TRIED, batch_sampler=None)
+    batch = next(itertools.islice(loader, 1), None)
+    if batch is None:
+        raise UsageError(f'{phase}_dataloader gives no batch. Check its dataset and drop_last.')
+    model = runner.model.train(phase == 'train')
+    if phase == 'train':
+        with torch.no_grad():
+            model._run_forward(model.data_preprocessor(batch, True), mode='loss')
+        print(f'train: {len(loader.dataset)} samples; a step runs.')
+        return
+    evaluator = runner.build_evaluator(runner.cfg[f'{phase}_evaluator'])
+    evaluator.dataset_meta = getattr(loader.dataset, 'metainfo', {})
+    with torch.no_grad():
+        outputs = getattr(model, f'{phase}_step')(batch)
+    evaluator.process(outputs, batch)
+    total = len(loader.dataset)
+    expected = forecast(evaluator, len(outputs), total)
+    print(f'{phase}: {total} samples; the evaluator will peak near {log.amount(expected.host)}.')
+    problem = expected.problem(limits.memory * limits.ranks, None)
+    if problem and expected.host > limits.memory * limits.ranks:
+        findings.fail(f'In {phase}, {problem}')
+    elif problem:
+        findings.advice.append(f'In {phase}, {problem}')
+
+
+def _scan(runner: Any, phase: str, findings: _Findings) -> None:
+    dataset = loader_of(runner, phase, num_workers=0).dataset
+    model = config_tree.inner_model(runner.cfg)
+    unseen_classes = phase != 'train' and 'prototype' in model  # as retrieval is meant to have
+    classes = (
+        None
+        if unseen_classes
+        else getattr(unwrapped(runner).data_preprocessor, 'num_classes', None)
+    )
+    files, labels = scan(dataset, classes)
+    print(f'{len(files)} unreadable file(s), {len(labels)} sample(s) with a label out of range.')
+    if files or labels:
+        print(log.table(('sample', 'problem'), files + labels))
+    if files and phase == 'train' and runner.options.on_bad_file == 'skip':
+        findings.advice.append(f'{len(files)} file(s) of train will be skipped.')
+    elif files:
+        findings.fail(f'{len(files)} file(s) of {phase} cannot be read. Mend or remove them.')
+    if labels:
+        findings.fail(f'{len(labels)} sample(s) of {phase} have labels outside 0 to {classes - 1}.')  # type: ignore[operator]

@@ -1,0 +1,55 @@
+"""Checks every file and label of a dataset."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from rich.progress import track
+
+from ..guards.limits import Limits
+from ..loading import RawLoader, leaf_datasets
+from ..loading.decode import BadFileError, EncodedImage
+from ..loading.extras import describe
+
+_AT_A_TIME = 256
+Faults = list[tuple[str, str]]
+
+
+def scan(dataset: Any, num_classes: int | None) -> tuple[Faults, Faults]:
+    """The samples whose file cannot be decoded, and those with a label out of range."""
+    files: Faults = []
+    labels: Faults = []
+    with ThreadPoolExecutor(Limits.read().cores) as threads:
+        for leaf in leaf_datasets(dataset):
+            steps = getattr(leaf.pipeline, 'transforms', ())
+            loader = next((step for step in steps if isinstance(step, RawLoader)), None)
+            for start in track(range(0, len(leaf), _AT_A_TIME), 'scanning', transient=True):
+                infos = [_info(leaf, i) for i in range(start, min(start + _AT_A_TIME, len(leaf)))]
+                if loader is not None:
+                    problems = threads.map(_file_problem, [loader] * len(infos), infos)
+                    files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
+                for info in infos if num_classes else ():
+                    given = np.ravel(info.get('gt_label', []))
+                    if given.dtype.kind in 'iu' and ((given < 0) | (given >= num_classes)).any():
+                        labels.append((describe(info), f'label {given.tolist()}'))
+    return files, labels
+
+
+def _info(dataset: Any, index: int) -> dict:
+    return (
+        dataset.get_data_info(index)
+        if hasattr(dataset, 'get_data_info')
+        else dataset.data_list[index]
+    )
+
+
+def _file_problem(loader: RawLoader, info: dict) -> str:
+    try:
+        image = loader.load(str(info['img_path']))
+        if isinstance(image, EncodedImage):
+            image.decode()
+    except BadFileError as error:
+        return error.problem
+    return ''

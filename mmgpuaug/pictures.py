@@ -1,0 +1,122 @@
+"""Contact sheets of images with their masks, boxes, keypoints and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from .errors import UsageError
+from .transforms import BatchPlan, CropBySeg, ModelCrop
+from .transforms.targets import move_targets
+
+_LONGEST_SIDE = 480  # of a cell's bitmap
+_TARGETS = ('gt_seg_map', 'gt_masks', 'gt_bboxes', 'gt_keypoints')
+
+
+@dataclass
+class Cell:
+    """An H x W x C image, RGB or grey, and the targets to draw over it."""
+
+    title: str
+    image: np.ndarray
+    caption: str = ''
+    targets: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def _on_host(sample: Any) -> dict[str, np.ndarray]:
+    found = {key: sample.get(key) for key in _TARGETS}
+    return {k: torch.as_tensor(v).cpu().numpy() for k, v in found.items() if v is not None}
+
+
+def step_cell(title: str, plan: BatchPlan) -> list[Cell]:
+    """Each image of the batch as ``plan`` leaves it."""
+    images, targets = plan.run().result(), move_targets(plan)
+    cells = []
+    for i, (height, width) in enumerate(plan.sizes.tolist()):
+        name = Path(plan.samples[i].get('img_path') or '').name[-24:] if title == 'source' else ''
+        image = images.tensor(i).flip(2).cpu().numpy()
+        cells.append(
+            Cell(title, image, f'{name}\n{width} x {height}'.strip(), _on_host(targets[i]))
+        )
+    return cells
+
+
+def crop_cell(crop: ModelCrop, plan: BatchPlan) -> list[Cell]:
+    """Each image before ``crop``, with the network's mask and the window that it leads to."""
+    cells, index = step_cell('network', plan), np.arange(len(plan))
+    reduced = crop.predict(plan, index)
+    corner, size = crop.windows(crop.pixel_boxes(reduced, plan.sizes), plan.sizes)
+    windows = np.concatenate([corner[:, ::-1], (corner + size)[:, ::-1]], axis=1)
+    for cell, found, window in zip(cells, reduced, windows, strict=True):
+        cell.caption, cell.targets = '', {'gt_bboxes': window[None]}
+        if isinstance(crop, CropBySeg):
+            cell.targets['mask'] = found
+    return cells
+
+
+def model_input(
+    title: str, pixels: torch.Tensor, sample: Any, preprocessor: Any, classes: Sequence[str]
+) -> Cell:
+    """One normalised C x H x W input, with the normalisation undone, and its labels."""
+    pixels = pixels.float()
+    if hasattr(preprocessor, 'mean'):
+        pixels = pixels * preprocessor.std + preprocessor.mean
+    pixels = pixels if getattr(preprocessor, 'to_rgb', False) else pixels.flip(0)
+    image = pixels.round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
+
+    def name(label: int) -> str:
+        return str(classes[label])[:22] if 0 <= label < len(classes) else f'class {label}'
+
+    lines = [name(label) for label in sample.gt_label.tolist()] if 'gt_label' in sample else []
+    if 'gt_score' in sample:
+        scores, labels = sample.gt_score.topk(min(3, len(sample.gt_score)))
+        pairs = zip(scores.tolist(), labels.tolist(), strict=True)
+        lines = [f'{score:.2f} {name(label)}' for score, label in pairs if score > 0]
+    return Cell(title, image, '\n'.join(lines), _on_host(sample))
+
+
+def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:
+    if path.suffix.lower() not in ('.png', '.jpg', '.jpeg', '.pdf', '.svg'):
+        raise UsageError(f'{path} must end in .png, .jpg, .pdf or .svg.')
+    figure = Figure((2 * len(rows[0]), 2.2 * len(rows)), layout='constrained')
+    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
+    for number, (row, line) in enumerate(zip(rows, grid, strict=True)):
+        for cell, axes in zip(row, line, strict=True):
+            _draw(cell, axes)
+            axes.set_title(cell.title if number == 0 else '', fontsize=10, parse_math=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)
+
+
+def _draw(cell: Cell, axes: Any) -> None:
+    height, width = cell.image.shape[:2]
+    shrink = min(_LONGEST_SIDE / max(height, width), 1)
+    size = (max(round(width * shrink), 1), max(round(height * shrink), 1))
+    extent, targets = (0, width, height, 0), cell.targets
+    small = cv2.resize(cell.image, size, interpolation=cv2.INTER_AREA)
+    axes.imshow(small, extent=extent, cmap='gray', vmin=0, vmax=255)
+    # A network's mask spans the image. A target's may go on into the batch's padding.
+    maps = [targets['mask']] if 'mask' in targets else []
+    maps += [targets['gt_seg_map'][:height, :width]] if 'gt_seg_map' in targets else []
+    maps += [(k + 1) * (m[:height, :width] > 0) for k, m in enumerate(targets.get('gt_masks', ()))]
+    for labels in maps:
+        labels = cv2.resize(labels.astype(np.float32), size, interpolation=cv2.INTER_NEAREST)
+        colours = colormaps['Set2']((labels.astype(int) - 1) % 7)
+        colours[labels == 255, :3] = 1  # the ignore value
+        colours[..., 3] = 0.55 * (labels != 0)
+        axes.imshow(colours, extent=extent)
+    for x0, y0, x1, y1 in targets.get('gt_bboxes', ()):
+        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color='cyan'))
+    points = targets.get('gt_keypoints', np.zeros((0, 3))).reshape(-1, 3)
+    axes.scatter(*points[points[:, 2] > 0, :2].T, s=8, color='red')
+    axes.set(xticks=[], yticks=[], xlim=(0, width), ylim=(height, 0))
+    axes.set_xlabel(cell.caption, fontsize=8, parse_math=False)
