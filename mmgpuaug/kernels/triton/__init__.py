@@ -63,7 +63,7 @@ class TritonKernels(Kernels):
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         on = op.active
         rows = _integers(source.offsets, out.offsets, source.sizes, op.interp, op.fill)[on]
-        inverse = np.linalg.inv(op.matrix[on])[:, :2].astype(np.float32)
+        inverse = np.linalg.inv(op.matrix[on])[:, :2]
         self.queue.add_tiled(
             geometry.warp_kernel,
             source.sizes[on].prod(axis=1),
@@ -130,7 +130,7 @@ class TritonKernels(Kernels):
         self.queue.add_tiled(
             finish.finish_kernel,
             np.full(n, op.size[0] * op.size[1]),
-            (images.data, out, rows, reals, *op.size),
+            (images.data, out, rows, reals, *map(int, op.size)),
             C=images.channels,
             CHANNELS_LAST=op.channels_last,
         )

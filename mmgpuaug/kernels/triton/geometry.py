@@ -132,15 +132,17 @@ def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: t
         return
     pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
     valid = pixel < height * width
-    out_x, out_y = (pixel % width).to(tl.float32), (pixel // width).to(tl.float32)
-    x = tl.load(m) * out_x + tl.load(m + 1) * out_y + tl.load(m + 2)
-    y = tl.load(m + 3) * out_x + tl.load(m + 4) * out_y + tl.load(m + 5)
+    # Positions are float64, as in OpenCV: in float32, whole rows of a shear round the other way.
+    out_x, out_y = (pixel % width).to(tl.float64), (pixel // width).to(tl.float64)
     nearest = interp <= PILLOW_NEAREST
+    half = tl.where(nearest, 0.5, 0.0).to(tl.float64)
+    exact_x = tl.load(m) * out_x + tl.load(m + 1) * out_y + tl.load(m + 2) + half
+    exact_y = tl.load(m + 3) * out_x + tl.load(m + 4) * out_y + tl.load(m + 5) + half
     taps = tl.where(nearest, 1, tl.where(interp == CV2_BICUBIC, 4, 2))
-    lead = tl.where(nearest, 0.0, tl.where(interp == CV2_BICUBIC, 1.0, 0.0))
-    x = tl.where(nearest, tl.floor(x + 0.5), x)
-    y = tl.where(nearest, tl.floor(y + 0.5), y)
-    left, top = tl.floor(x) - lead, tl.floor(y) - lead
+    lead = tl.where(interp == CV2_BICUBIC, 1, 0)
+    left, top = tl.floor(exact_x).to(tl.int32) - lead, tl.floor(exact_y).to(tl.int32) - lead
+    x = tl.where(nearest, 0.0, (exact_x - left).to(tl.float32))  # counted from the first tap
+    y = tl.where(nearest, 0.0, (exact_y - top).to(tl.float32))
     image = data + tl.load(row)
 
     # Taps outside the image load as 0; their share of the weight goes to the fill colour.
@@ -149,13 +151,13 @@ def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: t
     j = taps * 0
     while j < taps:
         tap_y = top + j
-        y_weight, y_in = _weight(tap_y - y, interp), valid & (tap_y >= 0) & (tap_y < height)
+        y_weight, y_in = _weight(j - y, interp), valid & (tap_y >= 0) & (tap_y < height)
         k = taps * 0
         while k < taps:
             tap_x = left + k
             inside = y_in & (tap_x >= 0) & (tap_x < width)
-            weight = tl.where(inside, y_weight * _weight(tap_x - x, interp), 0.0)
-            at = image + (tap_y.to(tl.int32) * width + tap_x.to(tl.int32)) * C
+            weight = tl.where(inside, y_weight * _weight(k - x, interp), 0.0)
+            at = image + (tap_y * width + tap_x) * C
             c0, c1, c2, c3 = load_pixel(at, 1, inside, C)
             s0 += weight * c0
             s1 += weight * c1

@@ -1,0 +1,48 @@
+# Trains a small UNet to find the optic disc. The masks follow the images on the device.
+# data_root holds images/NAME.jpg and masks/NAME.png; the first 14 train and the next 6 validate.
+custom_imports = dict(imports=['mmgpuaug', 'mmgpuaug.demo'])
+runner_type = 'GpuAugRunner'
+default_scope = 'mmpretrain'
+
+model = dict(type='DemoSegmentor', network=dict(type='DemoUNet', width=12))
+data_preprocessor = dict(type='GpuDataPreprocessor', mean=[0] * 3, std=[255] * 3, to_rgb=True)
+
+train_pipeline = [
+    dict(type='RandomResizedCrop', scale=(128, 192), crop_ratio_range=(0.6, 1.0),
+         aspect_ratio_range=(1.35, 1.65), backend='pillow'),
+    dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal']),
+    dict(type='Rotate', magnitude_range=(0, 25), magnitude_std='inf', pad_val=(0, 0, 0),
+         interpolation='bilinear'),
+    dict(type='ColorJitter', brightness=0.3, contrast=0.3, saturation=0.3),
+    dict(type='PackInputs', algorithm_keys=['gt_seg_map']),
+]
+val_pipeline = [
+    dict(type='Resize', scale=(192, 128), backend='pillow'),
+    dict(type='PackInputs', algorithm_keys=['gt_seg_map']),
+]
+dataset = dict(type='DemoMaskDataset', data_root='data/fundus', preload=(536, 356))
+train_dataloader = dict(
+    batch_size=7,
+    num_workers=0,
+    sampler=dict(type='InfiniteSampler', shuffle=True),
+    dataset=dict(**dataset, indices=list(range(14)), pipeline=train_pipeline),
+)
+val_dataloader = dict(
+    batch_size=6,
+    num_workers=0,
+    sampler=dict(type='DefaultSampler', shuffle=False),
+    dataset=dict(**dataset, indices=list(range(14, 20)), pipeline=val_pipeline),
+)
+del dataset
+val_evaluator = dict(type='DemoMaskIoU')
+
+optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.01))
+param_scheduler = dict(type='CosineAnnealingLR', by_epoch=False)
+train_cfg = dict(by_epoch=False, max_iters=300, val_interval=300)
+val_cfg = dict()
+default_hooks = dict(
+    checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=300),
+    logger=dict(type='LoggerHook', interval=50, log_metric_by_epoch=False),
+)
+log_processor = dict(by_epoch=False)
+randomness = dict(seed=0)

@@ -1,0 +1,57 @@
+"""Fixtures that need torch alone, so that tests/kernels and tests/structures run anywhere."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
+if 'PYTEST_XDIST_WORKER' in os.environ:
+    torch.set_num_threads(1)
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ.get('MMGPUAUG_DATA', ROOT.parent / 'shared' / 'data')).resolve()
+
+
+def missing(reason):
+    """Skip, except in CI, where everything must be there."""
+    (pytest.fail if os.environ.get('CI') else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('gpu') and not HAS_CUDA:
+        pytest.skip('needs a CUDA device')
+
+
+@pytest.fixture(scope='session')
+def data():
+    if not (DATA / 'flowers').is_dir():
+        missing(f'no real images in {DATA}; set MMGPUAUG_DATA (see docs/development.md)')
+    return DATA
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(('reference', 'cpu'), id='reference'),
+        pytest.param(('cpu', 'cpu'), id='cpu'),
+        pytest.param(('triton', 'cpu'), id='interpreter'),
+        pytest.param(('triton', 'cuda'), id='triton-gpu', marks=pytest.mark.gpu),
+        pytest.param(('reference', 'cuda'), id='reference-gpu', marks=pytest.mark.gpu),
+    ]
+)
+def backend(request):
+    """A kernel set's name and its device. A silent fall back from Triton fails the test."""
+    from mmgpuaug.kernels import select_kernels
+
+    name, device = request.param[0], torch.device(request.param[1])
+    needs = {'triton': 'triton', 'cpu': 'cv2'}.get(name)
+    if needs and not find_spec(needs):
+        missing(f'{needs} is not installed')
+    if request.param == ('triton', 'cpu') and HAS_CUDA:
+        pytest.skip('the kernels run on the GPU here, not in the interpreter')
+    assert type(select_kernels(name, device)).__name__.lower().startswith(name)
+    return name, device

@@ -1,0 +1,236 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from mmcv.transforms import BaseTransform, RandomFlip
+from mmengine import Config
+from mmengine.dataset import Compose, default_collate
+from mmengine.registry import TRANSFORMS, DefaultScope
+from mmpretrain.registry import MODELS
+
+from mmgpuaug import UsageError, compat, offload
+from mmgpuaug.engine import config_tree
+from mmgpuaug.engine.offload import offload_with_report
+
+from ..conftest import DATA
+from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, noise, photo_paths, photos
+
+RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
+LANCZOS = dict(type='Resize', scale=40, interpolation='lanczos')
+
+
+def config(train=None, **rest):
+    return flower_config(DATA, 'unused', train, **rest)
+
+
+def types(steps):
+    return [step['type'] for step in steps]
+
+
+def test_the_result_is_what_could_have_been_typed():
+    cfg = config([bright_crop(), RESIZE, FLIP])
+    before = copy.deepcopy(cfg.to_dict())
+    result = offload(cfg)
+    assert cfg.to_dict() == before
+    assert result.train_dataloader.dataset.pipeline == [LOAD, dict(type='PackRawInputs', pipeline='train')]
+    assert result.val_dataloader.dataset.pipeline == [LOAD, dict(type='PackRawInputs', pipeline='test')]
+    assert result.data_preprocessor == {
+        **cfg.data_preprocessor,
+        'type': 'GpuDataPreprocessor',
+        'num_classes': 5,
+        'pipelines': dict(train=[bright_crop(), RESIZE, FLIP], test=cfg.val_dataloader.dataset.pipeline[1:-1]),
+    }
+    assert result.val_evaluator.type == 'StreamingAccuracy' and types(result.custom_hooks) == ['ModelCropHook']
+    assert offload(result).to_dict() == result.to_dict()
+
+
+def test_the_longest_supported_tail_moves_and_the_table_says_why():
+    result, rows = offload_with_report(config([FLIP, LANCZOS, RESIZE, FLIP]))
+    assert result.train_dataloader.dataset.pipeline[:-1] == [LOAD, FLIP, LANCZOS]
+    assert result.data_preprocessor.pipelines.train == [RESIZE, FLIP]
+    assert [tuple(row)[1:] for row in rows[1:4]] == [
+        ('RandomFlip', 'workers', 'it comes before Resize'),
+        ('Resize', 'workers', "interpolation='lanczos' has no device kernel"),
+        ('Resize', 'device', ''),
+    ]
+
+
+@pytest.mark.parametrize(
+    'changes, reason',
+    [
+        ({'train_dataloader.dataset.pipeline.0.to_float32': True}, 'float'),
+        ({'train_dataloader.dataset.pipeline.0.color_type': 'unchanged'}, '16-bit'),
+        ({'train_dataloader.dataset.pipeline.1.type': 'NumpyToPIL'}, 'PIL'),
+        ({'train_dataloader.dataset.pipeline.3.type': 'Collect'}, 'ends with Collect'),
+        ({'train_dataloader.dataset.pipeline.3.meta_keys': ['pad_shape']}, 'pad_shape'),
+        ({'train_dataloader.collate_fn.type': 'torch.stack'}, 'collate_fn'),
+        ({'data_preprocessor.type': 'SelfSupDataPreprocessor'}, 'SelfSupDataPreprocessor'),
+        ({'gpuaug.offload': False}, 'gpuaug.offload'),
+    ],
+)
+def test_what_is_not_understood_stays_stock(changes, reason):
+    cfg = config_tree.detached(config())
+    cfg.merge_from_dict(changes)
+    result, rows = offload_with_report(cfg)
+    assert result.train_dataloader == cfg.train_dataloader and reason in rows[0].why
+
+
+@TRANSFORMS.register_module()
+class OwnFlip(RandomFlip):
+    pass
+
+
+@TRANSFORMS.register_module()
+class ToFloat(BaseTransform):
+    def transform(self, results):
+        return {**results, 'img': results['img'].astype(np.float32) / 4}
+
+
+def test_a_subclass_of_a_stock_step_is_not_taken_for_it():
+    result = offload(config([RESIZE, dict(type='OwnFlip', prob=0.5)]))
+    assert types(result.train_dataloader.dataset.pipeline)[1:] == ['Resize', 'OwnFlip', 'PackRawInputs']
+
+
+def run_pipeline(cfg, steps, samples, training=False):
+    preprocessor = {'type': 'ClsDataPreprocessor', **config_tree.preprocessor_holders(cfg)[0].get('data_preprocessor', {})}
+    with DefaultScope.overwrite_default_scope('mmpretrain'):
+        pipeline = Compose(copy.deepcopy(steps))
+        built = MODELS.build({'batch_augments': cfg.model.get('train_cfg'), **preprocessor})
+        return built(default_collate([pipeline(dict(one)) for one in samples]), training)
+
+
+def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
+    cfg, samples = config([dict(type='ToFloat'), RESIZE]), [dict(img_path=str(photo_paths(data, 1)[0]))]
+    ours, theirs = (run_pipeline(c, c.train_dataloader.dataset.pipeline, samples) for c in (offload(cfg), cfg))
+    assert torch.equal(ours['inputs'], theirs['inputs'])
+
+
+@pytest.mark.parametrize(
+    'pipeline, message',
+    [
+        ([LOAD, bright_crop(), FLIP, PACK], "no later step fixes it. Add dict.type='Resize'"),
+        ([LOAD, RESIZE, PACK, bright_crop()], 'comes after PackInputs.*Insert it after the load step'),
+        ([LOAD, bright_crop(), LANCZOS, PACK], 'in the dataloader workers, because Resize cannot move.*Put such a step before'),
+        ([LOAD, dict(type='RandomApply', transforms=[bright_crop(), LANCZOS]), RESIZE, PACK], 'in the dataloader workers'),
+        ([dict(LOAD, to_float32=True), bright_crop(), RESIZE, PACK], 'in the dataloader workers.*float'),
+        ([LOAD, dict(type='PackRawInputs', pipeline='trian')], "names the pipeline 'trian'"),
+        ([LOAD, dict(type='RandomFlip', porb=0.5), PACK], "Did you mean 'prob'"),
+    ],
+)  # fmt: skip
+def test_mistakes_are_refused_with_their_place_and_mend(pipeline, message):
+    cfg = config()
+    cfg.train_dataloader.dataset.pipeline = pipeline
+    with pytest.raises(UsageError, match=rf'train_dataloader\.dataset\.pipeline.*{message}'):
+        offload(cfg)
+
+
+@pytest.mark.parametrize(
+    'options, message',
+    [
+        (dict(prefech=False), "no option 'prefech'. Did you mean 'prefetch'"),
+        (dict(workers=dict(polcy='warn')), "gpuaug.workers has no option 'polcy'"),
+        (dict(workers='auto'), 'True, False or a dict'),
+        (dict(decode='gpu'), "Use one of .'worker', 'device'"),
+        (dict(batch_alloc=[4, 0]), 'a batch size for each rank'),
+        (dict(reserve=dict(fraction=90)), 'at most 1'),
+    ],
+)
+def test_a_wrong_option_is_refused(options, message):
+    with pytest.raises(UsageError, match=message):
+        offload(config(gpuaug=options))
+
+
+def test_the_preprocessor_that_takes_effect_is_the_one_rewritten():
+    cfg = config(gpuaug=dict(channels_last=True))
+    cfg.model.data_preprocessor = dict(mean=[1.0] * 3, std=[2.0] * 3, num_classes=1000)
+    result = offload(cfg)
+    assert result.data_preprocessor == cfg.data_preprocessor
+    own = result.model.data_preprocessor
+    assert (own.mean, own.num_classes, own.channels_last, 'to_rgb' in own) == ([1.0] * 3, 5, True, False)
+
+
+def test_a_module_in_a_config_is_neither_copied_nor_unprintable():
+    network = BrightNet()
+    cfg = config([bright_crop(model=network), RESIZE])
+    result = Config.fromstring(offload(cfg).pretty_text, '.py')
+    assert MODELS.build(result.data_preprocessor).crops[0].network.module is network
+
+
+@pytest.mark.parametrize('suffix', ['.py', '.yaml', '.json'])
+def test_the_result_can_be_written_and_read(tmp_path, suffix):
+    offload(config()).dump(tmp_path / f'a{suffix}')
+    again = Config.fromfile(tmp_path / f'a{suffix}')
+    assert types(again.data_preprocessor.pipelines.train) == ['RandomResizedCrop', 'RandomFlip']
+    assert offload(again).to_dict() == again.to_dict()
+
+
+@pytest.fixture(scope='module')
+def wheel():
+    """Every config in mmpretrain's wheel that stock can read, with its offloaded version."""
+    configs = {}
+    for path in sorted(compat.stock_folder('configs').rglob('*.py')):
+        try:
+            cfg = None if '_base_' in path.parts else Config.fromfile(path)
+        except (ImportError, KeyError, RuntimeError):
+            cfg = None
+        if cfg is not None:
+            configs[path.stem] = cfg, *offload_with_report(cfg)
+    return configs
+
+
+def pipelines_of(cfg):
+    return [site.steps for feed in config_tree.feeds(cfg) for site in feed.sites]
+
+
+def restored(result):
+    """Each pipeline with its device steps put back, and the config without what offload owns."""
+    result = config_tree.detached(result)
+    holder = config_tree.preprocessor_holders(result)[0] if result.get('model') else {}
+    preprocessor = holder.get('data_preprocessor') or {}
+    for feed in config_tree.feeds(result):
+        for site in feed.sites:
+            *head, last = site.steps
+            if last['type'] == 'PackRawInputs':
+                pack = {k: v for k, v in last.items() if k not in ('pipeline', 'fallback') and v != ()}
+                site.holder[site.key] = [*head, *preprocessor['pipelines'][last['pipeline']], {**pack, **PACK}]
+    for key in ('pipelines', 'num_classes', *(['type'] * (preprocessor.get('type') == 'GpuDataPreprocessor'))):
+        preprocessor.pop(key, None)
+    ours = ('custom_imports', 'train_pipeline', 'val_pipeline', 'test_pipeline')
+    plain = {key: value for key, value in result.to_dict().items() if key not in ours and value != {}}
+    return eval(repr(plain).replace("'Streaming", "'"))
+
+
+@pytest.mark.xdist_group('wheel')
+def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
+    whole = []
+    for name, (cfg, result, rows) in wheel.items():
+        assert restored(result) == restored(cfg), name
+        assert offload_with_report(result)[0].to_dict() == result.to_dict(), name
+        if cfg.get('model', {}).get('type') == 'ImageClassifier' and cfg.get('train_dataloader'):
+            whole.append(all(row.runs == 'device' or row.step == 'LoadImageFromFile' for row in rows))
+        elif cfg.get('model', {}).get('type') not in ('ImageClassifier', 'ImageToImageRetriever'):
+            assert result.to_dict() == cfg.to_dict(), name
+    print(f'{sum(whole)} of {len(whole)} classifier configs move whole; {len(wheel)} configs in all')
+    assert len(whole) >= 415 and np.mean(whole) >= 0.98
+
+
+@pytest.mark.xdist_group('wheel')
+def test_every_distinct_pipeline_of_the_wheel_runs(wheel, data):
+    files = [dict(img_path=str(path), gt_label=1) for path in photo_paths(data, 3)]
+    arrays = [dict(img=image[:32, :32], gt_label=1) for image in photos(data, 3)]
+    seen = set()
+    for name, (cfg, result, _) in wheel.items():
+        for theirs, ours in zip(pipelines_of(cfg), pipelines_of(result), strict=True):
+            if ours[-1]['type'] != 'PackRawInputs' or repr(theirs) in seen:
+                continue
+            seen.add(repr(theirs))
+            samples = files if ours[0] == LOAD else arrays
+            random = any('Random' in step['type'] for step in theirs)
+            got, wanted = (run_pipeline(c, s, samples, random)['inputs'] for c, s in ((result, ours), (cfg, theirs)))
+            assert got.shape == wanted.shape and got.isfinite().all(), name
+            if not random:
+                std = max(config_tree.preprocessor_holders(cfg)[0].data_preprocessor.std)
+                assert (got - wanted).abs().mean(dim=(1, 2, 3)).max() * std <= 0.5, name
+    print(f'{len(seen)} distinct pipelines')
+    assert len(seen) > 50

@@ -1,0 +1,195 @@
+import contextlib
+import gc
+import multiprocessing
+import threading
+import time
+import weakref
+from importlib.util import find_spec
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from mmengine.dataset import default_collate
+from torch.utils.data import DataLoader
+
+from mmgpuaug import PackRawInputs, log
+from mmgpuaug.engine import prefetch
+from mmgpuaug.engine.prefetch import PrefetchLoader
+
+from ..conftest import DATA
+from ..support import Watch, build, flower_config, noise, python
+
+CPU = torch.device('cpu')
+
+
+class Images(torch.utils.data.Dataset):
+    def __init__(self, length=12, side=20, broken=None):
+        self.length, self.side, self.broken = length, side, broken
+
+    def __len__(self):
+        return self.length
+
+    def image(self, i):
+        return noise(self.side + i % 5, self.side, 3, seed=i)
+
+    def __getitem__(self, i):
+        if i == self.broken:
+            raise KeyError('sample is broken')
+        return PackRawInputs('train')(dict(img=self.image(i), sample_idx=i))
+
+
+def loader_of(dataset, device=CPU, **options):
+    return PrefetchLoader.of(DataLoader(dataset, 2, collate_fn=default_collate, **options), device)
+
+
+def is_exact(batch, dataset):
+    pairs = enumerate(batch['data_samples'])
+    return all(np.array_equal(batch['inputs'][i].permute(1, 2, 0).cpu(), dataset.image(s.sample_idx)) for i, s in pairs)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for CUDA's streams and events under the real SideStream, and records their use."""
+    record, local, numbers = [], threading.local(), {}
+
+    class Stream:
+        def __init__(self, device):
+            record.append(('new stream',))
+
+        def record_event(self):
+            record.append(('event', local.number))
+            return local.number
+
+    @contextlib.contextmanager
+    def on(stream):
+        local.side = True
+        yield
+        local.side = False
+
+    def stage(batch, device, real=prefetch.stage):
+        assert local.side, 'an upload left the side stream'
+        staged = real(batch, device)
+        local.number = numbers[staged.data.data_ptr()] = sum(call[0] == 'upload' for call in record)
+        record.append(('upload', local.number))
+        return staged
+
+    current = mock.Mock(wait_event=lambda number: record.append(('wait', number)))
+    monkeypatch.setattr(torch.cuda, 'Stream', Stream)
+    monkeypatch.setattr(torch.cuda, 'stream', on)
+    monkeypatch.setattr(torch.cuda, 'device', lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, 'current_stream', lambda _: current)
+    monkeypatch.setattr(torch.Tensor, 'record_stream', lambda t, s: s is current and record.append(('keep', numbers[t.data_ptr()])))
+    monkeypatch.setattr(prefetch, 'stage', stage)
+    monkeypatch.setattr(prefetch, 'side_stream', prefetch.functools.cache(prefetch.SideStream))
+    monkeypatch.setattr(log, '_said', set())
+    return record
+
+
+def prefetch_threads():
+    return [thread for thread in threading.enumerate() if 'prefetch' in thread.name]
+
+
+def test_stream_ordering(calls):
+    for number, _ in enumerate(loader_of(Images())):
+        deadline = time.monotonic() + 20  # batch n + 1 goes up while batch n is in use
+        while number < 5 and ('event', number + 1) not in calls and time.monotonic() < deadline:
+            time.sleep(0.001)
+        calls.append(('done', number))
+    at = calls.index
+    for n in range(6):
+        assert at(('upload', n)) < at(('event', n)) < at(('wait', n)) < at(('keep', n)) < at(('done', n))
+    for n in range(5):
+        assert at(('event', n + 1)) < at(('done', n)) < at(('wait', n + 1))
+    assert all(at(('done', n)) < at(('upload', n + 2)) for n in range(4))  # and no further ahead
+
+
+def test_case_21_forty_epochs_with_a_slow_consumer_then_a_break(calls):
+    dataset, alive, memory = Images(side=300), weakref.WeakValueDictionary(), []
+    loader = loader_of(dataset, num_workers=1, persistent_workers=True)
+    for epoch in range(40):
+        for number, batch in enumerate(loader):
+            time.sleep(0.002)
+            alive[epoch, number] = batch['inputs'].data
+            assert is_exact(batch, dataset) and len(alive) <= 2
+        memory.append(psutil.Process().memory_info().rss)
+    assert number == 5 and max(memory[20:]) - max(memory[:20]) < 16 << 20  # a leak would add 65 MiB
+    assert calls.count(('new stream',)) == 1
+    del loader
+    gc.collect()
+    children = set(multiprocessing.active_children())
+    for _ in loader_of(dataset, num_workers=2):
+        assert prefetch_threads()
+        break
+    assert not prefetch_threads() and set(multiprocessing.active_children()) <= children
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_workers_error_comes_after_the_batches_before_it(calls, workers):
+    seen = []
+    with pytest.raises(KeyError, match='sample is broken'):
+        seen.extend(batch['data_samples'][0].sample_idx for batch in loader_of(Images(broken=6), num_workers=workers))
+    assert seen == [0, 2, 4] and not prefetch_threads()
+
+
+def test_unpinned_memory_is_reported_once(calls):
+    with mock.patch.object(log, 'warn') as warn:
+        assert sum(len(list(loader_of(Images()))) for _ in range(2)) == 12
+    assert warn.call_count == 1 and 'pin_memory=True' in warn.call_args[0][0]
+
+
+def test_a_batch_too_large_to_upload_is_handed_on_as_it_is(calls, monkeypatch):
+    monkeypatch.setattr(prefetch, 'stage', mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert [batch['inputs'].staged for batch in loader_of(Images(4))] == [False, False]
+
+
+def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):
+    cfg = flower_config(data, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg.train_dataloader.sampler.type = 'InfiniteSampler'
+    cfg.train_cfg = dict(by_epoch=False, max_iters=5)
+    cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=5))
+    build(cfg).train()
+    cfg.train_cfg.max_iters, cfg.resume, watch = 7, True, Watch()
+    calls.clear()
+    build(cfg, watch).train()
+    assert len(watch.batches) == 2 and sum(call[0] == 'upload' for call in calls) == 2 + 1
+    assert not prefetch_threads()
+
+
+@pytest.mark.skipif(not find_spec('torchcodec'), reason='needs torchcodec')
+def test_decoding_on_the_device_gives_the_same_run(data, tmp_path):
+    watches = dict(worker=Watch(), device=Watch())
+    for decode, watch in watches.items():
+        build(flower_config(data, tmp_path, workers=1, gpuaug=dict(decode=decode)), watch).train()
+    for (_, ours, _), (_, theirs, _) in zip(*(watch.batches for watch in watches.values()), strict=True):
+        assert (ours - theirs).abs().mean() * 58 <= 2 * ours.is_cuda  # nvJPEG rounds its own way
+
+
+def test_case_20_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):
+    script = f"""
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+from pathlib import Path
+from tests.support import build, flower_config
+cfg = flower_config(Path({str(DATA)!r}), {str(tmp_path)!r}, workers=2, samples=(400, 150))
+cfg.train_dataloader.batch_size = cfg.val_dataloader.batch_size = 128
+del cfg.train_dataloader['collate_fn']
+runner = build(cfg)
+runner.train()
+print(runner.iter, runner.train_dataloader.num_workers > 0)
+"""
+    assert python('-c', script).stdout.splitlines()[-1] == '4 True'
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize('slow', ['consumer', 'upload'])
+def test_on_a_gpu_batches_are_exact_whichever_stream_lags(slow):
+    device, dataset, sums = torch.device('cuda', 0), Images(60, side=700), []
+    side = prefetch.side_stream(device).stream
+    for batch in loader_of(dataset, device, num_workers=2, pin_memory=True):
+        with torch.cuda.stream(side if slow == 'upload' else torch.cuda.current_stream()):
+            torch.cuda._sleep(30_000_000)
+        sums.append(batch['inputs'].data.sum())
+    expected = [sum(int(dataset.image(i + k).sum()) for k in (0, 1)) for i in range(0, 60, 2)]
+    assert torch.stack(sums).tolist() == expected and not prefetch_threads()

@@ -1,0 +1,201 @@
+import gc
+import multiprocessing
+import os
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mmcv.transforms import BaseTransform
+from mmengine.hooks import Hook
+from mmengine.registry import TRANSFORMS
+
+from mmgpuaug import UsageError
+from mmgpuaug.guards import limits
+from mmgpuaug.guards.budget import Demand, fit, peak_shared_memory
+from mmgpuaug.guards.limits import Limits
+
+from ..support import BrightNet, Watch, bright_crop, build, flower_config, log_of
+
+MIB, GIB = 1 << 20, 1 << 30
+ROOMY = Limits(cores=64, memory=500 * GIB, shared_memory=100 * GIB, descriptors=60000)
+RESIZE = dict(type='Resize', scale=32)
+CGROUPS = {
+    'v2': {
+        'proc/self/cgroup': '0::/pod/job\n',
+        'sys/fs/cgroup/pod/job/cpu.max': 'max 100000',
+        'sys/fs/cgroup/pod/job/memory.max': 'max',
+        'sys/fs/cgroup/pod/job/memory.current': '5',
+        'sys/fs/cgroup/pod/cpu.max': '400000 100000',
+        'sys/fs/cgroup/pod/memory.max': str(900 * MIB),
+        'sys/fs/cgroup/pod/memory.current': str(400 * MIB),
+        'sys/fs/cgroup/pod/memory.stat': f'anon 1\ninactive_file {100 * MIB}\n',
+    },
+    'v1': {  # as a container sees it: the named folder is the top of the mount
+        'proc/self/cgroup': '5:cpuset:/\n4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/\n',
+        'sys/fs/cgroup/cpu/cpu.cfs_quota_us': '200000',
+        'sys/fs/cgroup/cpu/cpu.cfs_period_us': '50000',
+        'sys/fs/cgroup/memory/memory.limit_in_bytes': str(900 * MIB),
+        'sys/fs/cgroup/memory/memory.usage_in_bytes': str(400 * MIB),
+        'sys/fs/cgroup/memory/memory.stat': f'inactive_file 1\ntotal_inactive_file {100 * MIB}\n',
+    },
+}
+
+
+@pytest.mark.parametrize('version', CGROUPS)
+def test_case_19_a_quota_of_4_cpus_for_2_ranks_on_64_cores(tmp_path, monkeypatch, data, version):
+    for name, content in CGROUPS[version].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    monkeypatch.setattr(limits, '_affinity', lambda: frozenset(range(64)))
+    monkeypatch.setenv('LOCAL_WORLD_SIZE', '2')
+    found = Limits.read(tmp_path)
+    assert (found.cores, found.memory) == (2, 300 * MIB)
+    runner = guarded(flower_config(data, tmp_path, workers=16), replace(found, memory=GIB * 9))
+    assert runner.train_dataloader.num_workers == 2
+    assert 'from a cgroup quota of 4 CPUs shared by 2 ranks' in log_of(runner)
+
+
+def guarded(cfg, machine, *hooks, **options):
+    runner = build(cfg, *hooks, **options)
+    with mock.patch.object(Limits, 'read', return_value=machine):
+        runner.train()
+    return runner
+
+
+def test_case_19_64_mib_of_shared_memory(data, tmp_path):
+    cfg = flower_config(data, tmp_path, workers=4, samples=(64, 16))
+    for loader in (cfg.train_dataloader, cfg.val_dataloader):
+        loader.update(batch_size=16, persistent_workers=True)
+    runner = guarded(cfg, replace(ROOMY, shared_memory=64 * MIB))
+    loaders = runner.train_dataloader, runner.val_dataloader
+    batch_bytes = np.mean([len(batch['inputs'].data) for batch in loaders[0]])
+    in_flight = sum(one.num_workers * one.prefetch_factor + 1 for one in loaders if one.num_workers)
+    assert 0 < in_flight * batch_bytes < 64 * MIB < 2 * 9 * batch_bytes
+    assert 'of /dev/shm, with 64.0 MiB free' in log_of(runner) and "policy='warn'" in log_of(runner)
+
+
+class Census(Hook):
+    def before_run(self, runner):
+        self.others, self.most = set(multiprocessing.active_children()), 0
+
+    def _after_iter(self, runner, *args, **kwargs):
+        self.most = max(self.most, len(set(multiprocessing.active_children()) - self.others))
+
+
+@pytest.mark.parametrize('stock_runner', [False, True])
+def test_asking_for_too_many_workers_starts_no_more_than_the_cores(data, tmp_path, stock_runner):
+    cores = len(os.sched_getaffinity(0))
+    cfg, census = flower_config(data, tmp_path, workers=12 * cores, **{'train_cfg.max_epochs': 2}), Census()
+    cfg.train_dataloader.persistent_workers = cfg.val_dataloader.persistent_workers = True
+    cfg.train_dataloader.sampler.shuffle, watch = False, Watch()
+    cfg.custom_hooks = [dict(type='WorkerGuardHook')] if stock_runner else []
+    runner = build(cfg, census, watch, stock_runner=stock_runner)
+    runner.train()
+    assert 0 < census.most <= cores
+    assert f'num_workers {12 * cores} -> ' in log_of(runner) and 'core(s), from' in log_of(runner)
+    assert not torch.equal(watch.inputs(True)[0], watch.inputs(True)[3])  # restarted workers draw anew
+
+
+def test_the_policies_and_auto(data, tmp_path):
+    cfg, small = flower_config(data, tmp_path, workers=3), replace(ROOMY, cores=2)
+    cfg.gpuaug = dict(workers=dict(policy='warn'))
+    runner = guarded(cfg, small)
+    assert runner.train_dataloader.num_workers == 3 and 'train_dataloader does not fit' in log_of(runner)
+    cfg.gpuaug.workers.policy = 'error'
+    with pytest.raises(UsageError, match='Set num_workers 3 -> 2'):
+        guarded(cfg, small)
+    cfg.train_dataloader.num_workers, cfg.val_dataloader.num_workers = 'auto', 0
+    cfg.val_dataloader.update(persistent_workers=True, prefetch_factor=4)
+    assert guarded(cfg, replace(ROOMY, cores=3)).train_dataloader.num_workers == 3
+
+
+def test_an_iteration_based_loop_under_the_stock_runner_is_cut_to_no_workers(data, tmp_path):
+    cfg = flower_config(data, tmp_path, workers=2, custom_hooks=[dict(type='WorkerGuardHook')])
+    cfg.train_cfg, cfg.train_dataloader.persistent_workers, census = dict(by_epoch=False, max_iters=2), True, Census()
+    runner = guarded(cfg, replace(ROOMY, shared_memory=0), census, stock_runner=True)
+    assert runner.iter == 2 and census.most == 0
+
+
+def test_ragged_stock_batches_are_counted_in_file_descriptors(data, tmp_path):
+    cfg = flower_config(data, tmp_path, workers=2, gpuaug=dict(offload=False))
+    cfg.train_dataloader.update(batch_size=24, collate_fn=dict(type='pseudo_collate'))
+    runner = guarded(cfg, replace(ROOMY, descriptors=150))
+    assert (runner.train_dataloader.prefetch_factor, runner.val_dataloader.prefetch_factor) == (1, 2)
+    assert 'file descriptors' in log_of(runner)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(0, 32), st.integers(1, 4), st.booleans(), st.integers(1, 200)), min_size=1, max_size=2),
+    st.integers(1, 32),
+    st.integers(0, 5000),
+)
+def test_a_budget_fits_and_changes_nothing_that_fitted(asks, cores, shared):
+    asked = [Demand('a', n, ahead, stay and n > 0, size * MIB) for n, ahead, stay, size in asks]
+    allowed = fit(asked, replace(ROOMY, cores=cores, shared_memory=shared * MIB))
+    assert peak_shared_memory(allowed) <= shared * MIB
+    for before, after in zip(asked, allowed, strict=True):
+        assert after.workers <= min(before.workers, cores) and 1 <= after.prefetch <= before.prefetch
+        assert after.workers or not after.persistent
+        assert bool(after.reasons) == (replace(after, reasons=[]) != before)
+    if peak_shared_memory(asked) < 0.8 * shared * MIB and all(one.workers <= cores for one in asked):
+        assert allowed == asked
+
+
+@TRANSFORMS.register_module()
+class UsesCuda(BaseTransform):
+    def transform(self, results):
+        torch.from_numpy(results['img']).cuda()
+        return results
+
+
+@TRANSFORMS.register_module()
+class HoldsNetwork(BaseTransform):
+    def __init__(self):
+        self.parts = dict(networks=[BrightNet()])
+
+    def transform(self, results):
+        assert gc.get_freeze_count() > 10_000, "the worker may copy its parent's heap"
+        return results
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason='needs a CUDA build of torch')
+def test_case_02_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path):
+    inside = dict(type='RandomApply', transforms=[dict(type='UsesCuda')], prob=1.0)
+    runner = build(flower_config(data, tmp_path, test=[inside, RESIZE], workers=1))
+    with pytest.raises(UsageError, match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='CropBySeg'"):
+        runner.train()
+    assert runner.iter == 0
+
+
+def test_a_held_network_is_reported_before_workers_start(data, tmp_path):
+    steps = [dict(type='HoldsNetwork'), dict(type='NumpyToPIL'), dict(type='torchvision/RandomHorizontalFlip'), dict(type='PILToNumpy'), RESIZE]
+    cfg = flower_config(data, tmp_path, steps, workers=1)
+    runner = guarded(cfg, ROOMY)
+    assert log_of(runner).count('holds a network') == 1
+    assert 'HoldsNetwork in train_dataloader holds a network (BrightNet' in log_of(runner)
+    cfg.gpuaug = dict(workers=dict(policy='error'))
+    with pytest.raises(UsageError, match='holds a network'):
+        guarded(cfg, ROOMY)
+
+
+def test_under_the_stock_runner_a_crop_refuses_to_run_in_a_worker(data, tmp_path):
+    runner = build(flower_config(data, tmp_path, [bright_crop(), RESIZE], workers=1), stock_runner=True)
+    with pytest.raises(UsageError, match="Add runner_type = 'GpuAugRunner'"):
+        runner.train()
+
+
+def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
+    """A random step stays in the workers, and the model has dropout, so any stray draw shows."""
+    steps = [dict(type='RandomResizedCrop', scale=32, interpolation='area'), dict(type='RandomFlip', prob=0.5)]
+    off, results = dict(workers=False, validation=False, memory_log=False, prefetch=False), []
+    for options in ({}, off):
+        cfg = flower_config(data, tmp_path, steps, workers=1, gpuaug=options, **{'train_cfg.max_epochs': 2})
+        cfg.model.head.update(type='StackedLinearClsHead', mid_channels=[8], dropout_rate=0.5)
+        runner = guarded(cfg, ROOMY)
+        results.append((runner.model.state_dict(), runner.val()))
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=1e-3 * torch.cuda.is_available())

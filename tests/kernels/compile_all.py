@@ -1,0 +1,69 @@
+"""Compiles every launch that the kernels make, with no GPU, and prints each one's resources.
+
+It runs as a script: the interpreter and the compiler cannot share a process.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from mmgpuaug.kernels import Execution
+from mmgpuaug.kernels.triton import TritonKernels
+from mmgpuaug.kernels.triton.launch import LaunchQueue
+from mmgpuaug.structures import ColourKind, Finish, Images, Plan
+
+TYPES = dict(uint8='u8', int32='i32', int64='i64', float64='fp64', float32='fp32', float16='fp16', bfloat16='bf16')
+CUOBJDUMP = Path(triton.__file__).parent / 'backends/nvidia/bin/cuobjdump'
+
+
+def launches():
+    found = []
+    with mock.patch.object(LaunchQueue, 'issue', lambda _, launch: found.append(launch)):
+        for channels in (1, 3, 4):  # four are the bytes of a depth map or an int32 mask
+            images = Images.from_arrays([np.zeros((8, 8, channels), dtype=np.uint8)])
+            plan, one = Plan(images.sizes, channels, np.random.default_rng()), np.arange(1)
+            plan.warp(one, np.eye(2, 3))
+            if channels < 4:
+                plan.adjust(one, ColourKind.EQUALIZE)
+                plan.filter(one, 1)
+                plan.fill(one, 0, 2)
+            execution = Execution(TritonKernels(torch.device('cpu')), images).run(plan.stages)
+            for dtype in (torch.float32, torch.float16, torch.bfloat16) if channels < 4 else ():
+                for last in (False, True):
+                    ones = np.ones(channels)
+                    execution.finish(Finish((8, 8), ones, ones, dtype=dtype, channels_last=last))
+            execution.result()
+    return found
+
+
+def resources(launch, capability):
+    names = launch.kernel.arg_names
+    constants = {key: value for key, value in launch.options.items() if key in names}
+    options = {key: value for key, value in launch.options.items() if key not in names}
+    signature = {
+        name: f'*{TYPES[str(value.dtype)[6:]]}' if isinstance(value, torch.Tensor) else 'i32'
+        for name, value in zip(names, launch.arguments, strict=False)
+    }
+    signature |= dict.fromkeys(constants, 'constexpr')
+    target = GPUTarget('cuda', capability, 32)
+    built = triton.compile(ASTSource(launch.kernel, signature, constants), target, options)
+    with tempfile.NamedTemporaryFile(suffix='.cubin') as file:
+        file.write(built.asm['cubin'])
+        file.flush()
+        usage = subprocess.check_output([CUOBJDUMP, '-res-usage', file.name], text=True)
+    numbers = {key: int(re.search(rf'{key}:(\d+)', usage)[1]) for key in ('REG', 'STACK', 'LOCAL')}
+    return dict(kernel=launch.kernel.fn.__name__, constants=constants, **numbers)
+
+
+if __name__ == '__main__':
+    print(json.dumps([resources(launch, int(sys.argv[1])) for launch in launches()]))

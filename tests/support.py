@@ -1,0 +1,210 @@
+"""Builders that the tests share."""
+
+import copy
+import os
+import socket
+import subprocess
+import sys
+import uuid
+
+import mmcv
+import numpy as np
+import torch
+from mmengine import Config
+from mmengine.dataset import default_collate
+from mmengine.hooks import Hook
+from mmengine.logging import MessageHub
+from mmengine.registry import MODELS, RUNNERS, DefaultScope
+from mmpretrain.registry import TRANSFORMS
+from torch import nn
+
+import mmgpuaug.demo  # noqa: F401
+from mmgpuaug import GpuDataPreprocessor, PackRawInputs
+
+from .conftest import ROOT
+
+LOAD, PACK = dict(type='LoadImageFromFile'), dict(type='PackInputs')
+NORM = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)
+CPU = ('cpu', torch.device('cpu'))
+
+
+def photo_paths(data, count, part='train'):
+    paths = sorted((data / 'flowers' / part).glob('*/*.jpg'))
+    return paths[:: len(paths) // count][:count]
+
+
+def photos(data, count, shrink=1):
+    images = [mmcv.imread(str(path)) for path in photo_paths(data, count)]
+    return [mmcv.imrescale(image, 1 / shrink, interpolation='area') for image in images]
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def stock(config):
+    with DefaultScope.overwrite_default_scope('mmpretrain'):
+        return TRANSFORMS.build(copy.deepcopy(config))
+
+
+def set_moment(seed=0, iteration=0):
+    """What a Runner would have put in the MessageHub."""
+    MessageHub.get_instance(uuid.uuid4().hex).update_info_dict(dict(seed=seed, iter=iteration))
+
+
+def batch_of(samples, pipeline='train', **pack):
+    """A collated batch from images, or from results dicts."""
+    results = [dict(one) if isinstance(one, dict) else dict(img=one) for one in samples]
+    step = PackRawInputs(pipeline, **pack)
+    return default_collate([step({'sample_idx': i, **one}) for i, one in enumerate(results)])
+
+
+def preprocessor_for(steps, backend=CPU, **options):
+    built = GpuDataPreprocessor(pipelines=dict(train=steps), kernels=backend[0], **options)
+    return built.to(backend[1])
+
+
+def run(steps, samples, backend=CPU, seed=0, pack=None, **options):
+    """The preprocessor's output for a training batch."""
+    set_moment(seed)
+    return preprocessor_for(steps, backend, **options)(batch_of(samples, **(pack or {})), True)
+
+
+def plan_for(steps, samples, seed=0):
+    """The Plan that `run` makes with the same seed."""
+    set_moment(seed)
+    batch = batch_of(samples)
+    return preprocessor_for(steps).plan(batch['inputs'], batch['data_samples'])
+
+
+def images_of(result):
+    """Unnormalised output as H x W x C integer arrays, without the batch's padding."""
+    pixels = result['inputs'].permute(0, 2, 3, 1).cpu().numpy()
+    assert (pixels == pixels.round()).all()
+    shapes = [sample.img_shape for sample in result['data_samples']]
+    return [one[:h, :w].astype(int) for one, (h, w) in zip(pixels, shapes, strict=True)]
+
+
+def error(ours, theirs):
+    """Mean absolute difference, in grey levels."""
+    theirs = np.atleast_3d(theirs)
+    assert ours.shape == theirs.shape
+    return np.abs(ours.astype(float) - theirs).mean()
+
+
+@MODELS.register_module()
+class BrightNet(nn.Module):
+    """Segments whatever is bright, through a BatchNorm. Counts the images that it is shown."""
+
+    seen = 0
+
+    def __init__(self, level=128):
+        super().__init__()
+        self.norm = nn.BatchNorm2d(1)
+        self.norm.running_mean.fill_(level)
+
+    def forward(self, images):
+        BrightNet.seen += len(images)
+        return self.norm(images.mean(dim=1, keepdim=True))
+
+
+def bright_crop(**options):
+    return {**dict(type='CropBySeg', model=dict(type='BrightNet'), resize_shape=(64, 64)), **options}
+
+
+def flower_config(data, work_dir, train=None, test=None, workers=0, samples=(24, 10), **rest):
+    """A tiny classifier on some of the flowers. `train` and `test` are the pixel steps."""
+    if train is None:
+        train = [dict(type='RandomResizedCrop', scale=32), dict(type='RandomFlip', prob=0.5)]
+    if test is None:
+        test = [dict(type='ResizeEdge', scale=36), dict(type='CenterCrop', crop_size=32)]
+
+    def loader(part, steps, count, total):
+        dataset = dict(
+            type='CustomDataset',
+            data_root=str(data / 'flowers' / part),
+            indices=[i * total // count for i in range(count)],
+            pipeline=[LOAD, *steps, PACK],
+        )
+        sampler = dict(type='DefaultSampler', shuffle=part == 'train')
+        collate = dict(type='default_collate')
+        return dict(
+            batch_size=8, num_workers=workers, sampler=sampler, collate_fn=collate, dataset=dataset
+        )
+
+    config = dict(
+        custom_imports=dict(imports=['mmgpuaug', 'tests.support']),
+        runner_type='GpuAugRunner',
+        default_scope='mmpretrain',
+        work_dir=str(work_dir),
+        randomness=dict(seed=1),
+        model=dict(
+            type='ImageClassifier',
+            backbone=dict(type='DemoBackbone'),
+            neck=dict(type='GlobalAveragePooling'),
+            head=dict(type='LinearClsHead', num_classes=5, in_channels=32),
+        ),
+        data_preprocessor=dict(NORM),
+        train_dataloader=loader('train', train, samples[0], 400),
+        val_dataloader=loader('val', test, samples[1], 150),
+        test_dataloader=loader('val', test, samples[1], 150),
+        val_evaluator=dict(type='Accuracy', topk=(1, 2)),
+        test_evaluator=dict(type='Accuracy', topk=(1, 2)),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.05, momentum=0.9)),
+        train_cfg=dict(by_epoch=True, max_epochs=1),
+        val_cfg={},
+        test_cfg={},
+    )
+    cfg = Config(config, format_python_code=False)
+    cfg.merge_from_dict(rest)
+    return cfg
+
+
+def build(cfg, *hooks, stock_runner=False):
+    cfg = cfg.copy()
+    cfg.experiment_name = uuid.uuid4().hex  # loggers and hubs are global, by name
+    cfg.runner_type = 'Runner' if stock_runner else 'GpuAugRunner'
+    runner = RUNNERS.build(cfg)
+    for hook in hooks:
+        runner.register_hook(hook)
+    return runner
+
+
+def log_of(runner):
+    with open(runner.logger.log_file) as file:
+        return file.read()
+
+
+class Watch(Hook):
+    """Keeps what the model receives: (training, inputs, data samples) for each batch."""
+
+    def before_run(self, runner):
+        self.batches = []
+        model = getattr(runner.model, 'module', runner.model)
+        model.data_preprocessor.register_forward_hook(self._record)
+
+    def _record(self, module, arguments, result):
+        self.batches.append((module.training, result['inputs'], result['data_samples']))
+
+    def inputs(self, training):
+        return [inputs for mode, inputs, _ in self.batches if mode == training]
+
+    def samples(self, training):
+        return [one for mode, _, batch in self.batches if mode == training for one in batch]
+
+
+def python(*arguments, cwd=ROOT, check=True, command=(sys.executable,), **variables):
+    """Run Python in a new process that can import the tests."""
+    path = os.pathsep.join([str(ROOT), os.environ.get('PYTHONPATH', '')])
+    env = {**os.environ, 'PYTHONPATH': path, 'OMP_NUM_THREADS': '1', **variables}
+    done = subprocess.run(
+        [*command, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True, timeout=400
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return str(probe.getsockname()[1])
