@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import importlib.util
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from mmengine.dist import init_dist
 from mmengine.logging import HistoryBuffer
+from mmpretrain.evaluation.metrics import retrieval
 from torch.utils.data import DataLoader
 
 from .errors import UsageError
@@ -81,6 +82,12 @@ def reseed_loader(loader: DataLoader, seed: int) -> None:
 def unshared_batch_augments(batch_augments: dict | None) -> dict | None:
     """RandomBatchAugment appends to its ``probs``, so one config cannot be built twice."""
     return copy.deepcopy(batch_augments)
+
+
+def mend_retrieval_metrics() -> None:
+    """They call ``np.in1d``, which NumPy 2.4 has removed. Only their own view of NumPy changes."""
+    if not hasattr(retrieval.np, 'in1d'):
+        retrieval.np = SimpleNamespace(**vars(np), in1d=lambda a, b: np.isin(a, b).ravel())
 
 
 def stock_folder(name: str) -> Path:

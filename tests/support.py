@@ -1,11 +1,14 @@
 """Builders that the tests share."""
 
 import copy
+import io
+import logging
 import os
 import socket
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import mmcv
 import numpy as np
@@ -167,12 +170,15 @@ def build(cfg, *hooks, stock_runner=False):
     runner = RUNNERS.build(cfg)
     for hook in hooks:
         runner.register_hook(hook)
+    # Runners that start within one second share a log file.
+    runner.log = io.StringIO()
+    runner.log.write(Path(runner.logger.log_file).read_text().rpartition('System environment')[2])
+    runner.logger.addHandler(logging.StreamHandler(runner.log))
     return runner
 
 
 def log_of(runner):
-    with open(runner.logger.log_file) as file:
-        return file.read()
+    return runner.log.getvalue()
 
 
 class Watch(Hook):

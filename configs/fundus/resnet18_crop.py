@@ -10,7 +10,7 @@ data_preprocessor = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.
 
 crop = dict(
     type='CropBySeg',
-    model=dict(type='DemoUNet', width=12),
+    model=dict(type='DemoUNet', width=12, depth=5),
     checkpoint='work_dirs/unet/iter_300.pth',
     resize_shape=(128, 192),
     std=255,

@@ -3,12 +3,15 @@
 custom_imports = dict(imports=['mmgpuaug', 'mmgpuaug.demo'])
 runner_type = 'GpuAugRunner'
 default_scope = 'mmpretrain'
+gpuaug = dict(channels_last=True)
 
-model = dict(type='DemoSegmentor', network=dict(type='DemoUNet', width=12))
+model = dict(type='DemoSegmentor', network=dict(type='DemoUNet', width=12, depth=5))
 data_preprocessor = dict(type='GpuDataPreprocessor', mean=[0] * 3, std=[255] * 3, to_rgb=True)
 
 train_pipeline = [
-    dict(type='RandomResizedCrop', scale=(128, 192), crop_ratio_range=(0.6, 1.0),
+    # A border, so that the random crop shrinks the disc as often as it enlarges it.
+    dict(type='CropWindow', size=(600, 400), anchor=(0.5, 0.5), relative=True, align='center'),
+    dict(type='RandomResizedCrop', scale=(128, 192), crop_ratio_range=(0.65, 1.0),
          aspect_ratio_range=(1.35, 1.65), backend='pillow'),
     dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal']),
     dict(type='Rotate', magnitude_range=(0, 25), magnitude_std='inf', pad_val=(0, 0, 0),

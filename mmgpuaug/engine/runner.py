@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import traceback
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -47,6 +47,7 @@ class GpuAugRunner(Runner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.options = Options.of(kwargs.get('cfg') or {})
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
+        compat.mend_retrieval_metrics()
         super().__init__(*args, **kwargs)
         for guard in self.options.guards():
             if not any(type(hook) is type(guard) for hook in self.hooks):  # from custom_hooks
@@ -125,9 +126,21 @@ class GpuAugRunner(Runner):
     def train(self) -> nn.Module:
         try:
             return super().train()
-        finally:  # that loop keeps its iterator, and with it the prefetcher's thread
-            iterator = getattr(self._train_loop, 'dataloader_iterator', None)
-            getattr(getattr(iterator, '_iterator', None), 'close', lambda: None)()
+        finally:
+            self._stop_loading()
+
+    def _stop_loading(self) -> None:
+        """End the prefetcher's thread and the persistent workers, which the loops would keep.
+
+        Left to the cycle collector, each worker takes five seconds to stop.
+        """
+        iterator = getattr(self._train_loop, 'dataloader_iterator', None)
+        if isinstance(getattr(iterator, '_iterator', None), Generator):
+            iterator._iterator.close()
+        for loop in (self._train_loop, self._val_loop):
+            loader = getattr(loop, 'dataloader', None)
+            if isinstance(loader, DataLoader):
+                loader._iterator = None
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)

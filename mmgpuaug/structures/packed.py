@@ -57,8 +57,13 @@ class PackedBatch:
 
     def __getitem__(self, i: int) -> torch.Tensor:
         """Source image ``i`` as C x H x W, which is what VisualizationHook asks for."""
-        if self.jpegs[i] is not None:
-            raise ValueError('This image is still encoded; turn gpuaug.prefetch on to view it.')
+        jpeg, start = self.jpegs[i], int(self.starts[i])
+        if jpeg is not None:
+            from torchcodec.decoders import decode_jpeg
+
+            stored = decode_jpeg(self.data[start : start + jpeg.length]).permute(1, 2, 0).numpy()
+            upright = Images.from_arrays([stored]).oriented(np.array([jpeg.orientation]))
+            return upright.channels_reversed().tensor(0).permute(2, 0, 1)
         return self.images.tensor(i).permute(2, 0, 1)
 
     @property

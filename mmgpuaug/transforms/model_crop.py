@@ -190,7 +190,8 @@ class ModelCrop(Scaling):
                 f'{self.name} has no box for {plan.describe(index[0])}, and it runs no network in '
                 "a dataloader worker. Add runner_type = 'GpuAugRunner' to the config, so that it "
                 "moves to the device. If it must stay in the workers, give it cache='boxes.npz', "
-                'put no random step before it, and run `python -m mmgpuaug crop CONFIG` first.'
+                'put no random step before it, and run `python -m mmgpuaug crop CONFIG` after '
+                'every change to the images, the network or the settings.'
             )
         if plan.channels == 1 and len(self.mean) + len(self.std) > 2:
             raise UsageError(f'{self.name}: the images have one channel, so give one mean and std.')

@@ -132,9 +132,9 @@ def test_with_a_filled_cache_any_cpu_step_may_follow_the_crop(data, tmp_path):
         build(cfg).train()
     assert main(['crop', saved(cfg, tmp_path)]) == 0
     runner = build(cfg, watches[0])
-    with mock.patch.object(BrightNet, 'forward', side_effect=AssertionError('the network ran')):
-        runner.train()
-    assert 'holds a network' not in log_of(runner)
+    seen = BrightNet.seen
+    runner.train()
+    assert BrightNet.seen == seen and 'holds a network' not in log_of(runner)
     build(flower_config(data, tmp_path, test=[bright_crop(), lanczos]), watches[1], stock_runner=True).val()
     torch.testing.assert_close(watches[0].inputs(False), watches[1].inputs(False), atol=1e-5, rtol=0)
 

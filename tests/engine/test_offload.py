@@ -175,7 +175,7 @@ def wheel():
         except (ImportError, KeyError, RuntimeError):
             cfg = None
         if cfg is not None:
-            configs[path.stem] = cfg, *offload_with_report(cfg)
+            configs[str(path)] = cfg, *offload_with_report(cfg)
     return configs
 
 

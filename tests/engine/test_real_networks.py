@@ -55,14 +55,14 @@ def resnet18():
     import timm
 
     try:
-        return timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True).eval()
+        return timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True).eval().to(memory_format=torch.channels_last)
     except Exception as error:
         missing(f'timm/resnet18.a1_in1k cannot be downloaded: {error}')
 
 
 @pytest.mark.parametrize('name', ['light', 'heavy'])
 def test_a_pretrained_network_gives_the_same_classes_by_both_routes(data, tmp_path, resnet18, name):
-    cfg = recipe(name, data / 'flowers', batch_size=25)
+    cfg = recipe(name, data / 'flowers', batch_size=5)
     cfg.work_dir, loader = str(tmp_path), cfg.test_dataloader
     parts = [{**loader.dataset, 'data_root': str(data / 'flowers' / part)} for part in ('train', 'val')]
     loader.update(num_workers=0, collate_fn=dict(type='default_collate'))

@@ -125,10 +125,18 @@ def test_the_hooks_that_reach_into_the_data(data, tmp_path):
         dict(type='PreciseBNHook', num_samples=16),
         dict(type='EMAHook'),
     ]
-    cfg.visualizer = dict(type='UniversalVisualizer')
-    cfg.default_hooks = dict(visualization=dict(type='VisualizationHook', enable=True, interval=9, out_dir=str(tmp_path / 'vis')))
     _, _, watches = both_routes(cfg)
-    assert len(watches[0].inputs(True)) == 2 * (3 + 2) and len(list((tmp_path / 'vis').iterdir())) == 4
+    assert len(watches[0].inputs(True)) == 2 * (3 + 2)
+
+
+@pytest.mark.parametrize('options', [{}, dict(decode='device'), dict(decode='device', prefetch=False)])
+def test_the_visualization_hook_draws_the_source(data, tmp_path, options):
+    hook = dict(type='VisualizationHook', enable=True, interval=4, out_dir=str(tmp_path / 'vis'))
+    cfg, watch = flower_config(data, tmp_path, samples=(8, 8), gpuaug=options), Watch()
+    cfg.visualizer, cfg.default_hooks = dict(type='UniversalVisualizer'), dict(visualization=hook)
+    build(cfg, watch).test()
+    drawn = sorted(mmcv.imread(str(path)).shape[:2] for path in (tmp_path / 'vis').iterdir())
+    assert drawn == sorted(sample.ori_shape for sample in watch.samples(False)[::4])
 
 
 def test_a_switch_of_batch_augments_takes_effect(data, tmp_path):
@@ -171,7 +179,7 @@ def test_test_time_augmentation(data, tmp_path, source):
     build(cfg).train()
     cfg.dump(tmp_path / 'typed.py')
     offload(cfg).dump(tmp_path / 'dumped.py')
-    del cfg['runner_type']
+    cfg.pop('runner_type')
     cfg.dump(tmp_path / 'stock.py')
     flags = [str(tmp_path / 'epoch_1.pth'), '--tta', '--out']
     assert main(['test', str(tmp_path / f'{source}.py'), *flags, str(tmp_path / 'ours.pkl')]) == 0
@@ -256,7 +264,7 @@ class NeverTrains(Hook):
     'changes, message',
     [
         ({'train_dataloader.dataset.pipeline.1.type': 'RandomResizeCrop'}, "not a registered transform. Did you mean 'RandomResizedCrop'"),
-        ({'val_dataloader.dataset.pipeline.1': bright_crop(model='torch.nn:Flatten', _delete_=True)}, 'N x 1 x h x w'),
+        ({'test': [bright_crop(model='torch.nn:Flatten'), RESIZE]}, 'N x 1 x h x w'),
         ({'load_from': 'nowhere.pth'}, 'nowhere.pth is no file'),
         ({'load_from': __file__}, 'cannot be read as a checkpoint'),
         ({'gpuaug.batch_alloc': [6, 2]}, 'is for 2 ranks, and this run has 1'),

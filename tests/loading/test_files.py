@@ -154,7 +154,7 @@ def test_case_15_training_may_skip_and_count_but_validation_never(broken, data, 
         loader.dataset.update(data_root=str(broken), ann_file='list.txt', indices=None)
     cfg.val_dataloader.dataset.pipeline[0] = dict(type='LoadImageFromFile', ignore_empty=True)
     runner = build(cfg)
-    with pytest.raises(UsageError, match=r'Cannot load .*cut\.jpg'):
+    with pytest.raises(UsageError, match='Cannot load .*files/cut'):
         runner.train()
     skipped = runner.message_hub.get_info('skipped_files')
     assert runner.iter == 2 and skipped >= 5 and f'{skipped} bad file(s) were skipped' in log_of(runner)
