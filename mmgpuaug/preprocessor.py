@@ -86,7 +86,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         self.channels_last, self.output_dtype = channels_last, output_dtype
         self.pipelines = {name: Pipeline(name, steps) for name, steps in (pipelines or {}).items()}
         # Host copies: reading the buffers back would wait for the device.
-        self._gain = np.ones(1) if mean is None else 1 / np.ravel(std)
+        self._gain = np.ones(1) if mean is None or std is None else 1 / np.ravel(std)
         self._bias = np.zeros(1) if mean is None else -np.ravel(mean) * self._gain
         self._moment: tuple[int, ...] = ()
         self._calls: Counter[str] = Counter()

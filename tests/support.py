@@ -112,7 +112,10 @@ class BrightNet(nn.Module):
 
 
 def bright_crop(**options):
-    return {**dict(type='CropBySeg', model=dict(type='BrightNet'), resize_shape=(64, 64)), **options}
+    return {
+        **dict(type='CropBySeg', model=dict(type='BrightNet'), resize_shape=(64, 64)),
+        **options,
+    }
 
 
 def flower_config(data, work_dir, train=None, test=None, workers=0, samples=(24, 10), **rest):
@@ -204,7 +207,12 @@ def python(*arguments, cwd=ROOT, check=True, command=(sys.executable,), **variab
     path = os.pathsep.join([str(ROOT), os.environ.get('PYTHONPATH', '')])
     env = {**os.environ, 'PYTHONPATH': path, 'OMP_NUM_THREADS': '1', **variables}
     done = subprocess.run(
-        [*command, *map(str, arguments)], cwd=cwd, env=env, capture_output=True, text=True, timeout=400
+        [*command, *map(str, arguments)],
+        cwd=cwd,
+        env=env,
+        capture_output=True,
+        text=True,
+        timeout=400,
     )
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
     return done

@@ -56,8 +56,13 @@ def test_the_heavy_recipe_takes_a_fixed_few_launches():
 
 def test_a_turn_a_letterbox_and_the_normalisation_are_two_kernels():
     steps = [dict(type='RotateToPortrait'), dict(type='Letterbox', size=32)]
-    device = on_fake_cuda(preprocessor_for(steps, ('auto', 'cpu'), mean=[1] * 3, std=[2] * 3), [noise(9, 20, 3)])
-    assert [name for name in device.launches if '_to_copy' not in name] == ['resample_kernel', 'finish_kernel']
+    device = on_fake_cuda(
+        preprocessor_for(steps, ('auto', 'cpu'), mean=[1] * 3, std=[2] * 3), [noise(9, 20, 3)]
+    )
+    assert [name for name in device.launches if '_to_copy' not in name] == [
+        'resample_kernel',
+        'finish_kernel',
+    ]
 
 
 @pytest.mark.parametrize('kernels', ['triton', 'reference'])
@@ -93,8 +98,14 @@ def test_a_crop_makes_one_copy_on_a_miss_and_none_on_a_hit(name, make):
 
 def test_results_reach_the_host_in_one_copy():
     with fake_cuda() as device:
-        scores, labels = torch.zeros(16, 5, device=CUDA).half(), torch.zeros(16, 1, device=CUDA).long()
-        samples = [DataSample(pred_score=s, pred_label=t) for s, t in zip(scores.unbind(), labels.unbind(), strict=True)]
+        scores, labels = (
+            torch.zeros(16, 5, device=CUDA).half(),
+            torch.zeros(16, 1, device=CUDA).long(),
+        )
+        samples = [
+            DataSample(pred_score=s, pred_label=t)
+            for s, t in zip(scores.unbind(), labels.unbind(), strict=True)
+        ]
         to_host(samples)
     assert device.downloads == 1
     found = {(x.device.type, x.dtype, x.shape) for sample in samples for x in sample.values()}

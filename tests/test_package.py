@@ -15,10 +15,23 @@ from .conftest import ROOT
 from .support import python
 
 # A room may import only from those after it.
-ROOMS = (
-    'cli bench demo pictures engine guards preprocessor transforms loading kernels structures '
-    'registry compat log errors'
-).split()
+ROOMS = [
+    'cli',
+    'bench',
+    'demo',
+    'pictures',
+    'engine',
+    'guards',
+    'preprocessor',
+    'transforms',
+    'loading',
+    'kernels',
+    'structures',
+    'registry',
+    'compat',
+    'log',
+    'errors',
+]
 
 
 def imports_of(path):

@@ -36,7 +36,10 @@ def scores_of(result):
     [
         (NORM, [(9, 11, 3)] * 2),
         ({}, [(9, 11, 3)] * 2),
-        ({**NORM, 'to_rgb': False, 'pad_size_divisor': 8, 'pad_value': -1}, [(9, 11, 3), (20, 3, 3)]),
+        (
+            {**NORM, 'to_rgb': False, 'pad_size_divisor': 8, 'pad_value': -1},
+            [(9, 11, 3), (20, 3, 3)],
+        ),
         (dict(mean=[33.0], std=[78.0], to_rgb=True), [(9, 11)] * 2),
         (NORM, [(9, 11)] * 2),
     ],
@@ -71,7 +74,10 @@ def test_either_collate_function_packs_one_buffer(collate):
 
 def test_one_hot_targets_are_float_and_fit_the_loss(backend):
     result = run([], labelled(3), backend, to_onehot=True, num_classes=4)
-    assert torch.equal(scores_of(result), torch.eye(4)[:3]) and result['data_samples'][0].num_classes == 4
+    assert (
+        torch.equal(scores_of(result), torch.eye(4)[:3])
+        and result['data_samples'][0].num_classes == 4
+    )
     assert CrossEntropyLoss()(torch.zeros(3, 4), scores_of(result)) == pytest.approx(np.log(4))
 
 
@@ -83,13 +89,17 @@ def test_case_06_targets_say_what_the_pixels_hold(backend, n, name, per_image):
     result = run([], labelled(n), backend, seed=n, **options)
     scores = scores_of(result)
     assert (scores >= 0).all() and torch.allclose(scores.sum(dim=1), torch.ones(n))
-    assert torch.allclose(result['inputs'].mean(dim=(1, 2, 3)).cpu(), scores @ (20 * torch.arange(7.0)), atol=1e-3)
+    assert torch.allclose(
+        result['inputs'].mean(dim=(1, 2, 3)).cpu(), scores @ (20 * torch.arange(7.0)), atol=1e-3
+    )
     if n == 7:
         shares = {round(share, 5) for share in scores.diagonal().tolist()} - {1}
         assert len(shares) > 1 if per_image else len(shares) == 1
 
 
-@pytest.mark.parametrize('given', [dict(gt_label=[[0, 2], [1]]), dict(gt_score=[[1, 0, 1], [0, 1, 0]])])
+@pytest.mark.parametrize(
+    'given', [dict(gt_label=[[0, 2], [1]]), dict(gt_score=[[1, 0, 1], [0, 1, 0]])]
+)
 def test_case_08_multi_labels_mix(backend, given):
     ((key, values),) = given.items()
     samples = [{'img': noise(4, 4, 3), key: value} for value in values]
@@ -101,14 +111,22 @@ def test_case_08_multi_labels_mix(backend, given):
 
 def test_a_sample_may_have_no_label_of_many():
     samples = [dict(img=noise(4, 4, 3), gt_label=labels) for labels in ([], [1, 2])]
-    assert scores_of(run([], samples, to_onehot=True, num_classes=3)).tolist() == [[0, 0, 0], [0, 1, 1]]
+    assert scores_of(run([], samples, to_onehot=True, num_classes=3)).tolist() == [
+        [0, 0, 0],
+        [0, 1, 1],
+    ]
 
 
 @pytest.mark.parametrize('one_hot', [False, True])
 @pytest.mark.parametrize('label', [5, -1])
 def test_case_07_a_label_out_of_range_names_its_sample(label, one_hot):
-    samples = [dict(img=noise(4, 4, 3), gt_label=[0, 1]), dict(img=noise(4, 4, 3), gt_label=label, img_path='b.jpg')]
-    with pytest.raises(UsageError, match=rf'sample 1 \(b.jpg\) has label {label}, but num_classes=5'):
+    samples = [
+        dict(img=noise(4, 4, 3), gt_label=[0, 1]),
+        dict(img=noise(4, 4, 3), gt_label=label, img_path='b.jpg'),
+    ]
+    with pytest.raises(
+        UsageError, match=rf'sample 1 \(b.jpg\) has label {label}, but num_classes=5'
+    ):
         run([], samples, to_onehot=one_hot, num_classes=5)
     with pytest.raises(UsageError, match=r'Set data_preprocessor\.num_classes'):
         run([], samples, to_onehot=True)
@@ -121,10 +139,24 @@ def test_other_batch_augments_run_after_the_finish(backend):
     options = dict(num_classes=6, output_dtype='float16', channels_last=True)
     result = run([], labelled(6), backend, batch_augments=dict(augments=[reverse]), **options)
     assert result['inputs'][:, 0, 0, 0].tolist() == [100, 80, 60, 40, 20, 0]
-    assert result['inputs'].dtype == torch.float16 and scores_of(result).argmax(dim=1).tolist() == [5, 4, 3, 2, 1, 0]
-    first, again = (run([], labelled(6), backend, num_classes=6, batch_augments=augments('ResizeMix')) for _ in 'ab')
+    assert result['inputs'].dtype == torch.float16 and scores_of(result).argmax(dim=1).tolist() == [
+        5,
+        4,
+        3,
+        2,
+        1,
+        0,
+    ]
+    first, again = (
+        run([], labelled(6), backend, num_classes=6, batch_augments=augments('ResizeMix'))
+        for _ in 'ab'
+    )
     assert torch.equal(first['inputs'], again['inputs']) and scores_of(first).diagonal().min() < 1
-    assert torch.allclose(first['inputs'].mean(dim=(1, 2, 3)).cpu(), scores_of(first) @ (20 * torch.arange(6.0)), atol=1e-3)
+    assert torch.allclose(
+        first['inputs'].mean(dim=(1, 2, 3)).cpu(),
+        scores_of(first) @ (20 * torch.arange(6.0)),
+        atol=1e-3,
+    )
     with pytest.raises(UsageError, match='ResizeMix mixes whole'):
         GpuDataPreprocessor(batch_augments=augments('ResizeMix'), mix_per_image=True)
 
@@ -132,7 +164,9 @@ def test_other_batch_augments_run_after_the_finish(backend):
 def test_nothing_is_mixed_outside_training_and_a_config_builds_twice():
     config = augments('Mixup', 'CutMix', probs=[0.5, 0.5])
     for _ in range(2):
-        result = preprocessor_for([], num_classes=4, batch_augments=config)(batch_of(labelled(4)), False)
+        result = preprocessor_for([], num_classes=4, batch_augments=config)(
+            batch_of(labelled(4)), False
+        )
         assert torch.equal(scores_of(result), torch.eye(4))
 
 
@@ -141,7 +175,10 @@ def test_it_ignores_autocast_unless_asked_and_records_no_gradient():
     steps = [lambda batch: batch @ torch.eye(12) * weight]
     samples = [noise(12, 12, 3)]
     with torch.autocast('cpu'):
-        plain, half = run(steps, samples)['inputs'], run([], samples, output_dtype='autocast')['inputs']
+        plain, half = (
+            run(steps, samples)['inputs'],
+            run([], samples, output_dtype='autocast')['inputs'],
+        )
     assert np.array_equal(plain[0].permute(1, 2, 0), samples[0]) and half.dtype == torch.bfloat16
     assert run([], samples, output_dtype='autocast')['inputs'].dtype == torch.float32
 
@@ -167,21 +204,36 @@ def test_each_part_of_the_key_changes_the_draw():
         with mock.patch.object(preprocessor, 'get_rank', return_value=rank):
             return [built(batch_of(images, pipeline))['inputs'] for _ in range(calls)][-1]
 
-    changes = [{}, dict(seed=2), dict(seed=1 + 2**32), dict(iteration=1), dict(rank=1), dict(pipeline='b'), dict(calls=2)]
+    changes = [
+        {},
+        dict(seed=2),
+        dict(seed=1 + 2**32),
+        dict(iteration=1),
+        dict(rank=1),
+        dict(pipeline='b'),
+        dict(calls=2),
+    ]
     assert len(torch.stack([draw(**change) for change in changes]).unique(dim=0)) == len(changes)
     assert torch.equal(draw(), draw())
 
 
 def test_a_batch_may_mix_pipelines(backend):
-    pipelines = dict(a=[dict(type='Resize', scale=4), dict(type='Invert', prob=1.0)], b=[dict(type='CenterCrop', crop_size=4)])
-    batch = default_collate([PackRawInputs(name)(one) for name, one in zip('aba', labelled(3), strict=True)])
+    pipelines = dict(
+        a=[dict(type='Resize', scale=4), dict(type='Invert', prob=1.0)],
+        b=[dict(type='CenterCrop', crop_size=4)],
+    )
+    batch = default_collate(
+        [PackRawInputs(name)(one) for name, one in zip('aba', labelled(3), strict=True)]
+    )
     built = GpuDataPreprocessor(pipelines=pipelines, kernels=backend[0]).to(backend[1])
     assert built(batch)['inputs'].flatten(1).unique(dim=1).tolist() == [[255], [20], [215]]
     with pytest.raises(UsageError, match=r"names the pipeline 'c'.*\['a', 'b'\]"):
         built(batch_of(labelled(1), 'c'))
 
 
-@pytest.mark.parametrize('image', [np.zeros((4, 4, 3), np.float32), np.zeros((4, 4, 4), np.uint8), None])
+@pytest.mark.parametrize(
+    'image', [np.zeros((4, 4, 3), np.float32), np.zeros((4, 4, 4), np.uint8), None]
+)
 def test_images_that_the_kernels_do_not_take_are_refused(image):
     with pytest.raises(UsageError, match='uint8 array with 1 or 3 channels'):
         batch_of([image])

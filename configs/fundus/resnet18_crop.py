@@ -30,7 +30,9 @@ test_pipeline = [
     dict(type='Resize', scale=224, backend='pillow'),
     dict(type='PackInputs'),
 ]
-dataset = dict(type='ImageListDataset', data_root='data/fundus', data_prefix='images', classes=classes)
+dataset = dict(
+    type='ImageListDataset', data_root='data/fundus', data_prefix='images', classes=classes
+)
 train_dataloader = dict(
     batch_size=8,
     num_workers=4,

@@ -11,11 +11,21 @@ data_preprocessor = dict(type='GpuDataPreprocessor', mean=[0] * 3, std=[255] * 3
 train_pipeline = [
     # A border, so that the random crop shrinks the disc as often as it enlarges it.
     dict(type='CropWindow', size=(600, 400), anchor=(0.5, 0.5), relative=True, align='center'),
-    dict(type='RandomResizedCrop', scale=(128, 192), crop_ratio_range=(0.65, 1.0),
-         aspect_ratio_range=(1.35, 1.65), backend='pillow'),
+    dict(
+        type='RandomResizedCrop',
+        scale=(128, 192),
+        crop_ratio_range=(0.65, 1.0),
+        aspect_ratio_range=(1.35, 1.65),
+        backend='pillow',
+    ),
     dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal']),
-    dict(type='Rotate', magnitude_range=(0, 25), magnitude_std='inf', pad_val=(0, 0, 0),
-         interpolation='bilinear'),
+    dict(
+        type='Rotate',
+        magnitude_range=(0, 25),
+        magnitude_std='inf',
+        pad_val=(0, 0, 0),
+        interpolation='bilinear',
+    ),
     dict(type='ColorJitter', brightness=0.3, contrast=0.3, saturation=0.3),
     dict(type='PackInputs', algorithm_keys=['gt_seg_map']),
 ]

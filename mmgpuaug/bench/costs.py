@@ -26,7 +26,7 @@ from ..kernels import Execution
 from ..kernels.memory import release_host_buffers
 from .recipes import recipe
 from .routes import ConfigRoute
-from .timing import Clock, Result, compare, synchronize, threads
+from .timing import Clock, Result, Route, compare, synchronize, threads
 
 
 def _medians(jobs: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, float]:
@@ -121,7 +121,7 @@ def crop_epochs(fundus: Path, flowers: Path, rounds: int) -> dict[str, Result]:
             for cls in (Runner, GpuAugRunner, GpuAugRunner)
         )
         first.preprocessor.crops[0].cache = False
-        routes = {
+        routes: dict[str, Route] = {
             'UNet per image, as in a worker': stock,
             'CropBySeg, first epoch': first,
             'CropBySeg, cached': cached,

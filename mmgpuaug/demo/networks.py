@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ class DemoUNet(nn.Module):
             for before, after in zip([3, *widths], widths, strict=False)
         )
         self.up = nn.ModuleList(
-            _block(deep + skip, skip) for skip, deep in zip(widths, widths[1:], strict=False)
+            _block(deep + skip, skip) for skip, deep in itertools.pairwise(widths)
         )
         self.head = nn.Conv2d(width, 1, 1)
 

@@ -65,14 +65,15 @@ def _is_crop(step: Any) -> bool:
     return isinstance(found, type) and issubclass(found, ModelCrop)
 
 
-def _sites(dataset: Any, path: str) -> Iterator[Site]:
+def sites(dataset: Any, path: str) -> Iterator[Site]:
+    """The pipelines of a dataset's config, inside any wrappers."""
     if not isinstance(dataset, Mapping):
         return
     if isinstance(dataset.get('pipeline'), list | tuple):
         yield Site(dataset, 'pipeline', f'{path}.pipeline')
-    yield from _sites(dataset.get('dataset'), f'{path}.dataset')
+    yield from sites(dataset.get('dataset'), f'{path}.dataset')
     for number, inner in enumerate(dataset.get('datasets') or ()):
-        yield from _sites(inner, f'{path}.datasets[{number}]')
+        yield from sites(inner, f'{path}.datasets[{number}]')
 
 
 def inner_model(cfg: Config) -> Any:
@@ -90,7 +91,7 @@ def feeds(cfg: Config) -> Iterator[Feed]:
         loaders.append(('prototype', 'model.prototype', model.get('prototype')))
     for name, path, loader in loaders:
         if isinstance(loader, Mapping):
-            yield Feed(name, list(_sites(loader.get('dataset'), f'{path}.dataset')), loader)
+            yield Feed(name, list(sites(loader.get('dataset'), f'{path}.dataset')), loader)
     for number, hook in enumerate(cfg.get('custom_hooks') or ()):
         recipes = hook.get('schedule') if type_name(hook) == 'SwitchRecipeHook' else None
         for position, recipe in enumerate(recipes or ()):

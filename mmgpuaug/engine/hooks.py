@@ -43,7 +43,7 @@ class ModelCropHook(Hook):
 
     def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
         stores = list({id(crop.store): crop.store for crop in self.crops if crop.cache}.values())
-        counts = sum((crop.counts for crop in self.crops), Counter())
+        counts: Counter[str] = sum((crop.counts for crop in self.crops), Counter())
         for crop in self.crops:
             crop.counts.clear()
         gathered = all_gather_object((counts, [store.take_new() for store in stores]))
@@ -51,7 +51,7 @@ class ModelCropHook(Hook):
             for _, boxes in gathered:
                 store.merge(boxes[number])
             store.save()
-        total = sum((counts for counts, _ in gathered), Counter())
+        total: Counter[str] = sum((counts for counts, _ in gathered), Counter())
         runner.message_hub.update_info(f'crops/{mode}', dict(total))
         if total['seen']:
             (log.warn if total['empty'] else log.info)(

@@ -49,9 +49,9 @@ def offload(cfg: Config | Mapping) -> Config:
     it again changes nothing. One table is logged: what moved, what stayed, and why.
 
     Example:
-        >>> cfg = offload(dict(model=dict(type='ImageClassifier'), test_dataloader=dict(dataset=dict(
-        ...     pipeline=[dict(type='LoadImageFromFile'), dict(type='Resize', scale=8),
-        ...               dict(type='PackInputs')]))))  # doctest: +SKIP
+        >>> cfg = offload(Config.fromfile('resnet50_8xb32_in1k.py'))
+        >>> list(cfg.data_preprocessor.pipelines)
+        ['train', 'test']
     """
     result, rows = offload_with_report(cfg)
     log.info(f'where each step runs:\n{format_report(rows)}')
@@ -103,7 +103,7 @@ class _Rewrite:
             self.cfg.custom_imports = {**imports, 'imports': [*names, 'mmgpuaug']}
 
     def _hindrance(self) -> str:
-        """Why nothing can move, if so. Also gathers the pipelines that are on the device already."""
+        """Why nothing can move, if so. Also gathers the device pipelines that exist already."""
         model = config_tree.inner_model(self.cfg)
         if not isinstance(model, Mapping):
             return 'the config has no model config'
@@ -229,9 +229,9 @@ class _Rewrite:
         preprocessor.update(self.options.of_preprocessor())
         # The head is the authority: bases leave ImageNet's 1000 here, which stock never checks.
         head = config_tree.inner_model(self.cfg).get('head')
-        if isinstance(head, Mapping) and isinstance(head.get('num_classes'), int):
-            if head['num_classes'] > 1 or 'num_classes' not in preprocessor:
-                preprocessor['num_classes'] = head['num_classes']
+        classes = head.get('num_classes') if isinstance(head, Mapping) else None
+        if isinstance(classes, int) and classes > 1:  # one output stands for two classes
+            preprocessor['num_classes'] = classes
         holder['data_preprocessor'] = preprocessor
 
 

@@ -44,6 +44,10 @@ class GpuAugRunner(Runner):
         >>> gpuaug = dict(decode='device', workers=dict(policy='warn'))
     """
 
+    _train_dataloader: Any
+    _val_dataloader: Any
+    _test_dataloader: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.options = Options.of(kwargs.get('cfg') or {})
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
@@ -134,7 +138,7 @@ class GpuAugRunner(Runner):
 
         Left to the cycle collector, each worker takes five seconds to stop.
         """
-        iterator = getattr(self._train_loop, 'dataloader_iterator', None)
+        iterator: Any = getattr(self._train_loop, 'dataloader_iterator', None)
         if isinstance(getattr(iterator, '_iterator', None), Generator):
             iterator._iterator.close()
         for loop in (self._train_loop, self._val_loop):
@@ -160,17 +164,16 @@ class GpuAugRunner(Runner):
             if not _raised_in_torch_load(error):
                 raise
             raise UsageError(
-                f'{filename} cannot be read as a checkpoint: it is damaged, is another kind of file, '
-                f"or holds objects that torch's safe loading refuses. torch said: {error}"
+                f'{filename} cannot be read as a checkpoint: it is damaged, is another kind of '
+                f"file, or holds objects that torch's safe loading refuses. torch said: {error}"
             ) from error
 
     def _check_steps(self, config: dict, phase: str) -> None:
-        for feed in config_tree.feeds(Config({f'{phase}_dataloader': config})):
-            for site in feed.sites:
-                for step in nested_steps(site.steps):
-                    if isinstance(step, Mapping) and 'type' in step:
-                        if lookup(step, scope=self.cfg.get('default_scope')) is None:
-                            raise UsageError(f'{site.path}: {unknown_transform(step)}')
+        scope = self.cfg.get('default_scope')
+        for site in config_tree.sites(config.get('dataset'), f'{phase}_dataloader.dataset'):
+            for step in nested_steps(site.steps):
+                if isinstance(step, Mapping) and 'type' in step and not lookup(step, scope=scope):
+                    raise UsageError(f'{site.path}: {unknown_transform(step)}')
 
     def _share_batches(self, config: dict, shares: Any) -> None:
         if config.get('batch_sampler') is not None:

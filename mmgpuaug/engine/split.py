@@ -96,7 +96,7 @@ class Splitter:
                 )
 
     def check_workers(self, steps: Sequence, path: str, why: str) -> None:
-        """Refuse to leave a crop network in the workers. One with a cache file needs no network."""
+        """Refuse to leave a crop network in the workers. A crop with a cache file needs none."""
         for crop in self.crops(steps):
             cache = crop.get('cache') if isinstance(crop, Mapping) else crop.cache_file
             if isinstance(cache, bool | None):

@@ -50,8 +50,8 @@ class ReserveMemoryHook(Hook):
         free = torch.cuda.mem_get_info(device)[0]
         if free < _LEAST_FREE:
             raise UsageError(
-                f'Only {log.amount(free)} is free on {device}, so there is nothing to reserve or to '
-                f'train in. Choose another GPU with CUDA_VISIBLE_DEVICES.\n{memory_report(device)}'
+                f'Only {log.amount(free)} is free on {device}, which is too little to reserve. '
+                f'Choose another GPU with CUDA_VISIBLE_DEVICES.\n{memory_report(device)}'
             )
         before = torch.cuda.memory_reserved(device)
         self.held = before + max(int(free * self.fraction) - self.headroom, 0)

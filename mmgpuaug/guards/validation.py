@@ -116,7 +116,7 @@ class ValidationGuardHook(Hook):
             torch.cuda.empty_cache()
 
     def _step(self, runner: Any, phase: str, step: Callable, _: Any, batch: Any) -> Any:
-        """The model's step on the whole batch, or on parts of it. Ranks never wait on each other."""
+        """The model's step on the whole batch, or on parts. Ranks never wait on each other."""
         total, start, results = len(batches.samples_of(batch)), 0, []
         while start < total:
             size = min(self.sizes.get(phase, total), total - start)
@@ -162,7 +162,8 @@ def _device_room(device: torch.device) -> int | None:
 
 def _joined(results: list[tuple[int, Any]]) -> list:
     """The parts' outputs as one batch's. A model may end its list with its mean losses."""
-    joined, losses, total = [], {}, sum(size for size, _ in results)
+    joined, total = [], sum(size for size, _ in results)
+    losses: dict[str, Any] = {}
     for size, outputs in results:
         outputs = list(outputs)
         if isinstance(outputs[-1], BaseDataElement) and outputs[-1].keys() == ['loss']:

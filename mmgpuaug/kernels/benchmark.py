@@ -9,6 +9,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -78,15 +79,11 @@ def main(arguments: list[str] | None = None) -> None:
     first, second = torch.zeros(2, 1 << 26, dtype=torch.int32, device=device)
     bandwidth = 2 * first.nbytes / _seconds(lambda: second.copy_(first), device, repeats)
     where = torch.cuda.get_device_name(device) if cuda else f'{torch.get_num_threads()} thread(s)'
-    print(
-        f'{type(kernels).__name__} on {where}, batch {args.batch}; a copy moves {bandwidth / 1e9:.0f} GB/s'
-    )
+    print(f'{type(kernels).__name__} on {where}, batch {args.batch}, {bandwidth / 1e9:.0f} GB/s')
     print(f'{"primitive":34}{"ms":>9}{"floor ms":>10}{"ratio":>8}')
     for name, moved, work in _cases(args.batch, kernels):
-        taken = _seconds(lambda work=work: work(kernels), device, repeats)  # type: ignore[misc]
-        print(
-            f'{name:34}{1e3 * taken:9.3f}{1e3 * moved / bandwidth:10.3f}{taken * bandwidth / moved:8.1f}'
-        )
+        taken, floor = _seconds(partial(work, kernels), device, repeats), moved / bandwidth
+        print(f'{name:34}{1e3 * taken:9.3f}{1e3 * floor:10.3f}{taken / floor:8.1f}')
 
 
 if __name__ == '__main__':

@@ -38,8 +38,8 @@ def decode_text(data: bytes, name: str, encoding: str | None) -> str:
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b'\n') + 1
         raise UsageError(
-            f'{name}, line {line}: this is not {encoding} text. Save the list as UTF-8, or name its '
-            "encoding in the dataset's config, for example encoding='cp1252'."
+            f'{name}, line {line}: this is not {encoding} text. Save the list as UTF-8, or name '
+            "its encoding in the dataset's config, for example encoding='cp1252'."
         ) from None
 
 

@@ -46,7 +46,7 @@ class RawLoader(LoadImageFromFile):
     """
 
     def __init__(self, stock: LoadImageFromFile, options: LoadOptions, defer: bool = False) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.options, self.defer = options, defer
         self.skips = options.skipped is not None and (options.skip or self.ignore_empty)
 

@@ -66,7 +66,7 @@ def is_packable(image: Any) -> bool:
 
 
 def unpackable(results: dict, user: str) -> UsageError:
-    image = results.get('img')
+    image: Any = results.get('img')
     found = f'{image.dtype} of shape {image.shape}' if hasattr(image, 'dtype') else type(image)
     return UsageError(
         f"{user} needs results['img'] as a uint8 array with 1 or 3 channels, under 2 GiB, but "
@@ -89,7 +89,7 @@ class PackRawInputs(PackInputs):
         multi_task_fields, task_handlers: As in ``PackMultiTaskInputs``.
 
     Example:
-        >>> pipeline = [dict(type='LoadImageFromFile'), dict(type='PackRawInputs', pipeline='train')]
+        >>> step = dict(type='PackRawInputs', pipeline='train')
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class PackRawInputs(PackInputs):
         if len(image.shape) == 2:
             image = image[..., None]
         rest = {key: value for key, value in results.items() if key != 'img'}
-        sample = (self.tasks or super()).transform(rest)['data_samples']
+        sample = (self.tasks(rest) if self.tasks else super().transform(rest))['data_samples']
         extras = collect_extras(results, image.shape[:2], self.targets)
         raw = RawImage(image, self.pipeline, self.digest, extras)
         return _Sample(inputs=raw, data_samples=sample)
@@ -138,19 +138,19 @@ def pack_images(samples: Sequence[RawImage], **_: Any) -> PackedBatch:
             "for example with LoadImageFromFile(color_type='color')."
         )
     layouts = [_lay_out(sample) for sample in samples]
-    starts = np.cumsum([0, *(length for length, _, _ in layouts)])
+    starts = np.cumsum([0] + [layout[0] for layout in layouts])
     in_worker = torch.utils.data.get_worker_info() is not None
     data = (shared_buffer if in_worker else host_buffer)(int(starts[-1]))
     buffer, digests, jpegs = data.numpy(), [], []
-    for sample, start, (_, _, planes) in zip(samples, starts[:-1].tolist(), layouts, strict=True):
+    for sample, start, layout in zip(samples, starts[:-1].tolist(), layouts, strict=True):
         written, jpeg = _write_image(sample.image, buffer[start:])
         digests.append(_digest(written, sample.image.shape, jpeg) if sample.digest else None)
         jpegs.append(jpeg)
-        for offset, plane in planes:
+        for offset, plane in layout[2]:
             buffer[start + offset :][: plane.nbytes] = plane.ravel().view(np.uint8)
     sizes = np.array([sample.image.shape[:2] for sample in samples], dtype=np.int64)
     images = Images.contiguous(data, starts[:-1], sizes, kinds.pop())
-    extras = [extras for _, extras, _ in layouts]
+    extras = [layout[1] for layout in layouts]
     return PackedBatch(images, starts, [s.pipeline for s in samples], digests, extras, jpegs)
 
 

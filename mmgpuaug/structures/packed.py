@@ -61,7 +61,9 @@ class PackedBatch:
         if jpeg is not None:
             from torchcodec.decoders import decode_jpeg
 
-            stored = decode_jpeg(self.data[start : start + jpeg.length]).permute(1, 2, 0).numpy()
+            stored = (
+                decode_jpeg([self.data[start : start + jpeg.length]])[0].permute(1, 2, 0).numpy()
+            )
             upright = Images.from_arrays([stored]).oriented(np.array([jpeg.orientation]))
             return upright.channels_reversed().tensor(0).permute(2, 0, 1)
         return self.images.tensor(i).permute(2, 0, 1)

@@ -216,7 +216,7 @@ class Fill(Stage):
 
     @property
     def active(self) -> np.ndarray:
-        return (self.box[:, 2:] > 0).all(axis=1)
+        return (self.box[:, 2] > 0) & (self.box[:, 3] > 0)
 
 
 class Narrow(Stage):

@@ -107,6 +107,11 @@ def chosen(plan: BatchPlan, index: np.ndarray, probability: float) -> np.ndarray
     return index[plan.rng.random(len(index)) < probability] if probability < 1 else index
 
 
+def between(rng: np.random.Generator, span: Any, shape: Any) -> np.ndarray:
+    """Uniform draws from ``span``, a ``(least, most)`` pair."""
+    return span[0] + (span[1] - span[0]) * rng.random(shape)
+
+
 def colour(value: Any, first_only: bool = False) -> np.ndarray:
     """Three bytes from a number or a sequence.
 

@@ -8,7 +8,7 @@ from mmpretrain.datasets import transforms as stock
 
 from ..kernels.base import GREY_WEIGHTS, NUDGE
 from ..structures import ColourKind
-from .base import BatchPlan, DeviceTransform, chosen, twin, unsupported_filter
+from .base import BatchPlan, DeviceTransform, between, chosen, twin, unsupported_filter
 from .magnitude import Operation
 
 LEVELS = np.arange(256, dtype=np.uint8)
@@ -108,7 +108,7 @@ class ColorJitter(DeviceTransform, stock.ColorJitter):
         for turn in orders:
             for number, (step, span) in plan.branches(enumerate(used)):
                 now = index[turn == number]
-                step(plan, now, plan.rng.uniform(*span, len(now)), self.backend == 'pillow')
+                step(plan, now, between(plan.rng, span, len(now)), self.backend == 'pillow')
 
     def obstacle(self) -> str | None:
         return unsupported_filter('bilinear', self.backend)

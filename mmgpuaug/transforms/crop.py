@@ -7,7 +7,7 @@ from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
 from ..structures import Border
-from .base import BatchPlan, DeviceTransform, colour, twin
+from .base import BatchPlan, DeviceTransform, between, colour, twin
 from .pad import Pad
 from .resize import Scaling
 
@@ -97,8 +97,8 @@ class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
     def _attempt(
         self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        area = rng.uniform(*self.crop_ratio_range, shape) * (height * width)
-        aspect = np.exp(rng.uniform(*np.log(self.aspect_ratio_range), shape))
+        area = between(rng, self.crop_ratio_range, shape) * (height * width)
+        aspect = np.exp(between(rng, np.log(self.aspect_ratio_range), shape))
         return (
             np.rint(np.sqrt(area / aspect)),
             np.rint(np.sqrt(area * aspect)),
@@ -118,7 +118,7 @@ class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
         self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         least, most = (ratio * height * width for ratio in self.crop_ratio_range)
-        aspect = rng.uniform(*self.aspect_ratio_range, shape)
+        aspect = between(rng, self.aspect_ratio_range, shape)
         tallest = np.rint(np.sqrt(most / aspect))
         fitting = np.floor((width + 0.5 - 1e-7) / aspect)
         fitting -= fitting * aspect > width

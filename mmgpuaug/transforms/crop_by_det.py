@@ -87,7 +87,7 @@ class CropByDet(ModelCrop):
         return boxes / (self.resize_shape[::-1] * 2)
 
 
-def _detections(output: Any, images: int) -> list[tuple[torch.Tensor, ...]]:
+def _detections(output: Any, images: int) -> list[tuple[Any, Any, Any]]:
     """Boxes, scores and labels of each image, from any of the forms that a detector may use."""
     given = output
     if isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], list):

@@ -99,7 +99,7 @@ class CropWindow(DeviceTransform):
             ``(x0, y0, x1, y1)``. ``relative`` applies to both.
 
     Example:
-        >>> step = dict(type='CropWindow', size=256, anchor=(0.5, 0.3), relative=True, align='center')
+        >>> step = dict(type='CropWindow', size=256, anchor=(-20, 40))
     """
 
     def __init__(
@@ -115,8 +115,8 @@ class CropWindow(DeviceTransform):
             raise UsageError('CropWindow needs size=(width, height), or from_key for a box.')
         if np.shape(anchor) != (2,) or not (relative or all(float(v).is_integer() for v in anchor)):
             raise UsageError(
-                f'CropWindow: anchor={anchor!r} is not (x, y) in whole pixels. For fractions of the '
-                'image, add relative=True.'
+                f'CropWindow: anchor={anchor!r} is not (x, y) in whole pixels. For fractions of '
+                'the image, add relative=True.'
             )
         self.size = None if size is None else width_height('CropWindow: size', size)
         self.anchor, self.relative, self.from_key = tuple(anchor), relative, from_key

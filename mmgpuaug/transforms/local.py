@@ -9,7 +9,7 @@ import numpy as np
 from mmpretrain.datasets import transforms as stock
 
 from ..structures import PALETTE_SIZE
-from .base import BatchPlan, DeviceTransform, chosen, colour, twin
+from .base import BatchPlan, DeviceTransform, between, chosen, colour, twin
 from .crop import random_corner
 from .magnitude import Operation
 
@@ -57,7 +57,7 @@ class RandomErasing(DeviceTransform, stock.RandomErasing):
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
         index, rng = chosen(plan, index, self.erase_prob), plan.rng
         sizes = plan.sizes[index]
-        aspect = np.exp(rng.uniform(*np.log(self.aspect_range), len(index)))
+        aspect = np.exp(between(rng, np.log(self.aspect_range), len(index)))
         area = sizes.prod(axis=1) * rng.uniform(
             self.min_area_ratio, self.max_area_ratio, len(index)
         )

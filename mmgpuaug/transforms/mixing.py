@@ -31,7 +31,7 @@ def check_mixing(augments: Any, per_image: bool, target_keys: Sequence[str] = ()
         for key in (key for key in target_keys if kind is not CutMix or key not in _PASTED):
             raise UsageError(
                 f"{kind.__name__} has no meaning for {key}. Remove it from the model's "
-                'train_cfg.augments, or leave the target out of the algorithm_keys of the pack step.'
+                "train_cfg.augments, or leave the target out of the pack step's algorithm_keys."
             )
 
 

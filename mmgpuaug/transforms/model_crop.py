@@ -33,7 +33,7 @@ class ModelCrop(Scaling):
     Subclasses write :meth:`reduce` and :meth:`boxes`. See ``CropBySeg`` for the arguments.
 
     Attributes:
-        counts: Images since the last report: ``seen``, ``predicted`` (by the network) and ``empty``.
+        counts: Images since the last report: ``seen``, ``predicted`` and ``empty``.
         on_boxes: If set, it is called with each sample, its box and its image's size.
     """
 

@@ -95,7 +95,7 @@ class FrozenNetwork:
             plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
             plain.pop('training', None)
             digest.update(f'{type(layer).__name__}{sorted(plain.items())}'.encode())
-        for cls in dict.fromkeys(map(type, layers)):
+        for cls in dict.fromkeys(type(layer) for layer in layers):
             if not cls.__module__.startswith('torch.'):
                 with contextlib.suppress(OSError, TypeError):
                     digest.update(inspect.getsource(cls.forward).encode())

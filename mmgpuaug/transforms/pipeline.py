@@ -43,7 +43,7 @@ def type_name(config: Any) -> str:
 
 
 def lookup(config: Any, registry: Registry = STOCK_TRANSFORMS, scope: str | None = None) -> Any:
-    """What ``registry`` would build for a config under ``scope``, or None; for an object, its class."""
+    """What ``registry`` would build for a config under ``scope``, or None. An object's class."""
     if not isinstance(config, Mapping):
         return type(config)
     kind = config.get('type')
@@ -193,7 +193,7 @@ def check_size_is_fixed(steps: Sequence[DeviceTransform], where: str) -> None:
     crops = model_crops(steps)
     if crops and not uniform_size(steps, False):
         raise UsageError(
-            f'{where}: {type(crops[-1]).__name__} gives every image its own size, and no later step '
-            "fixes it. Add dict(type='Resize', scale=224), a RandomResizedCrop or a Letterbox "
-            'after it.'
+            f'{where}: {type(crops[-1]).__name__} gives every image its own size, and no later '
+            "step fixes it. Add dict(type='Resize', scale=224), a RandomResizedCrop or a "
+            'Letterbox after it.'
         )

@@ -14,7 +14,16 @@ from mmgpuaug.cli import COMMANDS, browse, main
 from mmgpuaug.guards.limits import Limits
 
 from ..conftest import ROOT
-from ..support import BrightNet, Watch, bright_crop, build, flower_config, log_of, photo_paths, python
+from ..support import (
+    BrightNet,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    log_of,
+    photo_paths,
+    python,
+)
 
 RESIZE = dict(type='Resize', scale=32)
 
@@ -27,7 +36,9 @@ def saved(cfg, tmp_path):
 @pytest.mark.parametrize('tools', ['ours', 'stock'])
 def test_train_validate_resume_and_test_with_two_workers(data, tmp_path, tools):
     """mmpretrain's ResNet-18 recipe, with two lines added for its own tools and none for ours."""
-    lines = "custom_imports = dict(imports=['mmgpuaug'])\nrunner_type = 'GpuAugRunner'" * (tools == 'stock')
+    lines = "custom_imports = dict(imports=['mmgpuaug'])\nrunner_type = 'GpuAugRunner'" * (
+        tools == 'stock'
+    )
     (tmp_path / 'recipe.py').write_text(f"""
 _base_ = 'mmpretrain::resnet/resnet18_8xb32_in1k.py'
 {lines}
@@ -62,7 +73,9 @@ def test_offload_prints_and_writes(tmp_path, capsys):
     source, out = str(ROOT / 'configs/imagenet/swin-tiny_16xb64.py'), tmp_path / 'out.py'
     change = 'train_dataloader.dataset.pipeline.1.interpolation=lanczos'
     assert main(['offload', source, '-o', str(out), '--cfg-options', change]) == 0
-    assert re.search(r'(?s)RandomResizedCrop +workers +interp.*RandAugment +device', capsys.readouterr().out)
+    assert re.search(
+        r'(?s)RandomResizedCrop +workers +interp.*RandAugment +device', capsys.readouterr().out
+    )
     assert len(Config.fromfile(out).data_preprocessor.pipelines.train) == 3
     assert main(['offload', str(out), '-o', str(out)]) == 1
 
@@ -71,7 +84,12 @@ def test_doctor_passes_a_sound_config(data, tmp_path, capsys):
     cfg = flower_config(data, tmp_path / 'work', [bright_crop(), RESIZE], workers=999)
     assert main(['doctor', saved(cfg, tmp_path), '--scan']) == 0
     out = capsys.readouterr().out
-    for part in ('free /dev/shm', 'CropBySeg', 'the evaluator will peak', 'note: train_dataloader fits with'):
+    for part in (
+        'free /dev/shm',
+        'CropBySeg',
+        'the evaluator will peak',
+        'note: train_dataloader fits with',
+    ):
         assert part in out
     assert not (tmp_path / 'work').exists()
 
@@ -80,7 +98,10 @@ def test_doctor_passes_a_sound_config(data, tmp_path, capsys):
     'changes, message',
     [
         ({'gpuaug.workers.policy': 'warn'}, 'of /dev/shm'),
-        ({'gpuaug.streaming_metrics': False, 'model.head.num_classes': 500_000}, 'the evaluator will need'),
+        (
+            {'gpuaug.streaming_metrics': False, 'model.head.num_classes': 500_000},
+            'the evaluator will need',
+        ),
         ({'val_evaluator.topk': 9}, 'Top-9'),
         ({'model.head.in_channels': 3}, 'shapes cannot be multiplied'),
         ({'val_dataloader.dataset.data_root': 'nowhere'}, 'nowhere'),
@@ -89,7 +110,9 @@ def test_doctor_passes_a_sound_config(data, tmp_path, capsys):
 )
 def test_doctor_fails_a_run_that_would_fail(data, tmp_path, capsys, changes, message):
     cfg = flower_config(data, tmp_path, workers=1, samples=(8, 150), **changes)
-    with mock.patch.object(Limits, 'read', return_value=replace(Limits.read(), shared_memory=1 << 20, memory=400 << 20)):
+    with mock.patch.object(
+        Limits, 'read', return_value=replace(Limits.read(), shared_memory=1 << 20, memory=400 << 20)
+    ):
         assert main(['doctor', saved(cfg, tmp_path)]) == 1
     assert re.search(f'FAIL: .*{message}', capsys.readouterr().out)
 
@@ -100,10 +123,14 @@ def test_doctor_scans_files_and_labels(data, tmp_path, capsys):
     (tmp_path / '6.jpg').write_bytes((tmp_path / '6.jpg').read_bytes()[:5000])
     (tmp_path / 'list.txt').write_text(''.join(f'{n}.jpg {n % 6}\n' for n in range(9)))
     cfg = flower_config(data, tmp_path)
-    cfg.val_dataloader.dataset.update(type='ImageListDataset', data_root=str(tmp_path), ann_file='list.txt', indices=None)
+    cfg.val_dataloader.dataset.update(
+        type='ImageListDataset', data_root=str(tmp_path), ann_file='list.txt', indices=None
+    )
     assert main(['doctor', saved(cfg, tmp_path), '--scan']) == 1
     out = capsys.readouterr().out
-    assert re.search(r'(?s)6\.jpg\) +it is truncated.*8\.jpg\) +No such file.*5\.jpg\) +label \[5\]', out)
+    assert re.search(
+        r'(?s)6\.jpg\) +it is truncated.*8\.jpg\) +No such file.*5\.jpg\) +label \[5\]', out
+    )
 
 
 def test_crop_fills_the_cache_and_reports_odd_masks(data, tmp_path, capsys):
@@ -135,15 +162,31 @@ def test_with_a_filled_cache_any_cpu_step_may_follow_the_crop(data, tmp_path):
     seen = BrightNet.seen
     runner.train()
     assert BrightNet.seen == seen and 'holds a network' not in log_of(runner)
-    build(flower_config(data, tmp_path, test=[bright_crop(), lanczos]), watches[1], stock_runner=True).val()
-    torch.testing.assert_close(watches[0].inputs(False), watches[1].inputs(False), atol=1e-5, rtol=0)
+    build(
+        flower_config(data, tmp_path, test=[bright_crop(), lanczos]), watches[1], stock_runner=True
+    ).val()
+    torch.testing.assert_close(
+        watches[0].inputs(False), watches[1].inputs(False), atol=1e-5, rtol=0
+    )
 
 
 def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
-    steps = [bright_crop(), dict(type='RandomResizedCrop', scale=32), dict(type='ColorJitter', hue=0.0, contrast=0.5)]
+    steps = [
+        bright_crop(),
+        dict(type='RandomResizedCrop', scale=32),
+        dict(type='ColorJitter', hue=0.0, contrast=0.5),
+    ]
     cfg = flower_config(data, tmp_path, steps)
     rows = browse.sheet_rows(cfg, 'train', 3, stock=True)
-    titles = ['source', 'network', 'CropBySeg', 'RandomResizedCrop', 'ColorJitter', 'model input', 'stock']
+    titles = [
+        'source',
+        'network',
+        'CropBySeg',
+        'RandomResizedCrop',
+        'ColorJitter',
+        'model input',
+        'stock',
+    ]
     for row in rows:
         assert [cell.title for cell in row] == titles
         assert np.array_equal(row[-3].image, row[-2].image) and row[-2].caption == row[-1].caption
@@ -152,15 +195,36 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
 
     cfg.model.train_cfg = dict(augments=dict(type='Mixup', alpha=50.0))
     cfg.train_dataloader.dataset.classes = ['$\\bad{', 'b', 'c', 'd', 'e']  # text, not a formula
-    assert any(re.fullmatch(r'0\.\d\d .+\n0\.\d\d .+', row[-1].caption) for row in browse.sheet_rows(cfg, 'train', 6))
+    assert any(
+        re.fullmatch(r'0\.\d\d .+\n0\.\d\d .+', row[-1].caption)
+        for row in browse.sheet_rows(cfg, 'train', 6)
+    )
     assert main(['browse', saved(cfg, tmp_path), '-o', str(tmp_path / 'sheet.png'), '-n', '8']) == 0
     assert mmcv.imread(str(tmp_path / 'sheet.png')).std() > 30
 
 
 def test_bench_reports_both_routes(data, tmp_path, capsys):
     config = saved(flower_config(data, tmp_path, [bright_crop(), RESIZE], workers=1), tmp_path)
-    assert main(['bench', config, '--batches', '1', '--rounds', '1', '--model', '-o', str(tmp_path / 'b.png')]) == 0
-    assert re.search(r'(?s)worker +upload and decode +preprocessor.*\nstock .*1\.00x.*\nmmgpuaug ', capsys.readouterr().out)
+    assert (
+        main(
+            [
+                'bench',
+                config,
+                '--batches',
+                '1',
+                '--rounds',
+                '1',
+                '--model',
+                '-o',
+                str(tmp_path / 'b.png'),
+            ]
+        )
+        == 0
+    )
+    assert re.search(
+        r'(?s)worker +upload and decode +preprocessor.*\nstock .*1\.00x.*\nmmgpuaug ',
+        capsys.readouterr().out,
+    )
     assert (tmp_path / 'b.png').stat().st_size > 5000
 
 

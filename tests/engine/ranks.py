@@ -27,7 +27,9 @@ class Gradients(Hook):
     def before_train(self, runner):
         self.steps, self.network_runs = [], []
         runner.optim_wrapper.optimizer.register_step_pre_hook(
-            lambda *_: self.steps.append(torch.cat([p.grad.flatten().cpu() for p in runner.model.parameters()]))
+            lambda *_: self.steps.append(
+                torch.cat([p.grad.flatten().cpu() for p in runner.model.parameters()])
+            )
         )
 
     def before_train_epoch(self, runner):
@@ -66,7 +68,10 @@ def validation(folder, **changes):
             raise torch.OutOfMemoryError('CUDA out of memory')
 
     cfg = flower_config(DATA, folder, samples=(8, 101), **changes)
-    cfg.val_evaluator = [cfg.val_evaluator, dict(type='SingleLabelMetric', items=('support', 'recall'), average=None)]
+    cfg.val_evaluator = [
+        cfg.val_evaluator,
+        dict(type='SingleLabelMetric', items=('support', 'recall'), average=None),
+    ]
     runner = build(cfg)
     getattr(runner.model, 'module', runner.model).backbone.register_forward_pre_hook(greedy)
     return runner.val()

@@ -8,8 +8,17 @@ from mmgpuaug.engine.metrics import STREAMING_TWINS
 
 from ..support import python
 
-LEVELS = [0.0, 0.1, 0.3, 0.5, 0.7, 1.0]  # few, so that scores tie with each other and with thresholds
-THRESHOLDS = st.lists(st.sampled_from([None, *LEVELS]), min_size=1, max_size=3, unique=True).map(tuple)
+LEVELS = [
+    0.0,
+    0.1,
+    0.3,
+    0.5,
+    0.7,
+    1.0,
+]  # few, so that scores tie with each other and with thresholds
+THRESHOLDS = st.lists(st.sampled_from([None, *LEVELS]), min_size=1, max_size=3, unique=True).map(
+    tuple
+)
 METRICS = st.one_of(
     st.tuples(st.just(Accuracy), st.fixed_dictionaries(dict(thrs=THRESHOLDS, topk=st.sampled_from([1, (1, 2), (3,)])))),
     st.tuples(
@@ -24,12 +33,21 @@ METRICS = st.one_of(
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)
-@given(METRICS, st.integers(0, 999), st.sampled_from([3, 7, 300]), st.sampled_from([torch.float32, torch.float16, None]))
+@given(
+    METRICS,
+    st.integers(0, 999),
+    st.sampled_from([3, 7, 300]),
+    st.sampled_from([torch.float32, torch.float16, None]),
+)
 def test_the_twins_equal_stock(metric, seed, classes, dtype):
     generator = torch.Generator().manual_seed(seed)
     scores = torch.tensor(LEVELS)[torch.randint(len(LEVELS), (23, classes), generator=generator)]
     samples = [
-        dict(gt_label=torch.randint(3, (1,), generator=generator), pred_label=row.argmax()[None], num_classes=classes)
+        dict(
+            gt_label=torch.randint(3, (1,), generator=generator),
+            pred_label=row.argmax()[None],
+            num_classes=classes,
+        )
         | (dict(pred_score=row.to(dtype)) if dtype else {})
         for row in scores
     ]
@@ -44,7 +62,9 @@ def test_the_twins_equal_stock(metric, seed, classes, dtype):
 
 def test_a_topk_beyond_the_classes_fails_at_the_first_batch():
     with pytest.raises(ValueError, match='Top-5 accuracy is unavailable with 3 classes'):
-        STREAMING_TWINS[Accuracy](topk=5).process(None, [dict(pred_score=torch.ones(3), gt_label=torch.ones(1))])
+        STREAMING_TWINS[Accuracy](topk=5).process(
+            None, [dict(pred_score=torch.ones(3), gt_label=torch.ones(1))]
+        )
 
 
 def test_case_17_memory_is_flat_at_20000_samples_of_21841_classes():

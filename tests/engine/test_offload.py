@@ -14,7 +14,7 @@ from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
 from ..conftest import DATA
-from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, noise, photo_paths, photos
+from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, photo_paths, photos
 
 RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
 LANCZOS = dict(type='Resize', scale=40, interpolation='lanczos')
@@ -33,15 +33,25 @@ def test_the_result_is_what_could_have_been_typed():
     before = copy.deepcopy(cfg.to_dict())
     result = offload(cfg)
     assert cfg.to_dict() == before
-    assert result.train_dataloader.dataset.pipeline == [LOAD, dict(type='PackRawInputs', pipeline='train')]
-    assert result.val_dataloader.dataset.pipeline == [LOAD, dict(type='PackRawInputs', pipeline='test')]
+    assert result.train_dataloader.dataset.pipeline == [
+        LOAD,
+        dict(type='PackRawInputs', pipeline='train'),
+    ]
+    assert result.val_dataloader.dataset.pipeline == [
+        LOAD,
+        dict(type='PackRawInputs', pipeline='test'),
+    ]
     assert result.data_preprocessor == {
         **cfg.data_preprocessor,
         'type': 'GpuDataPreprocessor',
         'num_classes': 5,
-        'pipelines': dict(train=[bright_crop(), RESIZE, FLIP], test=cfg.val_dataloader.dataset.pipeline[1:-1]),
+        'pipelines': dict(
+            train=[bright_crop(), RESIZE, FLIP], test=cfg.val_dataloader.dataset.pipeline[1:-1]
+        ),
     }
-    assert result.val_evaluator.type == 'StreamingAccuracy' and types(result.custom_hooks) == ['ModelCropHook']
+    assert result.val_evaluator.type == 'StreamingAccuracy' and types(result.custom_hooks) == [
+        'ModelCropHook'
+    ]
     assert offload(result).to_dict() == result.to_dict()
 
 
@@ -89,11 +99,18 @@ class ToFloat(BaseTransform):
 
 def test_a_subclass_of_a_stock_step_is_not_taken_for_it():
     result = offload(config([RESIZE, dict(type='OwnFlip', prob=0.5)]))
-    assert types(result.train_dataloader.dataset.pipeline)[1:] == ['Resize', 'OwnFlip', 'PackRawInputs']
+    assert types(result.train_dataloader.dataset.pipeline)[1:] == [
+        'Resize',
+        'OwnFlip',
+        'PackRawInputs',
+    ]
 
 
 def run_pipeline(cfg, steps, samples, training=False):
-    preprocessor = {'type': 'ClsDataPreprocessor', **config_tree.preprocessor_holders(cfg)[0].get('data_preprocessor', {})}
+    preprocessor = {
+        'type': 'ClsDataPreprocessor',
+        **config_tree.preprocessor_holders(cfg)[0].get('data_preprocessor', {}),
+    }
     with DefaultScope.overwrite_default_scope('mmpretrain'):
         pipeline = Compose(copy.deepcopy(steps))
         built = MODELS.build({'batch_augments': cfg.model.get('train_cfg'), **preprocessor})
@@ -101,8 +118,13 @@ def run_pipeline(cfg, steps, samples, training=False):
 
 
 def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
-    cfg, samples = config([dict(type='ToFloat'), RESIZE]), [dict(img_path=str(photo_paths(data, 1)[0]))]
-    ours, theirs = (run_pipeline(c, c.train_dataloader.dataset.pipeline, samples) for c in (offload(cfg), cfg))
+    cfg, samples = (
+        config([dict(type='ToFloat'), RESIZE]),
+        [dict(img_path=str(photo_paths(data, 1)[0]))],
+    )
+    ours, theirs = (
+        run_pipeline(c, c.train_dataloader.dataset.pipeline, samples) for c in (offload(cfg), cfg)
+    )
     assert torch.equal(ours['inputs'], theirs['inputs'])
 
 
@@ -147,7 +169,12 @@ def test_the_preprocessor_that_takes_effect_is_the_one_rewritten():
     result = offload(cfg)
     assert result.data_preprocessor == cfg.data_preprocessor
     own = result.model.data_preprocessor
-    assert (own.mean, own.num_classes, own.channels_last, 'to_rgb' in own) == ([1.0] * 3, 5, True, False)
+    assert (own.mean, own.num_classes, own.channels_last, 'to_rgb' in own) == (
+        [1.0] * 3,
+        5,
+        True,
+        False,
+    )
 
 
 def test_a_module_in_a_config_is_neither_copied_nor_unprintable():
@@ -192,12 +219,24 @@ def restored(result):
         for site in feed.sites:
             *head, last = site.steps
             if last['type'] == 'PackRawInputs':
-                pack = {k: v for k, v in last.items() if k not in ('pipeline', 'fallback') and v != ()}
-                site.holder[site.key] = [*head, *preprocessor['pipelines'][last['pipeline']], {**pack, **PACK}]
-    for key in ('pipelines', 'num_classes', *(['type'] * (preprocessor.get('type') == 'GpuDataPreprocessor'))):
+                pack = {
+                    k: v for k, v in last.items() if k not in ('pipeline', 'fallback') and v != ()
+                }
+                site.holder[site.key] = [
+                    *head,
+                    *preprocessor['pipelines'][last['pipeline']],
+                    {**pack, **PACK},
+                ]
+    for key in (
+        'pipelines',
+        'num_classes',
+        *(['type'] * (preprocessor.get('type') == 'GpuDataPreprocessor')),
+    ):
         preprocessor.pop(key, None)
     ours = ('custom_imports', 'train_pipeline', 'val_pipeline', 'test_pipeline')
-    plain = {key: value for key, value in result.to_dict().items() if key not in ours and value != {}}
+    plain = {
+        key: value for key, value in result.to_dict().items() if key not in ours and value != {}
+    }
     return eval(repr(plain).replace("'Streaming", "'"))
 
 
@@ -208,10 +247,14 @@ def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
         assert restored(result) == restored(cfg), name
         assert offload_with_report(result)[0].to_dict() == result.to_dict(), name
         if cfg.get('model', {}).get('type') == 'ImageClassifier' and cfg.get('train_dataloader'):
-            whole.append(all(row.runs == 'device' or row.step == 'LoadImageFromFile' for row in rows))
+            whole.append(
+                all(row.runs == 'device' or row.step == 'LoadImageFromFile' for row in rows)
+            )
         elif cfg.get('model', {}).get('type') not in ('ImageClassifier', 'ImageToImageRetriever'):
             assert result.to_dict() == cfg.to_dict(), name
-    print(f'{sum(whole)} of {len(whole)} classifier configs move whole; {len(wheel)} configs in all')
+    print(
+        f'{sum(whole)} of {len(whole)} classifier configs move whole; {len(wheel)} configs in all'
+    )
     assert len(whole) >= 415 and np.mean(whole) >= 0.98
 
 
@@ -227,7 +270,10 @@ def test_every_distinct_pipeline_of_the_wheel_runs(wheel, data):
             seen.add(repr(theirs))
             samples = files if ours[0] == LOAD else arrays
             random = any('Random' in step['type'] for step in theirs)
-            got, wanted = (run_pipeline(c, s, samples, random)['inputs'] for c, s in ((result, ours), (cfg, theirs)))
+            got, wanted = (
+                run_pipeline(c, s, samples, random)['inputs']
+                for c, s in ((result, ours), (cfg, theirs))
+            )
             assert got.shape == wanted.shape and got.isfinite().all(), name
             if not random:
                 std = max(config_tree.preprocessor_holders(cfg)[0].data_preprocessor.std)

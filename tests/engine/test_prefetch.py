@@ -46,7 +46,10 @@ def loader_of(dataset, device=CPU, **options):
 
 def is_exact(batch, dataset):
     pairs = enumerate(batch['data_samples'])
-    return all(np.array_equal(batch['inputs'][i].permute(1, 2, 0).cpu(), dataset.image(s.sample_idx)) for i, s in pairs)
+    return all(
+        np.array_equal(batch['inputs'][i].permute(1, 2, 0).cpu(), dataset.image(s.sample_idx))
+        for i, s in pairs
+    )
 
 
 @pytest.fixture
@@ -80,7 +83,11 @@ def calls(monkeypatch):
     monkeypatch.setattr(torch.cuda, 'stream', on)
     monkeypatch.setattr(torch.cuda, 'device', lambda _: contextlib.nullcontext())
     monkeypatch.setattr(torch.cuda, 'current_stream', lambda _: current)
-    monkeypatch.setattr(torch.Tensor, 'record_stream', lambda t, s: s is current and record.append(('keep', numbers[t.data_ptr()])))
+    monkeypatch.setattr(
+        torch.Tensor,
+        'record_stream',
+        lambda t, s: s is current and record.append(('keep', numbers[t.data_ptr()])),
+    )
     monkeypatch.setattr(prefetch, 'stage', stage)
     monkeypatch.setattr(prefetch, 'side_stream', prefetch.functools.cache(prefetch.SideStream))
     monkeypatch.setattr(log, '_said', set())
@@ -99,7 +106,13 @@ def test_stream_ordering(calls):
         calls.append(('done', number))
     at = calls.index
     for n in range(6):
-        assert at(('upload', n)) < at(('event', n)) < at(('wait', n)) < at(('keep', n)) < at(('done', n))
+        assert (
+            at(('upload', n))
+            < at(('event', n))
+            < at(('wait', n))
+            < at(('keep', n))
+            < at(('done', n))
+        )
     for n in range(5):
         assert at(('event', n + 1)) < at(('done', n)) < at(('wait', n + 1))
     assert all(at(('done', n)) < at(('upload', n + 2)) for n in range(4))  # and no further ahead
@@ -129,7 +142,10 @@ def test_case_21_forty_epochs_with_a_slow_consumer_then_a_break(calls):
 def test_a_workers_error_comes_after_the_batches_before_it(calls, workers):
     seen = []
     with pytest.raises(KeyError, match='sample is broken'):
-        seen.extend(batch['data_samples'][0].sample_idx for batch in loader_of(Images(broken=6), num_workers=workers))
+        seen.extend(
+            batch['data_samples'][0].sample_idx
+            for batch in loader_of(Images(broken=6), num_workers=workers)
+        )
     assert seen == [0, 2, 4] and not prefetch_threads()
 
 
@@ -162,7 +178,9 @@ def test_decoding_on_the_device_gives_the_same_run(data, tmp_path):
     watches = dict(worker=Watch(), device=Watch())
     for decode, watch in watches.items():
         build(flower_config(data, tmp_path, workers=1, gpuaug=dict(decode=decode)), watch).train()
-    for (_, ours, _), (_, theirs, _) in zip(*(watch.batches for watch in watches.values()), strict=True):
+    for (_, ours, _), (_, theirs, _) in zip(
+        *(watch.batches for watch in watches.values()), strict=True
+    ):
         assert (ours - theirs).abs().mean() * 58 <= 2 * ours.is_cuda  # nvJPEG rounds its own way
 
 

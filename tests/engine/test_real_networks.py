@@ -26,8 +26,13 @@ def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
     assert overlap > 70
 
     with open(fundus / 'boxes.csv') as file:
-        discs = {row['image'][7:]: [int(row[k]) for k in ('x0', 'y0', 'x1', 'y1')] for row in csv.DictReader(file)}
-    (tmp_path / 'list.txt').write_text(''.join(f'{name} {k % 2}\n' for k, name in enumerate(list(discs)[14:])))
+        discs = {
+            row['image'][7:]: [int(row[k]) for k in ('x0', 'y0', 'x1', 'y1')]
+            for row in csv.DictReader(file)
+        }
+    (tmp_path / 'list.txt').write_text(
+        ''.join(f'{name} {k % 2}\n' for k, name in enumerate(list(discs)[14:]))
+    )
     cfg, watch = Config.fromfile(ROOT / 'configs/fundus/resnet18_crop.py'), Watch()
     cfg.work_dir, cfg.train_cfg.max_epochs = str(tmp_path / 'crop'), 2
     for loader in (cfg.train_dataloader, cfg.val_dataloader, cfg.test_dataloader):
@@ -36,7 +41,9 @@ def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
         loader.dataset.pipeline[1].checkpoint = str(tmp_path / 'unet/iter_300.pth')
     runner = build(cfg, watch)
     calls = []
-    runner.model.data_preprocessor.crops[0].network.module.register_forward_hook(lambda *_: calls.append(runner.epoch))
+    runner.model.data_preprocessor.crops[0].network.module.register_forward_hook(
+        lambda *_: calls.append(runner.epoch)
+    )
     runner.train()
     assert set(calls) == {0} and log_of(runner).count('6 images, 0 through the network') == 3
 
@@ -55,7 +62,11 @@ def resnet18():
     import timm
 
     try:
-        return timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True).eval().to(memory_format=torch.channels_last)
+        return (
+            timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True)
+            .eval()
+            .to(memory_format=torch.channels_last)
+        )
     except Exception as error:
         missing(f'timm/resnet18.a1_in1k cannot be downloaded: {error}')
 
@@ -64,12 +75,17 @@ def resnet18():
 def test_a_pretrained_network_gives_the_same_classes_by_both_routes(data, tmp_path, resnet18, name):
     cfg = recipe(name, data / 'flowers', batch_size=5)
     cfg.work_dir, loader = str(tmp_path), cfg.test_dataloader
-    parts = [{**loader.dataset, 'data_root': str(data / 'flowers' / part)} for part in ('train', 'val')]
+    parts = [
+        {**loader.dataset, 'data_root': str(data / 'flowers' / part)} for part in ('train', 'val')
+    ]
     loader.update(num_workers=0, collate_fn=dict(type='default_collate'))
     loader.dataset = dict(type='ConcatDataset', datasets=parts)
     runners, same, worst = (build(cfg), build(cfg, stock_runner=True)), [], 0
     for batches in zip(*(runner.test_dataloader for runner in runners), strict=True):
-        ours, theirs = (r.model.data_preprocessor(b)['inputs'].cpu() for r, b in zip(runners, batches, strict=True))
+        ours, theirs = (
+            r.model.data_preprocessor(b)['inputs'].cpu()
+            for r, b in zip(runners, batches, strict=True)
+        )
         worst = max(worst, (ours - theirs).abs().mean(dim=(1, 2, 3)).max().item() * 58.395)
         with torch.no_grad():
             same += (resnet18(ours).argmax(dim=1) == resnet18(theirs).argmax(dim=1)).tolist()

@@ -15,7 +15,17 @@ from mmgpuaug import GpuAugRunner, UsageError, compat, offload
 from mmgpuaug.cli import main
 
 from ..conftest import ROOT
-from ..support import LOAD, PACK, BrightNet, Watch, bright_crop, build, flower_config, log_of, photo_paths
+from ..support import (
+    LOAD,
+    PACK,
+    BrightNet,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    log_of,
+    photo_paths,
+)
 
 RESIZE, INVERT = dict(type='Resize', scale=32), dict(type='Invert', prob=1.0)
 MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
@@ -50,7 +60,11 @@ def test_the_offloaded_config_works_under_the_stock_runner(data, tmp_path):
 def test_case_13_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
     cfg = flower_config(data, tmp_path, samples=(16, 4), **{'model.train_cfg': MIXING})
     cfg.randomness = dict(seed=None)
-    cfg.train_cfg = dict(by_epoch=True, max_epochs=4) if by_epoch else dict(by_epoch=False, max_iters=8, val_interval=3)
+    cfg.train_cfg = (
+        dict(by_epoch=True, max_epochs=4)
+        if by_epoch
+        else dict(by_epoch=False, max_iters=8, val_interval=3)
+    )
     if not by_epoch:
         cfg.train_dataloader.sampler.type = 'InfiniteSampler'
         cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=4))
@@ -61,7 +75,9 @@ def test_case_13_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_e
     cfg.resume, cfg.load_from = True, str(tmp_path / ('epoch_2.pth' if by_epoch else 'iter_4.pth'))
     cfg.train_dataloader.num_workers = 2
     second = build(cfg, rest).train()
-    assert len(rest.inputs(True)) == 4 and all(map(torch.equal, whole.inputs(True)[4:], rest.inputs(True)))
+    assert len(rest.inputs(True)) == 4 and all(
+        map(torch.equal, whole.inputs(True)[4:], rest.inputs(True))
+    )
     assert len(torch.cat(whole.inputs(True)).unique(dim=0)) == 64
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
@@ -77,16 +93,29 @@ def test_case_05_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path)
     torch.testing.assert_close(network.cpu().state_dict(), before, atol=0, rtol=0)
     assert {crop.network.module for crop in runner.model.data_preprocessor.crops} == {network}
     checkpoint = torch.load(tmp_path / 'epoch_1.pth')
-    assert not any('norm' in key or 'preprocessor' in key for part in ('state_dict', 'ema_state_dict') for key in checkpoint[part])
-    assert len(checkpoint['optimizer']['param_groups'][0]['params']) == len(list(runner.model.parameters())) == 14
+    assert not any(
+        'norm' in key or 'preprocessor' in key
+        for part in ('state_dict', 'ema_state_dict')
+        for key in checkpoint[part]
+    )
+    assert (
+        len(checkpoint['optimizer']['param_groups'][0]['params'])
+        == len(list(runner.model.parameters()))
+        == 14
+    )
 
 
 def test_case_01_one_network_with_four_workers_on_large_images(data, tmp_path):
     (tmp_path / 'large' / 'a').mkdir(parents=True)
     for number, path in enumerate(photo_paths(data, 8)):
-        mmcv.imwrite(mmcv.imresize(mmcv.imread(str(path)), (2048, 2048)), str(tmp_path / f'large/a/{number}.jpg'))
+        mmcv.imwrite(
+            mmcv.imresize(mmcv.imread(str(path)), (2048, 2048)),
+            str(tmp_path / f'large/a/{number}.jpg'),
+        )
     steps = [bright_crop(), RESIZE]
-    cfg = flower_config(data, tmp_path, steps, steps, workers=4, gpuaug=dict(workers=dict(policy='warn')))
+    cfg = flower_config(
+        data, tmp_path, steps, steps, workers=4, gpuaug=dict(workers=dict(policy='warn'))
+    )
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.batch_size = 2
         loader.dataset.update(data_root=str(tmp_path / 'large'), indices=None)
@@ -100,18 +129,26 @@ def test_case_01_one_network_with_four_workers_on_large_images(data, tmp_path):
 
 
 def test_case_03_fallbacks_are_counted_in_the_log(data, tmp_path):
-    cfg = flower_config(data, tmp_path, [bright_crop(model=dict(type='BrightNet', level=999)), RESIZE])
+    cfg = flower_config(
+        data, tmp_path, [bright_crop(model=dict(type='BrightNet', level=999)), RESIZE]
+    )
     runner = build(cfg)
     runner.train()
-    assert 'CropBySeg in train: 24 images, 24 through the network, 24 with nothing found' in log_of(runner)
+    assert 'CropBySeg in train: 24 images, 24 through the network, 24 with nothing found' in log_of(
+        runner
+    )
 
 
 def test_dataset_wrappers(data, tmp_path):
     cfg = flower_config(data, tmp_path, [RESIZE], [RESIZE])
     plain = cfg.train_dataloader.dataset
     other = {**plain, 'pipeline': [LOAD, INVERT, dict(type='CenterCrop', crop_size=32), PACK]}
-    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[plain, dict(type='RepeatDataset', times=2, dataset=other)])
-    cfg.val_dataloader.dataset = dict(type='KFoldDataset', dataset=cfg.val_dataloader.dataset, seed=0)
+    cfg.train_dataloader.dataset = dict(
+        type='ConcatDataset', datasets=[plain, dict(type='RepeatDataset', times=2, dataset=other)]
+    )
+    cfg.val_dataloader.dataset = dict(
+        type='KFoldDataset', dataset=cfg.val_dataloader.dataset, seed=0
+    )
     runners, _, _ = both_routes(cfg)
     assert list(runners[0].model.data_preprocessor.pipelines) == ['train', 'train_2', 'test']
 
@@ -129,7 +166,9 @@ def test_the_hooks_that_reach_into_the_data(data, tmp_path):
     assert len(watches[0].inputs(True)) == 2 * (3 + 2)
 
 
-@pytest.mark.parametrize('options', [{}, dict(decode='device'), dict(decode='device', prefetch=False)])
+@pytest.mark.parametrize(
+    'options', [{}, dict(decode='device'), dict(decode='device', prefetch=False)]
+)
 def test_the_visualization_hook_draws_the_source(data, tmp_path, options):
     hook = dict(type='VisualizationHook', enable=True, interval=4, out_dir=str(tmp_path / 'vis'))
     cfg, watch = flower_config(data, tmp_path, samples=(8, 8), gpuaug=options), Watch()
@@ -149,15 +188,24 @@ def test_a_switch_of_batch_augments_takes_effect(data, tmp_path):
 
 
 def test_a_multi_task_model(data, tmp_path):
-    samples = [dict(img_path=str(p), gt_label=dict(a=k % 2, b=k % 3)) for k, p in enumerate(photo_paths(data, 8))]
-    (tmp_path / 'tasks.json').write_text(json.dumps(dict(metainfo=dict(tasks=['a', 'b']), data_list=samples)))
+    samples = [
+        dict(img_path=str(p), gt_label=dict(a=k % 2, b=k % 3))
+        for k, p in enumerate(photo_paths(data, 8))
+    ]
+    (tmp_path / 'tasks.json').write_text(
+        json.dumps(dict(metainfo=dict(tasks=['a', 'b']), data_list=samples))
+    )
     pipeline = [LOAD, RESIZE, dict(type='PackMultiTaskInputs', multi_task_fields=('gt_label',))]
     cfg = flower_config(data, tmp_path)
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
-        loader.dataset = dict(type='MultiTaskDataset', ann_file=str(tmp_path / 'tasks.json'), pipeline=pipeline)
+        loader.dataset = dict(
+            type='MultiTaskDataset', ann_file=str(tmp_path / 'tasks.json'), pipeline=pipeline
+        )
     heads = {task: dict(type='LinearClsHead', num_classes=3, in_channels=32) for task in 'ab'}
     cfg.model.head = dict(type='MultiTaskHead', task_heads=heads)
-    cfg.val_evaluator = dict(type='MultiTasksMetric', task_metrics={task: [dict(type='Accuracy')] for task in 'ab'})
+    cfg.val_evaluator = dict(
+        type='MultiTasksMetric', task_metrics={task: [dict(type='Accuracy')] for task in 'ab'}
+    )
     _, _, watches = both_routes(cfg)
     for ours, theirs in zip(*(watch.samples(True) for watch in watches), strict=True):
         assert ours.b.gt_label == theirs.b.gt_label and ours.b.img_shape == theirs.b.img_shape
@@ -166,7 +214,9 @@ def test_a_multi_task_model(data, tmp_path):
 def test_a_retrieval_model(data, tmp_path):
     cfg = flower_config(data, tmp_path)
     encoder = [dict(type='DemoBackbone'), dict(type='GlobalAveragePooling')]
-    cfg.model = dict(type='ImageToImageRetriever', image_encoder=encoder, prototype=cfg.val_dataloader)
+    cfg.model = dict(
+        type='ImageToImageRetriever', image_encoder=encoder, prototype=cfg.val_dataloader
+    )
     cfg.test_evaluator = dict(type='RetrievalRecall', topk=1)
     runners, results, _ = both_routes(cfg, 'test')
     assert runners[0].cfg.model.prototype.dataset.pipeline[-1].type == 'PackRawInputs'
@@ -184,10 +234,14 @@ def test_test_time_augmentation(data, tmp_path, source):
     flags = [str(tmp_path / 'epoch_1.pth'), '--tta', '--out']
     assert main(['test', str(tmp_path / f'{source}.py'), *flags, str(tmp_path / 'ours.pkl')]) == 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr('sys.argv', ['test.py', str(tmp_path / 'stock.py'), *flags, str(tmp_path / 'stock.pkl')])
+        patch.setattr(
+            'sys.argv', ['test.py', str(tmp_path / 'stock.py'), *flags, str(tmp_path / 'stock.pkl')]
+        )
         compat.stock_tool('test').main()
     assert 'view 2  RandomFlip' in ''.join(path.read_text() for path in tmp_path.glob('*/*.log'))
-    ours, theirs = (pickle.loads((tmp_path / f'{name}.pkl').read_bytes()) for name in ('ours', 'stock'))
+    ours, theirs = (
+        pickle.loads((tmp_path / f'{name}.pkl').read_bytes()) for name in ('ours', 'stock')
+    )
     assert len(ours) == 10
     for a, b in zip(ours, theirs, strict=True):
         assert torch.allclose(a['pred_score'], b['pred_score'], atol=2e-3)
@@ -199,10 +253,14 @@ def test_compile(data, tmp_path):
     build(cfg, watches[0]).train()
     runner = build(cfg, watches[1])
     runner.cfg.compile = dict(backend=f'{__name__}.record')
-    torch._dynamo.register_backend(lambda graph, _: graphs.append(graph) or graph, name=f'{__name__}.record')
+    torch._dynamo.register_backend(
+        lambda graph, _: graphs.append(graph) or graph, name=f'{__name__}.record'
+    )
     runner.train()
     assert all(map(torch.equal, watches[0].inputs(True), watches[1].inputs(True)))
-    assert any('conv2d' in graph.code for graph in graphs) and not any('uint8' in graph.code for graph in graphs)
+    assert any('conv2d' in graph.code for graph in graphs) and not any(
+        'uint8' in graph.code for graph in graphs
+    )
 
 
 def test_a_lazy_config(data, tmp_path):
@@ -227,10 +285,17 @@ test_evaluator = dict(type=Accuracy)
 test_cfg = dict()
 """)
     cfg = Config.fromfile(tmp_path / 'lazy.py')
-    runners, results, _ = both_routes(cfg, 'test')
+    runners, _results, _ = both_routes(cfg, 'test')
     assert type(runners[0].test_evaluator.metrics[0]).__name__ == 'StreamingAccuracy'
     offload(cfg).dump(tmp_path / 'dumped.py')
-    assert len(GpuAugRunner.from_cfg(Config.fromfile(tmp_path / 'dumped.py')).model.data_preprocessor.pipelines['test'].steps) == 2
+    assert (
+        len(
+            GpuAugRunner.from_cfg(Config.fromfile(tmp_path / 'dumped.py'))
+            .model.data_preprocessor.pipelines['test']
+            .steps
+        )
+        == 2
+    )
 
 
 def test_the_inferencer_takes_the_config_as_typed_or_dumped(data, tmp_path):
@@ -246,7 +311,9 @@ def test_the_inferencer_takes_the_config_as_typed_or_dumped(data, tmp_path):
 
 
 def test_the_dataset_browser_takes_the_config_as_typed(data, tmp_path, monkeypatch):
-    cfg = flower_config(data, tmp_path, [bright_crop(), RESIZE], visualizer=dict(type='UniversalVisualizer'))
+    cfg = flower_config(
+        data, tmp_path, [bright_crop(), RESIZE], visualizer=dict(type='UniversalVisualizer')
+    )
     cfg.dump(tmp_path / 'typed.py')
     flags = ['--not-show', '-n', '1', '-m', 'original', '-o', str(tmp_path / 'shown')]
     monkeypatch.setattr('sys.argv', ['browse_dataset.py', str(tmp_path / 'typed.py'), *flags])
@@ -282,7 +349,10 @@ def test_the_voc_recipe_trains(data, tmp_path):
         (root / folder).mkdir(parents=True)
     for number, path in enumerate(photo_paths(data, 4)):
         (root / f'JPEGImages/{number}.jpg').symlink_to(path)
-        objects = ''.join(f'<object><name>{n}</name><difficult>0</difficult></object>' for n in ('cat', 'dog')[: number % 2 + 1])
+        objects = ''.join(
+            f'<object><name>{n}</name><difficult>0</difficult></object>'
+            for n in ('cat', 'dog')[: number % 2 + 1]
+        )
         (root / f'Annotations/{number}.xml').write_text(f'<annotation>{objects}</annotation>')
     for split in ('trainval', 'test'):
         (root / f'ImageSets/Main/{split}.txt').write_text('0\n1\n2\n3')
@@ -298,8 +368,13 @@ def test_the_voc_recipe_trains(data, tmp_path):
     assert runner.message_hub.get_scalar('train/lr').data[0].tolist() == pytest.approx([2e-6, 2e-3])
 
 
-@pytest.mark.parametrize('path', sorted((ROOT / 'configs').glob('*/*.*')), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    'path', sorted((ROOT / 'configs').glob('*/*.*')), ids=lambda path: path.name
+)
 def test_our_configs_leave_only_loading_in_the_workers(path):
     result = offload(Config.fromfile(path))
     for loader in (result.train_dataloader, result.val_dataloader):
-        assert {step.type for step in loader.dataset.pipeline} <= {'LoadImageFromFile', 'PackRawInputs'}
+        assert {step.type for step in loader.dataset.pipeline} <= {
+            'LoadImageFromFile',
+            'PackRawInputs',
+        }

@@ -71,20 +71,32 @@ def test_the_report_says_who_holds_the_device(card, monkeypatch):
     monkeypatch.setattr(memory.psutil.Process, 'children', lambda *_, **__: [worker])
     monkeypatch.setitem(sys.modules, 'pynvml', nvml)
     report = memory_report('cuda:0')
-    expected = {'tensors': '1000.0 MiB', 'cache': '200.0 MiB', r'libraries\)': '500.0 MiB', 'its workers': '300.0 MiB', 'other processes': '2.0 GiB'}
+    expected = {
+        'tensors': '1000.0 MiB',
+        'cache': '200.0 MiB',
+        r'libraries\)': '500.0 MiB',
+        'its workers': '300.0 MiB',
+        'other processes': '2.0 GiB',
+    }
     assert all(re.search(f'{name} +{size}', report) for name, size in expected.items())
     assert 'Worker(s) [-1] each hold a CUDA context' in report
     nvml.nvmlDeviceGetHandleByUUID.assert_called_with('GPU-1234')
 
     monkeypatch.setitem(sys.modules, 'pynvml', None)
-    assert re.search(r'(?s)in this process or others +2\.7 GiB.*install nvidia-ml-py', memory_report('cuda:0'))
+    assert re.search(
+        r'(?s)in this process or others +2\.7 GiB.*install nvidia-ml-py', memory_report('cuda:0')
+    )
 
 
 def test_peaks_are_logged_by_phase(data, tmp_path):
     runner = build(flower_config(data, tmp_path))
     runner.train()
     runner.test()
-    assert re.findall(r'peak memory in (\w+): [\d.]+ [MG]iB on the host', log_of(runner)) == ['train', 'val', 'test']
+    assert re.findall(r'peak memory in (\w+): [\d.]+ [MG]iB on the host', log_of(runner)) == [
+        'train',
+        'val',
+        'test',
+    ]
 
 
 @pytest.mark.gpu

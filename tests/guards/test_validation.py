@@ -43,7 +43,9 @@ class Outputs(Hook):
 
 def assert_same_outputs(ours, theirs):
     assert [one.sample_idx for one in ours.samples] == [one.sample_idx for one in theirs.samples]
-    scores = [torch.stack([one.pred_score.cpu() for one in hook.samples]) for hook in (ours, theirs)]
+    scores = [
+        torch.stack([one.pred_score.cpu() for one in hook.samples]) for hook in (ours, theirs)
+    ]
     torch.testing.assert_close(*scores, atol=1e-3, rtol=0)
 
 
@@ -73,7 +75,9 @@ def test_the_batch_is_split_and_the_size_remembered(data, tmp_path, error, part,
     getattr(build(cfg, outputs[0], stock_runner=True), phase)()
 
     cfg.custom_hooks = [] if route == 'ours' else [dict(type='ValidationGuardHook')]
-    runner = build(offload(cfg) if 'offloaded' in route else cfg, outputs[1], stock_runner=route != 'ours')
+    runner = build(
+        offload(cfg) if 'offloaded' in route else cfg, outputs[1], stock_runner=route != 'ours'
+    )
     sizes = limited(runner, 3, error, part)
     for _ in range(2):
         assert getattr(runner, phase)() == expected
@@ -97,7 +101,10 @@ def test_test_time_views_are_split_together(data, tmp_path):
 def test_a_sample_that_cannot_fit_is_named_with_the_memory_report(data, tmp_path):
     runner = build(flower_config(data, tmp_path))
     limited(runner, 0)
-    with pytest.raises(torch.OutOfMemoryError, match=r'(?s)sample 0 \(.*daisy.*jpg\) does not fit.*2.00 GiB.*host: free'):
+    with pytest.raises(
+        torch.OutOfMemoryError,
+        match=r'(?s)sample 0 \(.*daisy.*jpg\) does not fit.*2.00 GiB.*host: free',
+    ):
         runner.val()
 
 
@@ -110,7 +117,10 @@ def test_other_errors_pass_through(data, tmp_path):
 
 
 def test_losses_of_the_parts_are_averaged():
-    parts = [(n, [*'x' * n, BaseDataElement(loss=dict(loss=torch.tensor(value)))]) for n, value in ((3, 1.0), (1, 5.0))]
+    parts = [
+        (n, [*'x' * n, BaseDataElement(loss=dict(loss=torch.tensor(value)))])
+        for n, value in ((3, 1.0), (1, 5.0))
+    ]
     *samples, last = validation._joined(parts)
     assert len(samples) == 4 and last.loss['loss'] == 2
 
@@ -140,7 +150,9 @@ def test_the_forecast_warns_early_and_is_near_the_truth(data, tmp_path):
         assert ('the evaluator will need about 15.' in log_of(runner)) != streaming
     assert log_of(runner).index('Accuracy keeps the most') < log_of(runner).index('Epoch(val)')
     runner.val_evaluator.process([dict(pred_score=torch.zeros(20_000), gt_label=torch.zeros(1))])
-    assert forecast(runner.val_evaluator, 1, 1000).host == pytest.approx(2 * 1000 * 80_000, rel=0.05)
+    assert forecast(runner.val_evaluator, 1, 1000).host == pytest.approx(
+        2 * 1000 * 80_000, rel=0.05
+    )
 
 
 def test_case_16_a_real_memory_limit_kills_stock_and_not_ours(data, tmp_path):
@@ -167,7 +179,10 @@ except (RuntimeError, MemoryError) as error:
     died = 'alloc' in str(error)
 print(json.dumps([died, ours.val() == expected, 'ran out of memory' in log_of(ours)]))
 """
-    assert json.loads(python('-c', script, CUDA_VISIBLE_DEVICES='').stdout.splitlines()[-1]) == [True] * 3
+    assert (
+        json.loads(python('-c', script, CUDA_VISIBLE_DEVICES='').stdout.splitlines()[-1])
+        == [True] * 3
+    )
 
 
 @pytest.mark.gpu

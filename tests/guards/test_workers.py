@@ -72,7 +72,7 @@ def test_case_19_64_mib_of_shared_memory(data, tmp_path):
         loader.update(batch_size=16, persistent_workers=True)
     runner = guarded(cfg, replace(ROOMY, shared_memory=64 * MIB))
     loaders = runner.train_dataloader, runner.val_dataloader
-    batch_bytes = np.mean([len(batch['inputs'].data) for batch in loaders[0]])
+    batch_bytes = 16 * np.mean([np.prod(one['inputs'].image.shape) for one in loaders[0].dataset])
     in_flight = sum(one.num_workers * one.prefetch_factor + 1 for one in loaders if one.num_workers)
     assert 0 < in_flight * batch_bytes < 64 * MIB < 2 * 9 * batch_bytes
     assert 'of /dev/shm, with 64.0 MiB free' in log_of(runner) and "policy='warn'" in log_of(runner)
@@ -89,7 +89,10 @@ class Census(Hook):
 @pytest.mark.parametrize('stock_runner', [False, True])
 def test_asking_for_too_many_workers_starts_no_more_than_the_cores(data, tmp_path, stock_runner):
     cores = len(os.sched_getaffinity(0))
-    cfg, census = flower_config(data, tmp_path, workers=12 * cores, **{'train_cfg.max_epochs': 2}), Census()
+    cfg, census = (
+        flower_config(data, tmp_path, workers=12 * cores, **{'train_cfg.max_epochs': 2}),
+        Census(),
+    )
     cfg.train_dataloader.persistent_workers = cfg.val_dataloader.persistent_workers = True
     cfg.train_dataloader.sampler.shuffle, watch = False, Watch()
     cfg.custom_hooks = [dict(type='WorkerGuardHook')] if stock_runner else []
@@ -97,14 +100,18 @@ def test_asking_for_too_many_workers_starts_no_more_than_the_cores(data, tmp_pat
     runner.train()
     assert 0 < census.most <= cores
     assert f'num_workers {12 * cores} -> ' in log_of(runner) and 'core(s), from' in log_of(runner)
-    assert not torch.equal(watch.inputs(True)[0], watch.inputs(True)[3])  # restarted workers draw anew
+    assert not torch.equal(
+        watch.inputs(True)[0], watch.inputs(True)[3]
+    )  # restarted workers draw anew
 
 
 def test_the_policies_and_auto(data, tmp_path):
     cfg, small = flower_config(data, tmp_path, workers=3), replace(ROOMY, cores=2)
     cfg.gpuaug = dict(workers=dict(policy='warn'))
     runner = guarded(cfg, small)
-    assert runner.train_dataloader.num_workers == 3 and 'train_dataloader does not fit' in log_of(runner)
+    assert runner.train_dataloader.num_workers == 3 and 'train_dataloader does not fit' in log_of(
+        runner
+    )
     cfg.gpuaug.workers.policy = 'error'
     with pytest.raises(UsageError, match='Set num_workers 3 -> 2'):
         guarded(cfg, small)
@@ -115,7 +122,11 @@ def test_the_policies_and_auto(data, tmp_path):
 
 def test_an_iteration_based_loop_under_the_stock_runner_is_cut_to_no_workers(data, tmp_path):
     cfg = flower_config(data, tmp_path, workers=2, custom_hooks=[dict(type='WorkerGuardHook')])
-    cfg.train_cfg, cfg.train_dataloader.persistent_workers, census = dict(by_epoch=False, max_iters=2), True, Census()
+    cfg.train_cfg, cfg.train_dataloader.persistent_workers, census = (
+        dict(by_epoch=False, max_iters=2),
+        True,
+        Census(),
+    )
     runner = guarded(cfg, replace(ROOMY, shared_memory=0), census, stock_runner=True)
     assert runner.iter == 2 and census.most == 0
 
@@ -124,13 +135,20 @@ def test_ragged_stock_batches_are_counted_in_file_descriptors(data, tmp_path):
     cfg = flower_config(data, tmp_path, workers=2, gpuaug=dict(offload=False))
     cfg.train_dataloader.update(batch_size=24, collate_fn=dict(type='pseudo_collate'))
     runner = guarded(cfg, replace(ROOMY, descriptors=150))
-    assert (runner.train_dataloader.prefetch_factor, runner.val_dataloader.prefetch_factor) == (1, 2)
+    assert (runner.train_dataloader.prefetch_factor, runner.val_dataloader.prefetch_factor) == (
+        1,
+        2,
+    )
     assert 'file descriptors' in log_of(runner)
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(
-    st.lists(st.tuples(st.integers(0, 32), st.integers(1, 4), st.booleans(), st.integers(1, 200)), min_size=1, max_size=2),
+    st.lists(
+        st.tuples(st.integers(0, 32), st.integers(1, 4), st.booleans(), st.integers(1, 200)),
+        min_size=1,
+        max_size=2,
+    ),
     st.integers(1, 32),
     st.integers(0, 5000),
 )
@@ -139,10 +157,14 @@ def test_a_budget_fits_and_changes_nothing_that_fitted(asks, cores, shared):
     allowed = fit(asked, replace(ROOMY, cores=cores, shared_memory=shared * MIB))
     assert peak_shared_memory(allowed) <= shared * MIB
     for before, after in zip(asked, allowed, strict=True):
-        assert after.workers <= min(before.workers, cores) and 1 <= after.prefetch <= before.prefetch
+        assert (
+            after.workers <= min(before.workers, cores) and 1 <= after.prefetch <= before.prefetch
+        )
         assert after.workers or not after.persistent
         assert bool(after.reasons) == (replace(after, reasons=[]) != before)
-    if peak_shared_memory(asked) < 0.8 * shared * MIB and all(one.workers <= cores for one in asked):
+    if peak_shared_memory(asked) < 0.8 * shared * MIB and all(
+        one.workers <= cores for one in asked
+    ):
         assert allowed == asked
 
 
@@ -167,13 +189,21 @@ class HoldsNetwork(BaseTransform):
 def test_case_02_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path):
     inside = dict(type='RandomApply', transforms=[dict(type='UsesCuda')], prob=1.0)
     runner = build(flower_config(data, tmp_path, test=[inside, RESIZE], workers=1))
-    with pytest.raises(UsageError, match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='CropBySeg'"):
+    with pytest.raises(
+        UsageError, match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='CropBySeg'"
+    ):
         runner.train()
     assert runner.iter == 0
 
 
 def test_a_held_network_is_reported_before_workers_start(data, tmp_path):
-    steps = [dict(type='HoldsNetwork'), dict(type='NumpyToPIL'), dict(type='torchvision/RandomHorizontalFlip'), dict(type='PILToNumpy'), RESIZE]
+    steps = [
+        dict(type='HoldsNetwork'),
+        dict(type='NumpyToPIL'),
+        dict(type='torchvision/RandomHorizontalFlip'),
+        dict(type='PILToNumpy'),
+        RESIZE,
+    ]
     cfg = flower_config(data, tmp_path, steps, workers=1)
     runner = guarded(cfg, ROOMY)
     assert log_of(runner).count('holds a network') == 1
@@ -184,18 +214,27 @@ def test_a_held_network_is_reported_before_workers_start(data, tmp_path):
 
 
 def test_under_the_stock_runner_a_crop_refuses_to_run_in_a_worker(data, tmp_path):
-    runner = build(flower_config(data, tmp_path, [bright_crop(), RESIZE], workers=1), stock_runner=True)
+    runner = build(
+        flower_config(data, tmp_path, [bright_crop(), RESIZE], workers=1), stock_runner=True
+    )
     with pytest.raises(UsageError, match="Add runner_type = 'GpuAugRunner'"):
         runner.train()
 
 
 def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
     """A random step stays in the workers, and the model has dropout, so any stray draw shows."""
-    steps = [dict(type='RandomResizedCrop', scale=32, interpolation='area'), dict(type='RandomFlip', prob=0.5)]
+    steps = [
+        dict(type='RandomResizedCrop', scale=32, interpolation='area'),
+        dict(type='RandomFlip', prob=0.5),
+    ]
     off, results = dict(workers=False, validation=False, memory_log=False, prefetch=False), []
     for options in ({}, off):
-        cfg = flower_config(data, tmp_path, steps, workers=1, gpuaug=options, **{'train_cfg.max_epochs': 2})
+        cfg = flower_config(
+            data, tmp_path, steps, workers=1, gpuaug=options, **{'train_cfg.max_epochs': 2}
+        )
         cfg.model.head.update(type='StackedLinearClsHead', mid_channels=[8], dropout_rate=0.5)
         runner = guarded(cfg, ROOMY)
         results.append((runner.model.state_dict(), runner.val()))
-    torch.testing.assert_close(results[0], results[1], rtol=0, atol=1e-3 * torch.cuda.is_available())
+    torch.testing.assert_close(
+        results[0], results[1], rtol=0, atol=1e-3 * torch.cuda.is_available()
+    )

@@ -22,7 +22,15 @@ from mmgpuaug.kernels.triton import TritonKernels
 from mmgpuaug.kernels.triton.launch import LaunchQueue
 from mmgpuaug.structures import ColourKind, Finish, Images, Plan
 
-TYPES = dict(uint8='u8', int32='i32', int64='i64', float64='fp64', float32='fp32', float16='fp16', bfloat16='bf16')
+TYPES = dict(
+    uint8='u8',
+    int32='i32',
+    int64='i64',
+    float64='fp64',
+    float32='fp32',
+    float16='fp16',
+    bfloat16='bf16',
+)
 CUOBJDUMP = Path(triton.__file__).parent / 'backends/nvidia/bin/cuobjdump'
 
 

@@ -127,6 +127,13 @@ NOISE = np.random.default_rng(0).integers(256, size=(3, PALETTE_SIZE), dtype=np.
 PRIMITIVES = {
     **{f'scale-{i.name}': (0.3 * (i > Interp.PILLOW_NEAREST), _scaling(i)) for i in Interp},
     **{f'warp-{Interp(i).name}': (0.2, _warping(Interp(i))) for i in (0, 2, 3)},
+    **{
+        f'slide-{x}-{y}': (
+            0.1,
+            lambda p, i, x=x, y=y: p.warp(i, [[1, 0, x], [0, 1, y]], 3, (9, 80, 200)),
+        )
+        for x, y in [(0, 0), (2.3, 0), (-7.8, 0), (0, 0.4), (0, -3), (-500.5, 0), (0, 500.5)]
+    },
     'table': (0, lambda p, i: p.table(i, p.rng.integers(256, size=(len(i), p.channels, 256)))),
     'matrix': (0.2, lambda p, i: p.mix_channels(i, p.rng.uniform(-0.2, 0.7, (len(i), 3, 4)))),
     'autocontrast': (0, lambda p, i: p.adjust(i, ColourKind.AUTOCONTRAST)),
@@ -152,31 +159,36 @@ def test_primitive_agrees_with_the_reference(backend, name, channels):
     arrays = smooth_images(rng, 4, channels)
     plan, every = plan_of(arrays, rng)
     step(plan, every)
-    pairs = zip(execute(backend, arrays, plan), execute(('reference', CPU), arrays, plan), strict=True)
+    pairs = zip(
+        execute(backend, arrays, plan), execute(('reference', CPU), arrays, plan), strict=True
+    )
     for ours, theirs in pairs:
         assert ours.shape == theirs.shape
         assert np.abs(ours - theirs).sum() <= np.ceil(bound * ours.size)
 
 
+@pytest.mark.parametrize('weights', [[0.3, 1, 1], [0.3] * 3, [1] * 3])
 @pytest.mark.parametrize('ragged', [False, True])
 @pytest.mark.parametrize(
     'dtype, channels_last',
     [(torch.float32, False), (torch.float32, True), (torch.float16, False), (torch.bfloat16, True)],
 )
-def test_finish_normalises_pads_then_mixes(backend, dtype, channels_last, ragged):
+def test_finish_normalises_pads_then_mixes(backend, dtype, channels_last, ragged, weights):
     rng = np.random.default_rng(2)
     sizes = [(9, 12), (4, 12), (9, 5)] if ragged else [(9, 12)] * 3
     arrays = [rng.integers(256, size=(*size, 3), dtype=np.uint8) for size in sizes]
     gain, bias = np.array([0.01, 0.02, 0.015]), np.array([-1.0, -2.0, -1.5])
     boxes = np.array([[0, 0, 0, 0], [2, 3, 7, 8], [0, 0, 0, 0]])
-    mix = Mix(np.array([1, 2, 0]), np.array([0.3, 1, 1]), boxes, np.ones(3))
+    mix = Mix(np.array([1, 2, 0]), np.array(weights), boxes, np.ones(3))
     op = Finish((9, 12), gain, bias, 0.5, mix, dtype, channels_last)
     result = execute(backend, arrays, plan_of(arrays, rng)[0], op)
 
     plain = np.full((3, 9, 12, 3), 0.5)
     for canvas, array in zip(plain, arrays, strict=True):
         canvas[: array.shape[0], : array.shape[1]] = array[..., ::-1] * gain + bias
-    expected = np.stack([0.3 * plain[0] + 0.7 * plain[1], plain[1], plain[2]])
+    expected = np.stack(
+        [w * plain[i] + (1 - w) * plain[(i + 1) % 3] for i, w in enumerate(weights)]
+    )
     expected[1, 2:7, 3:8] = plain[2, 2:7, 3:8]
     layout = torch.channels_last if channels_last else torch.contiguous_format
     assert result.dtype == dtype and result.is_contiguous(memory_format=layout)
@@ -193,7 +205,9 @@ def test_images_larger_than_one_tile(backend):
     plan.warp(every, [[1, 0, 3], [0, 1, -2]], Interp.CV2_NEAREST)
     plan.fill(every, 5, (150, 150), palette=NOISE)
     op = Finish((200, 190), np.ones(3), np.zeros(3), channels_last=True)
-    assert torch.equal(execute(backend, arrays, plan, op), execute(('reference', CPU), arrays, plan, op))
+    assert torch.equal(
+        execute(backend, arrays, plan, op), execute(('reference', CPU), arrays, plan, op)
+    )
 
 
 def test_offsets_past_2_gib(backend):
@@ -208,14 +222,19 @@ def test_offsets_past_2_gib(backend):
     plan.fill(every, 1, 3, 7)
     op = Finish(tuple(plan.sizes[0]), np.ones(3), np.zeros(3))
 
-    kernels, data = select_kernels(*backend), torch.empty(far + 99999, dtype=torch.uint8, device=backend[1])
+    kernels, data = (
+        select_kernels(*backend),
+        torch.empty(far + 99999, dtype=torch.uint8, device=backend[1]),
+    )
     source = Images.from_arrays(arrays)
     data[far : far + len(source.data)] = source.data
     allocate = kernels.allocate
 
     def allocate_far(*args):
         near = allocate(*args)
-        return replace(near, data=data, offsets=near.offsets + far + 9999, spare=near.spare + far + 9999)
+        return replace(
+            near, data=data, offsets=near.offsets + far + 9999, spare=near.spare + far + 9999
+        )
 
     kernels.allocate = allocate_far
     execution = Execution(kernels, replace(source, data=data, offsets=source.offsets + far))
@@ -234,7 +253,10 @@ def test_triton_falls_back_with_one_warning(fault):
             out.tensor(0).zero_()
 
     check = select.functools.cache(select.checked_triton.__wrapped__)
-    with mock.patch.object(triton, 'TritonKernels', Broken), warnings.catch_warnings(record=True) as said:
+    with (
+        mock.patch.object(triton, 'TritonKernels', Broken),
+        warnings.catch_warnings(record=True) as said,
+    ):
         warnings.simplefilter('always')
         assert check(CPU) is check(CPU) is ReferenceKernels
     assert len(said) == 1 and 'reference kernels' in str(said[0].message)
@@ -257,7 +279,9 @@ def test_a_kernel_set_on_the_wrong_device_is_refused():
 def test_the_benchmark_reports_every_primitive(capsys):
     from mmgpuaug.kernels import benchmark
 
-    benchmark.main(['--batch', '2', '--kernels', 'auto' if torch.cuda.is_available() else 'reference'])
+    benchmark.main(
+        ['--batch', '2', '--kernels', 'auto' if torch.cuda.is_available() else 'reference']
+    )
     rows = capsys.readouterr().out.splitlines()[2:]
     assert {row.split(',')[0].split()[0] for row in rows} == {
         'resample', 'warp', 'colour', 'statistics', 'filter', 'fill', 'finish',

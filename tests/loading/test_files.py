@@ -19,7 +19,12 @@ from mmgpuaug.loading import LoadOptions, stage, staging, upgrade_loaders
 
 from ..support import build, error, flower_config, images_of, log_of, photo_paths, preprocessor_for
 
-MODES = ['worker', pytest.param('device', marks=pytest.mark.skipif(not find_spec('torchcodec'), reason='needs torchcodec'))]
+MODES = [
+    'worker',
+    pytest.param(
+        'device', marks=pytest.mark.skipif(not find_spec('torchcodec'), reason='needs torchcodec')
+    ),
+]
 
 
 def loaded(paths, decode='worker', stock_arguments=(), **options):
@@ -73,11 +78,16 @@ def test_case_14_awkward_files_in_one_batch(awkward, backend, decode):
     assert sum(map(bool, batch['inputs'].jpegs)) == (10 if decode == 'device' else 0)
     for ours, path in zip(images_of(preprocessor_for([], backend)(batch)), awkward, strict=True):
         assert error(ours, as_stock(path)) <= 4 * nvjpeg, path
-    steps = [dict(type='CenterCrop', crop_size=(41, 30)), dict(type='Resize', scale=24, backend='pillow')]
+    steps = [
+        dict(type='CenterCrop', crop_size=(41, 30)),
+        dict(type='Resize', scale=24, backend='pillow'),
+    ]
     result = preprocessor_for(steps, backend)(loaded(awkward, decode))
     for ours, path in zip(images_of(result), awkward, strict=True):
         crop = mmcv.CenterCrop((41, 30))(dict(img=as_stock(path)))['img']
-        assert error(ours, mmcv.imresize(crop, (24, 24), backend='pillow')) <= 0.5 + 3 * nvjpeg, path
+        assert error(ours, mmcv.imresize(crop, (24, 24), backend='pillow')) <= 0.5 + 3 * nvjpeg, (
+            path
+        )
 
 
 @pytest.mark.parametrize('planar', [False, True])
@@ -91,7 +101,9 @@ def test_the_cuda_decoding_path_with_either_layout(awkward, planar):
     on_cuda = staging._decode_on_cuda
     with (
         mock.patch.object(staging, 'device_decoder', return_value=decode),
-        mock.patch.object(staging, '_decode_on_cuda', lambda *a: on_cuda(*a[:3], torch.device('cpu'))),
+        mock.patch.object(
+            staging, '_decode_on_cuda', lambda *a: on_cuda(*a[:3], torch.device('cpu'))
+        ),
     ):
         batch = loaded(awkward, 'device')['inputs']
         encoded = [i for i, jpeg in enumerate(batch.jpegs) if jpeg]
@@ -117,11 +129,20 @@ def test_damage_that_stock_reads_past_gives_stocks_pixels(awkward, tmp_path, dec
         assert np.array_equal(staged[0].permute(1, 2, 0), as_stock(tmp_path / 'v.jpg'))
 
 
-@pytest.mark.parametrize('arguments', [dict(color_type='grayscale'), dict(imdecode_backend='pillow'), dict(color_type='color_ignore_orientation')])
+@pytest.mark.parametrize(
+    'arguments',
+    [
+        dict(color_type='grayscale'),
+        dict(imdecode_backend='pillow'),
+        dict(color_type='color_ignore_orientation'),
+    ],
+)
 def test_the_stock_steps_arguments_hold(awkward, arguments):
     packed = loaded(awkward, 'device', arguments)['inputs']
     for i, path in enumerate(awkward):
-        assert np.array_equal(packed[i].permute(1, 2, 0), np.atleast_3d(as_stock(path, **arguments)))
+        assert np.array_equal(
+            packed[i].permute(1, 2, 0), np.atleast_3d(as_stock(path, **arguments))
+        )
 
 
 @pytest.fixture
@@ -132,7 +153,9 @@ def broken(data, tmp_path):
         shutil.copy(path, folder)
     png = io.BytesIO()
     Image.open(good[0]).save(png, 'PNG')
-    contents = dict(cut=good[0].read_bytes()[:9000], cut_png=png.getvalue()[:9000], empty=b'', text=b'<html>')
+    contents = dict(
+        cut=good[0].read_bytes()[:9000], cut_png=png.getvalue()[:9000], empty=b'', text=b'<html>'
+    )
     for name, content in contents.items():
         (folder / f'{name}.jpg').write_bytes(content)
     names = [path.name for path in good] + [f'{name}.jpg' for name in (*contents, 'missing')]
@@ -149,21 +172,30 @@ def test_case_15_a_bad_file_is_named(broken, name, decode):
 
 @pytest.mark.parametrize('decode', MODES)
 def test_case_15_training_may_skip_and_count_but_validation_never(broken, data, tmp_path, decode):
-    cfg = flower_config(data, tmp_path, workers=1, gpuaug=dict(on_bad_file='skip', decode=decode, workers=False))
+    cfg = flower_config(
+        data, tmp_path, workers=1, gpuaug=dict(on_bad_file='skip', decode=decode, workers=False)
+    )
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.dataset.update(data_root=str(broken), ann_file='list.txt', indices=None)
     cfg.val_dataloader.dataset.pipeline[0] = dict(type='LoadImageFromFile', ignore_empty=True)
     runner = build(cfg)
-    with pytest.raises(UsageError, match='Cannot load .*files/cut'):
+    with pytest.raises(UsageError, match=r'Cannot load .*files/cut'):
         runner.train()
     skipped = runner.message_hub.get_info('skipped_files')
-    assert runner.iter == 2 and skipped >= 5 and f'{skipped} bad file(s) were skipped' in log_of(runner)
+    assert (
+        runner.iter == 2
+        and skipped >= 5
+        and f'{skipped} bad file(s) were skipped' in log_of(runner)
+    )
 
 
 @pytest.mark.parametrize('kind', ['JPEG', 'PNG', 'BMP'])
 def test_a_huge_image_is_refused_from_its_header(tmp_path, kind):
     Image.new('RGB', (300, 200)).save(tmp_path / 'a', kind)
-    with mock.patch('mmcv.imfrombytes', side_effect=AssertionError), pytest.raises(UsageError, match=r'300 x 200.*max_pixels is 59,999'):
+    with (
+        mock.patch('mmcv.imfrombytes', side_effect=AssertionError),
+        pytest.raises(UsageError, match=r'300 x 200.*max_pixels is 59,999'),
+    ):
         loaded([tmp_path / 'a'], max_pixels=59_999)
     assert loaded([tmp_path / 'a'], max_pixels=60_000)['inputs'][0].shape == (3, 200, 300)
 

@@ -36,7 +36,20 @@ def read(folder, content, **options):
         CLEAN.replace('\n', '\r'),
         CLEAN.replace('/', '\\'),
         *[CLEAN.encode(encoding) for encoding in ('utf-16', 'utf-16-le', 'utf-16-be')],
-        *map(rows, ['{}\t{}', '{},{}', '{}, {}', '{};{}', '  {}   {} ', '"{}","{}"', '"{}" {}', '{},{},,', '{},{}.0']),
+        *map(
+            rows,
+            [
+                '{}\t{}',
+                '{},{}',
+                '{}, {}',
+                '{};{}',
+                '  {}   {} ',
+                '"{}","{}"',
+                '"{}" {}',
+                '{},{},,',
+                '{},{}.0',
+            ],
+        ),
         'path label\n' + CLEAN,
         '# the training set\n# old.jpg 1\n' + CLEAN,
         'sep=;\nFile name;Class ID\n' + rows('{};{}') + ';\n',
@@ -44,7 +57,8 @@ def read(folder, content, **options):
         'image,diagnosis\n' + rows('{},{}'),
         ',filename,patient,label\n' + rows('7,{},12,{}'),
         rows('{} {}', CLASSES),
-        'image,class\n' + unicodedata.normalize('NFD', rows('{},{}', CLASSES)).replace('cafe\u0301', 'café'),
+        'image,class\n'
+        + unicodedata.normalize('NFD', rows('{},{}', CLASSES)).replace('cafe\u0301', 'café'),
     ],
 )
 def test_case_23_a_list_as_typed_or_exported(tmp_path, content):
@@ -52,11 +66,16 @@ def test_case_23_a_list_as_typed_or_exported(tmp_path, content):
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
-@given(st.lists(st.text("ab1 é,;#'-.(", min_size=1, max_size=8), min_size=1, max_size=4), st.sampled_from(' \t,;'))
+@given(
+    st.lists(st.text("ab1 é,;#'-.(", min_size=1, max_size=8), min_size=1, max_size=4),
+    st.sampled_from(' \t,;'),
+)
 def test_any_quoted_name_comes_back(tmp_path_factory, stems, separator):
     names = [f'x{stem}.jpg' for stem in stems]
     content = ''.join(f'"{name}"{separator}{label}\n' for label, name in enumerate(names))
-    assert read(tmp_path_factory.mktemp('l'), content) == [(name, k) for k, name in enumerate(names)]
+    assert read(tmp_path_factory.mktemp('l'), content) == [
+        (name, k) for k, name in enumerate(names)
+    ]
 
 
 def test_names_on_disk_decide(tmp_path):
@@ -66,7 +85,9 @@ def test_names_on_disk_decide(tmp_path):
     expected = [(decomposed, 1), ('no extension', 2), ('a,b.jpg', 0)]
     assert read(tmp_path, 'café.png 1\nno extension 2\na,b.jpg 0') == expected
     assert read(tmp_path, 'café.png 1'.encode('cp1252'), encoding='cp1252') == expected[:1]
-    assert read(tmp_path, 'file\r\nno extension\r\n\r\n', with_label=False) == [('no extension', None)]
+    assert read(tmp_path, 'file\r\nno extension\r\n\r\n', with_label=False) == [
+        ('no extension', None)
+    ]
 
 
 @pytest.mark.parametrize(

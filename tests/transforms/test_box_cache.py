@@ -32,7 +32,9 @@ def fill(path, numbers):
 
 def holds(path, numbers):
     cache = BoxCache(path)
-    return len(cache) == len(numbers) and all(cache.get(key(n)).tolist() == [n, 1, 2, 3] for n in numbers)
+    return len(cache) == len(numbers) and all(
+        cache.get(key(n)).tolist() == [n, 1, 2, 3] for n in numbers
+    )
 
 
 def test_format_1_still_opens():
@@ -72,7 +74,9 @@ def test_a_kill_during_a_write_loses_no_earlier_entry(tmp_path):
     assert holds(path, range(6)) and not list(tmp_path.glob('*.draft'))
 
 
-@pytest.mark.parametrize('damage', [lambda b: b[:-40], lambda b: b'', lambda b: b.replace(key(7), key(8))])
+@pytest.mark.parametrize(
+    'damage', [lambda b: b[:-40], lambda b: b'', lambda b: b.replace(key(7), key(8))]
+)
 def test_a_damaged_file_is_set_aside_and_rebuilt(tmp_path, damage):
     path = tmp_path / 'b.npz'
     fill(path, [7])
@@ -101,7 +105,10 @@ def test_a_file_serves_later_runs_and_is_never_stale(tmp_path):
     def network_runs(level=128, **options):
         torch.save(BrightNet(level).state_dict(), tmp_path / 'w.pth')
         options = dict(resize_shape=64, cache=str(tmp_path / 'b.npz')) | options
-        crop, before = CropBySeg(dict(type='BrightNet'), tmp_path / 'w.pth', **options), BrightNet.seen
+        crop, before = (
+            CropBySeg(dict(type='BrightNet'), tmp_path / 'w.pth', **options),
+            BrightNet.seen,
+        )
         crop(dict(img=image))
         crop.store.save()
         box_cache._caches.clear()
@@ -109,6 +116,8 @@ def test_a_file_serves_later_runs_and_is_never_stale(tmp_path):
 
     assert network_runs() and not network_runs() and not network_runs(margin=1, square=True)
     assert network_runs(level=100)
-    changes = dict(threshold=0.6, keep='all', mean=1, std=2, to_rgb=False, resize_shape=32, backend='cv2')
+    changes = dict(
+        threshold=0.6, keep='all', mean=1, std=2, to_rgb=False, resize_shape=32, backend='cv2'
+    )
     assert all(network_runs(**{name: value}) for name, value in changes.items())
     assert not network_runs()

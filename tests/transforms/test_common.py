@@ -22,7 +22,9 @@ FILTERS = [
     for interpolation in ('nearest', 'bilinear', 'bicubic')
     for backend in ('cv2', 'pillow')
 ]
-EIGEN = dict(eigval=[55.46, 4.79, 1.15], eigvec=[[-0.58, -0.69, 0.42], [-0.58, 0, -0.81], [-0.57, 0.72, 0.4]])
+EIGEN = dict(
+    eigval=[55.46, 4.79, 1.15], eigvec=[[-0.58, -0.69, 0.42], [-0.58, 0, -0.81], [-0.57, 0.72, 0.4]]
+)
 INVERT, BLEACH = dict(type='Invert', prob=1.0), dict(type='Solarize', thr=90, prob=1.0)
 
 
@@ -61,7 +63,9 @@ def any_order(transform, image, plan, i):
     """Stock overflows on a negative hue shift, so it gets the same shift taken the long way."""
     spans = (transform.brightness, transform.contrast, transform.saturation, transform.hue)
     values = [span and span[0] for span in spans]
-    with mock.patch('mmcv.image.photometric.np', wraps=np, ndarray=np.ndarray, float32=np.float32) as numpy:
+    with mock.patch(
+        'mmcv.image.photometric.np', wraps=np, ndarray=np.ndarray, float32=np.float32
+    ) as numpy:
         numpy.uint8 = _WrappingUint8()
         for order in itertools.permutations(range(4)):
             with mock.patch.object(transform, '_rand_params', return_value=(order, *values)):
@@ -105,7 +109,10 @@ def operation(name, bound, sign=0.0, **arguments):
 
 
 def resizing(name, oracle=same, **arguments):
-    return [case(name, 0.5 * (f['interpolation'] != 'nearest'), oracle, **f, **arguments) for f in FILTERS]
+    return [
+        case(name, 0.5 * (f['interpolation'] != 'nearest'), oracle, **f, **arguments)
+        for f in FILTERS
+    ]
 
 
 CASES = [
@@ -184,8 +191,14 @@ def small(data):
 def check(one, images, backend, expected_from=lambda image: image):
     ours, plan = images_of(run([one.config], images, backend)), plan_for([one.config], images)
     for i, image in enumerate(images):
-        candidates = map(np.atleast_3d, one.oracle(stock(one.config), expected_from(image.copy()), plan, i))
-        errors = [error(ours[i], c[..., : ours[i].shape[2]]) for c in candidates if c.shape[:2] == ours[i].shape[:2]]
+        candidates = map(
+            np.atleast_3d, one.oracle(stock(one.config), expected_from(image.copy()), plan, i)
+        )
+        errors = [
+            error(ours[i], c[..., : ours[i].shape[2]])
+            for c in candidates
+            if c.shape[:2] == ours[i].shape[:2]
+        ]
         assert min(errors) <= one.bound
 
 
@@ -218,8 +231,13 @@ def test_the_suite_holds_every_twin():
     assert all(TRANSFORMS.get(cls.__name__) is twin for cls, twin in TWINS.items())
 
 
-@pytest.mark.parametrize('one', [c for c in CASES if c.oracle is same], ids=lambda c: c.config['type'])
+@pytest.mark.parametrize(
+    'one', [c for c in CASES if c.oracle is same], ids=lambda c: c.config['type']
+)
 def test_a_twin_is_also_an_ordinary_transform(one, small):
     ours = build_step(one.config)(dict(img=small[0].copy()))
-    assert error(np.atleast_3d(ours['img']), stock(one.config)(dict(img=small[0].copy()))['img']) <= one.bound
+    assert (
+        error(np.atleast_3d(ours['img']), stock(one.config)(dict(img=small[0].copy()))['img'])
+        <= one.bound
+    )
     assert ours['img_shape'] == ours['img'].shape[:2]

@@ -63,7 +63,9 @@ def test_random_crop_corners():
 )
 def test_painted_boxes(config):
     op, transform = planned(config, (12, 20)).stages[0], stock(config)
-    painted = [transform(dict(img=np.zeros((12, 20, 3), np.uint8)))['img'][..., 0] for _ in range(N)]
+    painted = [
+        transform(dict(img=np.zeros((12, 20, 3), np.uint8)))['img'][..., 0] for _ in range(N)
+    ]
     theirs = [np.array(mmcv.image.geometric.cv2.boundingRect(one))[[1, 0, 3, 2]] for one in painted]
     assert_same_distribution(op.box * op.active[:, None], theirs)
 
@@ -71,10 +73,14 @@ def test_painted_boxes(config):
 @pytest.mark.parametrize('std', [None, (57.4, 10.0, 300.0)])
 def test_erasing_noise(std, backend):
     config = dict(type='RandomErasing', erase_prob=1.0, min_area_ratio=1.0, max_area_ratio=1.0)
-    config.update(aspect_range=(1.0, 1.0), mode='rand', fill_color=(103.5, 116.3, 123.7), fill_std=std)
+    config.update(
+        aspect_range=(1.0, 1.0), mode='rand', fill_color=(103.5, 116.3, 123.7), fill_std=std
+    )
     blank = np.zeros((90, 90, 3), np.uint8)
     first, second = images_of(run([config], [blank, blank], backend))
-    assert_same_distribution(first.reshape(-1, 3), stock(config)(dict(img=blank))['img'].reshape(-1, 3))
+    assert_same_distribution(
+        first.reshape(-1, 3), stock(config)(dict(img=blank))['img'].reshape(-1, 3)
+    )
     for a, b in ((first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1])):
         assert abs(np.corrcoef(a[..., 0].ravel(), b[..., 0].ravel())[0, 1]) < 0.04
 
@@ -93,7 +99,10 @@ def test_magnitudes_signs_and_chances(std):
     config = dict(type='Contrast', magnitude_range=(0.1, 0.9), magnitude_level=8, magnitude_std=std)
     config.update(prob=0.7, random_negative_prob=0.3)
     op, one = planned(config).stages[0], stock(config)
-    theirs = [0 if one.random_disable() else 1 + one.random_negative(one.random_magnitude()) for _ in range(N)]
+    theirs = [
+        0 if one.random_disable() else 1 + one.random_negative(one.random_magnitude())
+        for _ in range(N)
+    ]
     assert_same_distribution(op.amount, theirs)
 
 
@@ -144,6 +153,8 @@ def test_cutmix_boxes(options):
 def test_batch_augment_choice_and_mixup_share():
     augments, rng = RandomBatchAugment([Mixup(0.8)], probs=[0.7]), np.random.default_rng(0)
     mixes = [draw_mix(augments, rng, 2, (4, 4), False)[0] for _ in range(N)]
-    with mock.patch.object(Mixup, '__call__', lambda self, *_: (np.random.beta(self.alpha, self.alpha),)):
+    with mock.patch.object(
+        Mixup, '__call__', lambda self, *_: (np.random.beta(self.alpha, self.alpha),)
+    ):
         theirs = [augments(1.0, mock.Mock())[0] for _ in range(N)]
     assert_same_distribution([mix.weight[0] if mix else 1 for mix in mixes], theirs)

@@ -87,13 +87,17 @@ def test_metainfo_is_stocks(data):
 
 
 def test_metainfo_includes_what_the_worker_did():
-    head = stock_result([dict(type='Resize', scale_factor=2.0), dict(type='RandomFlip', prob=1.0)], noise(8, 8, 3))
+    head = stock_result(
+        [dict(type='Resize', scale_factor=2.0), dict(type='RandomFlip', prob=1.0)], noise(8, 8, 3)
+    )
     steps = [dict(type='Resize', scale=(48, 8)), dict(type='RandomFlip', prob=1.0)]
     sample = run(steps, [head])['data_samples'][0]
     assert (sample.scale_factor, sample.flip, sample.flip_direction) == ((6, 1), False, None)
 
 
-@pytest.mark.parametrize('position, top', [('center', 8), ('top-left', 0), ('bottom', 16), ((0, 0.25), 4)])
+@pytest.mark.parametrize(
+    'position, top', [('center', 8), ('top-left', 0), ('bottom', 16), ((0, 0.25), 4)]
+)
 def test_letterbox(backend, position, top, data):
     image = photos(data, 1)[0][:50, :100]
     step = dict(type='Letterbox', size=(48, 40), pad_val=(1, 2, 3), position=position)
@@ -129,22 +133,36 @@ def test_a_window_may_leave_the_image(backend, arguments, corner):
 
 def test_parameters_from_the_sample(backend):
     image = noise(20, 20, 3)
-    samples = [dict(img=image, angle=90, shift=0.1, box=[2, 4, 12, 9]), dict(img=image, angle=-90, shift=-0.25, box=(0, 0, 10, 5))]
+    samples = [
+        dict(img=image, angle=90, shift=0.1, box=[2, 4, 12, 9]),
+        dict(img=image, angle=-90, shift=-0.25, box=(0, 0, 10, 5)),
+    ]
 
     def result(**step):
-        return images_of(run([step], samples, backend, pack=dict(meta_keys=['angle', 'shift', 'box'])))
+        return images_of(
+            run([step], samples, backend, pack=dict(meta_keys=['angle', 'shift', 'box']))
+        )
 
-    assert np.array_equal(result(type='Rotate', from_key='angle'), [np.rot90(image, -1), np.rot90(image)])
+    assert np.array_equal(
+        result(type='Rotate', from_key='angle'), [np.rot90(image, -1), np.rot90(image)]
+    )
     right, left = result(type='Translate', from_key='shift')
-    assert np.array_equal(right[:, 2:], image[:, :-2]) and np.array_equal(left[:, :-5], image[:, 5:])
-    assert np.array_equal(result(type='CropWindow', from_key='box'), [image[4:9, 2:12], image[:5, :10]])
+    assert np.array_equal(right[:, 2:], image[:, :-2]) and np.array_equal(
+        left[:, :-5], image[:, 5:]
+    )
+    assert np.array_equal(
+        result(type='CropWindow', from_key='box'), [image[4:9, 2:12], image[:5, :10]]
+    )
     with pytest.raises(UsageError, match=r"from_key='tilt'.*meta_keys"):
         result(type='Rotate', from_key='tilt')
 
 
 def test_one_size_for_the_batch(backend):
     images = [noise(10, 12, 3), noise(20, 14, 3), noise(9, 30, 3)]
-    for sizes, expected in (([16, (8, 24)], {(16, 16), (24, 8)}), (None, {(10, 12), (20, 14), (9, 30)})):
+    for sizes, expected in (
+        ([16, (8, 24)], {(16, 16), (24, 8)}),
+        (None, {(10, 12), (20, 14), (9, 30)}),
+    ):
         step = [dict(type='RandomBatchResize', sizes=sizes)]
         drawn = [plan_for(step, images, seed).sizes for seed in range(20)]
         assert all((one == one[0]).all() for one in drawn)
@@ -161,8 +179,12 @@ class Halve(DeviceTransform):
 
 def test_a_users_planner_works_alone_and_inside_a_policy(backend):
     image = noise(6, 7, 3)
-    policy = dict(type='RandAugment', policies=[dict(type='Halve')], num_policies=2, magnitude_level=1)
-    assert np.array_equal(images_of(run([dict(type='Halve'), policy], [image], backend))[0], image // 8)
+    policy = dict(
+        type='RandAugment', policies=[dict(type='Halve')], num_policies=2, magnitude_level=1
+    )
+    assert np.array_equal(
+        images_of(run([dict(type='Halve'), policy], [image], backend))[0], image // 8
+    )
     assert np.array_equal(Halve()(dict(img=image))['img'], image // 2)
 
 
@@ -194,7 +216,10 @@ def test_a_kornia_module_follows_the_random_key():
 @pytest.mark.parametrize(
     'step, message',
     [
-        (dict(type='RandomFlipp', prob=0.5), "not a registered transform. Did you mean 'RandomFlip'"),
+        (
+            dict(type='RandomFlipp', prob=0.5),
+            "not a registered transform. Did you mean 'RandomFlip'",
+        ),
         (dict(type='Rotate', angel=3), "no argument 'angel'. Did you mean 'angle'"),
         (dict(type='Resize', scale=8, interpolation='lanczos'), 'lanczos.*Leave it in the dataset'),
         (dict(type='Normalize', mean=[0], std=[1]), 'no device twin'),

@@ -13,7 +13,17 @@ from mmgpuaug import GpuDataPreprocessor, UsageError, to_source
 from mmgpuaug.demo.networks import DemoUNet
 from mmgpuaug.transforms import CropByDet, CropBySeg
 
-from ..support import BrightNet, batch_of, bright_crop, images_of, noise, photos, preprocessor_for, python, run
+from ..support import (
+    BrightNet,
+    batch_of,
+    bright_crop,
+    images_of,
+    noise,
+    photos,
+    preprocessor_for,
+    python,
+    run,
+)
 
 RESIZE = dict(type='Resize', scale=16)
 
@@ -40,7 +50,9 @@ def windows(result):
     """The window of its source that each output shows."""
     shown = [[0, 0, *sample.img_shape[::-1]] for sample in result['data_samples']]
     pairs = zip(result['data_samples'], shown, strict=True)
-    return [to_source(sample, boxes=np.array(box)).round().astype(int).tolist() for sample, box in pairs]
+    return [
+        to_source(sample, boxes=np.array(box)).round().astype(int).tolist() for sample, box in pairs
+    ]
 
 
 def window(image, kernels=('cpu', 'cpu'), **options):
@@ -69,14 +81,24 @@ def test_the_crop_is_cut_from_the_full_resolution_source(backend):
     assert np.array_equal(images_of(run(steps, [image], backend))[0], image[40:58, 60:78])
 
 
-@pytest.mark.parametrize('on_empty, fallback', [('full', [0, 0, 192, 128]), ('center', [32, 0, 160, 128])])
+@pytest.mark.parametrize(
+    'on_empty, fallback', [('full', [0, 0, 192, 128]), ('center', [32, 0, 160, 128])]
+)
 def test_case_03_degenerate_masks(backend, on_empty, fallback, capsys):
     logits = torch.full((5, 1, 64, 64), -9.0)
     logits[1, 0, 10, 20], logits[2], logits[3, 0, 60:, :5], logits[4] = 9, 9, 9, float('nan')
-    step = bright_crop(model=Fixed(lambda x: logits.to(x.device)), margin=2, on_empty=on_empty, chunk_size=5)
+    step = bright_crop(
+        model=Fixed(lambda x: logits.to(x.device)), margin=2, on_empty=on_empty, chunk_size=5
+    )
     preprocessor = preprocessor_for([step, RESIZE], backend)
     result = preprocessor(batch_of([noise(128, 192, 3, seed=k) for k in range(5)]))
-    assert windows(result) == [fallback, [58, 18, 65, 24], [0, 0, 192, 128], [0, 118, 17, 128], fallback]
+    assert windows(result) == [
+        fallback,
+        [58, 18, 65, 24],
+        [0, 0, 192, 128],
+        [0, 118, 17, 128],
+        fallback,
+    ]
     assert preprocessor.crops[0].counts == dict(seen=5, predicted=5, empty=2)
 
 
@@ -102,7 +124,9 @@ def test_classes_threshold_and_input_convention():
     options = dict(model=Fixed(lambda x: x.amax(dim=1)), margin=0, mean=50, std=[50, 50, 50])
     assert window(image, **options) == [30, 30, 50, 50]
     assert window(image, **options, threshold=0.9) == [8, 8, 16, 16]
-    assert window(image, model=Fixed(lambda x: x * float('nan')), class_id=0, on_empty='center') == [0, 0, 64, 64]
+    assert window(
+        image, model=Fixed(lambda x: x * float('nan')), class_id=0, on_empty='center'
+    ) == [0, 0, 64, 64]
 
 
 class Traceable(nn.Sequential):
@@ -113,10 +137,15 @@ class Traceable(nn.Sequential):
 
 
 @pytest.mark.parametrize(
-    'way', ['config', 'module', 'factory', 'file', 'class', 'wrapped', 'pt2', 'pt2-dynamic', 'script']
+    'way',
+    ['config', 'module', 'factory', 'file', 'class', 'wrapped', 'pt2', 'pt2-dynamic', 'script'],
 )
 def test_every_way_of_naming_the_network(way, tmp_path):
-    network, weights, example = Traceable(128).eval(), str(tmp_path / 'w.pth'), (torch.zeros(2, 3, 64, 64),)
+    network, weights, example = (
+        Traceable(128).eval(),
+        str(tmp_path / 'w.pth'),
+        (torch.zeros(2, 3, 64, 64),),
+    )
     torch.save(network.state_dict(), weights)
     options = dict(model=f'{__name__}:Traceable', checkpoint=weights)
     if way == 'config':
@@ -129,11 +158,16 @@ def test_every_way_of_naming_the_network(way, tmp_path):
     elif way == 'class':
         options['model'] = Traceable
     elif way == 'wrapped':
-        torch.save(dict(epoch=3, state_dict={f'module.{k}': v for k, v in network.state_dict().items()}), weights)
+        torch.save(
+            dict(epoch=3, state_dict={f'module.{k}': v for k, v in network.state_dict().items()}),
+            weights,
+        )
     elif way.startswith('pt2'):
         shapes = [{0: torch.export.Dim('n')}] if 'dynamic' in way else None
         options = dict(model=str(tmp_path / 'net.pt2'))
-        torch.export.save(torch.export.export(network, example, dynamic_shapes=shapes), options['model'])
+        torch.export.save(
+            torch.export.export(network, example, dynamic_shapes=shapes), options['model']
+        )
     elif way == 'script':
         options = dict(model=tmp_path / 'net.pt')
         with warnings.catch_warnings():
@@ -159,7 +193,15 @@ def test_a_torchvision_segmentation_model(tmp_path, data):
         y, x = network(view)['out'][0].argmax(dim=0).nonzero().T
     torch.save(network.state_dict(), tmp_path / 'w.pth')
     model = dict(type='torchvision.models.segmentation.lraspp_mobilenet_v3_large', **arguments)
-    found = window(image, model=model, checkpoint=tmp_path / 'w.pth', resize_shape=96, std=255, margin=0, keep='all')
+    found = window(
+        image,
+        model=model,
+        checkpoint=tmp_path / 'w.pth',
+        resize_shape=96,
+        std=255,
+        margin=0,
+        keep='all',
+    )
     assert found == [x.min(), y.min(), x.max() + 1, y.max() + 1] != [0, 0, 96, 96]
 
 
@@ -177,7 +219,11 @@ def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
     pipelines = dict(
         plain=[bright_crop(), RESIZE],
         other_margin=[bright_crop(margin=0), RESIZE],
-        cut=[dict(type='CropWindow', size=(96, 128), anchor=(30, 0)), bright_crop(margin=0), RESIZE],
+        cut=[
+            dict(type='CropWindow', size=(96, 128), anchor=(30, 0)),
+            bright_crop(margin=0),
+            RESIZE,
+        ],
         random=[dict(type='RandomFlip', prob=0.5), bright_crop(), RESIZE],
         uncached=[bright_crop(cache=False), RESIZE],
     )
@@ -196,7 +242,12 @@ def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
 
 
 def test_the_network_sees_the_steps_before_it(backend):
-    steps = [dict(type='Invert', prob=1.0), dict(type='RandomFlip', prob=1.0), bright_crop(margin=0), RESIZE]
+    steps = [
+        dict(type='Invert', prob=1.0),
+        dict(type='RandomFlip', prob=1.0),
+        bright_crop(margin=0),
+        RESIZE,
+    ]
     assert windows(run(steps, [255 - scene((60, 40, 90, 60))], backend)) == [[60, 40, 90, 60]]
 
 
@@ -217,7 +268,9 @@ def test_the_chunk_halves_when_memory_runs_out(failure):
             raise failure
         return images[:, :1] - 128
 
-    preprocessor = preprocessor_for([bright_crop(model=Fixed(greedy), chunk_size=8, margin=0, cache=False), RESIZE])
+    preprocessor = preprocessor_for(
+        [bright_crop(model=Fixed(greedy), chunk_size=8, margin=0, cache=False), RESIZE]
+    )
     for _ in range(2):
         result = preprocessor(batch_of([scene((3 * k, 40, 120, 60)) for k in range(8)]), True)
         assert windows(result) == [[3 * k, 40, 120, 60] for k in range(8)]
@@ -248,11 +301,19 @@ def test_a_checkpoint_of_another_network_is_refused(tmp_path):
     torch.save(DemoUNet(width=4).state_dict(), tmp_path / 'w.pth')
     for model, message in (('DemoUNet', 'of another shape'), ('BrightNet', 'missing')):
         with pytest.raises(UsageError, match=f'does not fit {model}.*{message}'):
-            preprocessor_for([bright_crop(model=dict(type=model), checkpoint=tmp_path / 'w.pth'), RESIZE])
+            preprocessor_for(
+                [bright_crop(model=dict(type=model), checkpoint=tmp_path / 'w.pth'), RESIZE]
+            )
 
 
 @pytest.mark.parametrize(
-    'make', [lambda x: x.mean(dim=(2, 3)), lambda x: x.permute(0, 2, 3, 1), lambda x: {'a': x}, lambda x: x > 0]
+    'make',
+    [
+        lambda x: x.mean(dim=(2, 3)),
+        lambda x: x.permute(0, 2, 3, 1),
+        lambda x: {'a': x},
+        lambda x: x > 0,
+    ],
 )
 def test_an_output_of_the_wrong_shape_is_refused(make):
     with pytest.raises(UsageError, match='N x 1 x h x w'):
@@ -285,16 +346,25 @@ def test_detections(backend, options, expected):
         return {key: value.to(images.device) for key, value in DETECTIONS.items()}
 
     for make in (lambda x: [on(x)], lambda x: tuple(value[None] for value in on(x).values())):
-        assert window(scene(), backend, type='CropByDet', model=Fixed(make), margin=0, **options) == expected
+        assert (
+            window(scene(), backend, type='CropByDet', model=Fixed(make), margin=0, **options)
+            == expected
+        )
 
 
 def test_a_torchvision_detector(data):
     torch.manual_seed(0)
-    detector = torchvision.models.detection.ssdlite320_mobilenet_v3_large(num_classes=3, weights_backbone=None)
+    detector = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
+        num_classes=3, weights_backbone=None
+    )
     image = photos(data, 1)[0][:200, :200]
     with torch.no_grad():
-        best = detector.eval()([torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1) / 255])[0]
-    found = window(image, type='CropByDet', model=detector, resize_shape=200, score_thr=0.0, margin=0)
+        best = detector.eval()([torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1) / 255])[
+            0
+        ]
+    found = window(
+        image, type='CropByDet', model=detector, resize_shape=200, score_thr=0.0, margin=0
+    )
     tied = best['boxes'][best['scores'] == best['scores'][0]]
     assert (tied - torch.tensor(found)).abs().amax(dim=1).min() <= 1 and found != [0, 0, 200, 200]
 

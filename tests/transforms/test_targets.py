@@ -58,13 +58,21 @@ def test_a_marker_and_its_targets_agree_after_any_chain(backend, seed):
     steps.insert(rng.integers(len(steps)), dict(type='Brightness', magnitude=0.1, prob=1.0))
     sources = [marked(72, 90, 34, 47), marked(84, 70, 44, 33)]
     result = run(steps, sources, backend, seed)
-    for image, sample, source in zip(images_of(result), result['data_samples'], sources, strict=True):
+    for image, sample, source in zip(
+        images_of(result), result['data_samples'], sources, strict=True
+    ):
         sample = sample.cpu()
-        point, box, mask = sample.gt_keypoints[0, 0].numpy(), sample.gt_bboxes[0].numpy(), sample.gt_masks[0]
+        point, box, mask = (
+            sample.gt_keypoints[0, 0].numpy(),
+            sample.gt_bboxes[0].numpy(),
+            sample.gt_masks[0],
+        )
         assert point[2] == 2 and sample.gt_bboxes_labels.tolist() == [4]
         for found in (centroid(image[..., 0]), centroid(mask), (box[:2] + box[2:]) / 2):
             assert np.abs(found - point[:2]).max() <= 1
-        assert torch.equal(sample.gt_seg_map == 1, mask) and torch.equal(sample.gt_depth_map, mask * 2.5)
+        assert torch.equal(sample.gt_seg_map == 1, mask) and torch.equal(
+            sample.gt_depth_map, mask * 2.5
+        )
         outline = cv2.perspectiveTransform(
             source['gt_bboxes'][:, [[0, 1], [2, 1], [2, 3], [0, 3]]], sample.homography_matrix
         )[0]
@@ -79,7 +87,10 @@ def test_a_marker_and_its_targets_agree_after_any_chain(backend, seed):
 
 
 def test_boxes_map_back(backend):
-    steps, source = [GEOMETRY[1], GEOMETRY[2], dict(type='RandomFlip', prob=1.0)], marked(72, 90, 20, 60)
+    steps, source = (
+        [GEOMETRY[1], GEOMETRY[2], dict(type='RandomFlip', prob=1.0)],
+        marked(72, 90, 20, 60),
+    )
     sample = run(steps, [source], backend)['data_samples'][0]
     back = to_source(sample, boxes=sample.gt_bboxes)
     assert back.device == sample.gt_bboxes.device
@@ -94,7 +105,9 @@ def test_targets_match_stock_where_stock_moves_them(backend):
         dict(type='CenterCrop', crop_size=30),
         dict(type='Pad', size=(32, 36), pad_val=dict(img=0, seg=9)),
     ]
-    theirs = mmcv.transforms.Compose([stock(step) for step in steps])({k: v.copy() for k, v in source.items()})
+    theirs = mmcv.transforms.Compose([stock(step) for step in steps])(
+        {k: v.copy() for k, v in source.items()}
+    )
     ours = run(steps, [source], backend)['data_samples'][0].cpu()
     for key in ('gt_seg_map', 'gt_bboxes', 'gt_keypoints'):
         assert np.allclose(ours.get(key), theirs[key], atol=1e-3)
@@ -103,9 +116,16 @@ def test_targets_match_stock_where_stock_moves_them(backend):
 @pytest.mark.parametrize('dtype, ignore', [('uint8', 255), ('uint16', 1000), ('int64', -100)])
 def test_padding_is_ignored_in_masks_and_invalid_in_depth(backend, dtype, ignore):
     depth = np.where(noise(10, 20) > 128, np.float32(3.25), np.float32('nan'))
-    source = dict(img=noise(10, 20, 3), gt_seg_map=np.full((10, 20), 200, dtype), gt_depth_map=depth)
-    steps = [dict(type='Letterbox', size=30), dict(type='Rotate', angle=10.0, prob=1.0, interpolation='bicubic')]
-    sample = run(steps, [source], backend, seg_pad_val=ignore, pad_size_divisor=16)['data_samples'][0].cpu()
+    source = dict(
+        img=noise(10, 20, 3), gt_seg_map=np.full((10, 20), 200, dtype), gt_depth_map=depth
+    )
+    steps = [
+        dict(type='Letterbox', size=30),
+        dict(type='Rotate', angle=10.0, prob=1.0, interpolation='bicubic'),
+    ]
+    sample = run(steps, [source], backend, seg_pad_val=ignore, pad_size_divisor=16)['data_samples'][
+        0
+    ].cpu()
     assert sample.gt_seg_map.shape == sample.gt_depth_map.shape == (32, 32)
     assert sample.gt_seg_map.unique().tolist() == sorted([200, ignore])
     assert torch.equal(sample.gt_depth_map == 0, sample.gt_seg_map == ignore)
@@ -132,7 +152,9 @@ def test_a_rotated_box_is_cut_to_what_shows():
     source = dict(img=noise(40, 40, 3), gt_bboxes=np.float32([[0, 0, 40, 4], [0, 0, 3, 3]]))
     source['gt_masks'] = np.zeros((2, 40, 40), np.uint8)
     source['gt_masks'][0, :4] = 1
-    sample = run([dict(type='Rotate', angle=45.0, prob=1.0, random_negative_prob=0.0)], [source])['data_samples'][0]
+    sample = run([dict(type='Rotate', angle=45.0, prob=1.0, random_negative_prob=0.0)], [source])[
+        'data_samples'
+    ][0]
     x, y, width, height = cv2.boundingRect(sample.gt_masks[0].numpy())
     assert len(sample.gt_bboxes) == 1
     assert np.allclose(sample.gt_bboxes[0], [x, y, x + width, y + height], atol=1)
@@ -145,7 +167,9 @@ def test_left_and_right_change_places_in_a_mirror(pairs):
     sample = run([dict(type='RandomFlip', prob=1.0)], [source])['data_samples'][0]
     assert sample.gt_keypoints.tolist() == [[[2, 3, 2], [5, 2, 2], [9, 1, 1]]]
     assert np.array_equal(to_source(sample, keypoints=sample.gt_keypoints), points)
-    turned = run([dict(type='RandomFlip', prob=1.0, direction='diagonal')], [source])['data_samples'][0]
+    turned = run([dict(type='RandomFlip', prob=1.0, direction='diagonal')], [source])[
+        'data_samples'
+    ][0]
     assert turned.gt_keypoints[0, 0].tolist() == [9, 9, 1]
 
 
@@ -158,17 +182,29 @@ def test_the_matrix_spans_worker_and_device():
 
 
 @pytest.mark.parametrize(
-    'augment, key', [('Mixup', 'gt_seg_map'), ('CutMix', 'gt_bboxes'), ('ResizeMix', 'gt_depth_map')]
+    'augment, key',
+    [('Mixup', 'gt_seg_map'), ('CutMix', 'gt_bboxes'), ('ResizeMix', 'gt_depth_map')],
 )
 def test_mixing_without_meaning_is_refused(augment, key):
     source = {'img': noise(30, 30, 3), 'gt_label': 0, key: marked(30, 30, 9, 9)[key]}
     with pytest.raises(UsageError, match=f'{augment} has no meaning for {key}'):
-        run([], [source], num_classes=2, batch_augments=dict(augments=dict(type=augment, alpha=1.0)))
+        run(
+            [], [source], num_classes=2, batch_augments=dict(augments=dict(type=augment, alpha=1.0))
+        )
 
 
 def test_cutmix_pastes_segmentation_maps(backend):
-    sources = [dict(img=np.full((16, 16, 3), k, np.uint8), gt_seg_map=np.full((16, 16), k, np.uint8)) for k in range(6)]
-    result = run([], sources, backend, batch_augments=dict(augments=dict(type='CutMix', alpha=1.0)), mix_per_image=True)
+    sources = [
+        dict(img=np.full((16, 16, 3), k, np.uint8), gt_seg_map=np.full((16, 16), k, np.uint8))
+        for k in range(6)
+    ]
+    result = run(
+        [],
+        sources,
+        backend,
+        batch_augments=dict(augments=dict(type='CutMix', alpha=1.0)),
+        mix_per_image=True,
+    )
     maps = torch.stack([sample.gt_seg_map for sample in result['data_samples']])
     assert torch.equal(maps.float(), result['inputs'][:, 0])
     assert any(len(one.unique()) == 2 for one in maps)
@@ -187,7 +223,11 @@ def test_load_annotations_feeds_the_targets(tmp_path, backend):
     cv2.imwrite(str(tmp_path / 'mask.png'), noise(10, 10) % 3)
     instances = [dict(bbox=[1, 2, 5, 6], bbox_label=3, keypoints=[2, 3, 1])]
     load = mmcv.transforms.LoadAnnotations(with_seg=True, with_keypoints=True)
-    source = load(dict(img=noise(10, 10, 3), instances=instances, seg_map_path=str(tmp_path / 'mask.png')))
+    source = load(
+        dict(img=noise(10, 10, 3), instances=instances, seg_map_path=str(tmp_path / 'mask.png'))
+    )
     sample = run([dict(type='Resize', scale=20)], [source], backend)['data_samples'][0].cpu()
-    assert sample.gt_bboxes.tolist() == [[2, 4, 10, 12]] and sample.gt_keypoints.tolist() == [[[4, 6, 1]]]
+    assert sample.gt_bboxes.tolist() == [[2, 4, 10, 12]] and sample.gt_keypoints.tolist() == [
+        [[4, 6, 1]]
+    ]
     assert np.array_equal(sample.gt_seg_map[::2, ::2], noise(10, 10) % 3)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...structures import Colour, ColourKind, Fill, Filter, Finish, Images, Mix, Resample, Warp
+from ...structures import Colour, ColourKind, Fill, Filter, Finish, Images, Resample, Warp
 from ..base import Kernels
 from ..memory import host_buffer
 from ..reference.local import patch
@@ -39,8 +39,7 @@ class CpuKernels(Kernels):
         _each(_paint, images, op, images, np.flatnonzero(op.active))
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
-        arrays, mix = images.arrays(), op.mix or Mix.none(len(images))
-        for_each(finish.finisher(arrays, op, mix, out), range(len(images)))
+        finish.finish(images, op, out)
 
 
 def _each(

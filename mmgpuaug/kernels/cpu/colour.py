@@ -61,7 +61,7 @@ def _grey(image: np.ndarray, pillow: bool) -> np.ndarray:
 
 
 def _to_pillow(image: np.ndarray) -> Image.Image:
-    return Image.frombuffer('RGB', (image.shape[1], image.shape[0]), image.data, 'raw', 'BGR', 0, 1)
+    return Image.frombuffer('RGB', (image.shape[1], image.shape[0]), image, 'raw', 'BGR', 0, 1)
 
 
 def _shift_hue(image: np.ndarray, shift: int, pillow: bool, out: np.ndarray) -> None:

@@ -18,6 +18,7 @@ _CV2: dict[int, int] = {
     Interp.CV2_BICUBIC: cv2.INTER_CUBIC,
 }
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
+_IDENTITY = np.eye(2)
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
@@ -83,11 +84,34 @@ def _scale(
     # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
     # and unpacks anything else a byte at a time.
     image = cv2.cvtColor(image, cv2.COLOR_BGR2BGRA) if image.shape[2] == 3 else image.copy()
-    batch = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
+    batch = torch.from_numpy(image.reshape(1, *image.shape).transpose(0, 3, 1, 2))
     scaled = F.interpolate(batch, size, mode=_TORCH[interp], antialias=True)
     return scaled.numpy()[0].transpose(1, 2, 0)
 
 
 def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
-    size, fill = (image.shape[1], image.shape[0]), op.fill[i].tolist()
-    cv2.warpAffine(image, op.matrix[i, :2], size, out, _CV2[op.interp[i]], borderValue=fill)
+    matrix, fill = op.matrix[i, :2], op.fill[i].tolist()
+    shift = matrix[:, 2]
+    if (
+        op.interp[i] == Interp.CV2_BICUBIC
+        and (matrix[:, :2] == _IDENTITY).all()
+        and not shift.all()
+    ):
+        _slide(image, int(shift[0] != 0), float(shift.sum()), fill, out)
+    else:
+        size = (image.shape[1], image.shape[0])
+        cv2.warpAffine(image, matrix, size, out, _CV2[op.interp[i]], borderValue=fill)
+
+
+def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.ndarray) -> None:
+    """A bicubic shift along one axis: four taps that all pixels share, where a warp takes 16."""
+    length, whole = image.shape[axis], int(np.floor(-shift))
+    taps = reference.filter_weight(np.arange(-1, 3) + whole + shift, Interp.CV2_BICUBIC)
+    first = min(max(whole - 1, -length - 3), length)  # the first tap of the first output pixel
+    margins = [max(-first, 0), max(first + 3, 0)]
+    top, bottom, left, right = [0, 0, *margins] if axis else [*margins, 0, 0]
+    padded = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
+    read = slice(max(first, 0), max(first, 0) + length + 3)
+    kernel = taps.astype(np.float32).reshape((1, 4) if axis else (4, 1))
+    filtered = cv2.filter2D(padded[:, read] if axis else padded[read], -1, kernel, anchor=(0, 0))
+    out[...] = np.atleast_3d(filtered)[: out.shape[0], : out.shape[1]]

@@ -15,10 +15,7 @@ PALETTE = tl.constexpr(PALETTE_SIZE)
 
 @triton.jit
 def _inside(position, length, mirror):
-    if mirror:
-        folded = reflect(position, length, 0)
-    else:
-        folded = clamp(position, length)
+    folded = reflect(position, length, 0) if mirror else clamp(position, length)
     return folded
 
 
