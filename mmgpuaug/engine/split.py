@@ -91,8 +91,8 @@ class Splitter:
             late = self.crops(steps[position + 1 :]) if self.kind(step) in _PACKS else None
             if late:
                 raise UsageError(
-                    f'{path}: {type_name(late[0])} comes after {type_name(step)}, which has already '
-                    'packed the image. Insert it after the load step, before the resize.'
+                    f'{path}: {type_name(late[0])} comes after {type_name(step)}, which has '
+                    'already packed the image. Insert it after the load step, before the resize.'
                 )
 
     def check_workers(self, steps: Sequence, path: str, why: str) -> None:
