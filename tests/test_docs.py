@@ -47,7 +47,13 @@ def test_an_example(name, data, users_folder):
     else:
         names = {}
         exec(code, names)
-        for key in names.keys() & {'gpuaug', 'custom_hooks', 'data_preprocessor', 'runner_type', 'custom_imports'}:
+        for key in names.keys() & {
+            'gpuaug',
+            'custom_hooks',
+            'data_preprocessor',
+            'runner_type',
+            'custom_imports',
+        }:
             cfg[key] = names[key]
         if 'train_pipeline' in names:
             cfg.train_dataloader.dataset.pipeline = names['train_pipeline']
@@ -73,7 +79,10 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r'(?m)^#+ (.+)', target.read_text())
-                assert anchor in [one.lower().replace(' ', '-') for one in headings], (page.name, anchor)
+                assert anchor in [one.lower().replace(' ', '-') for one in headings], (
+                    page.name,
+                    anchor,
+                )
 
 
 def test_every_option_twin_and_command_is_documented():

@@ -15,7 +15,6 @@ from mmpretrain.registry import DATASETS, METRICS, MODELS
 
 from .. import compat, log
 from ..errors import UsageError
-from ..loading.extras import TARGET_KEYS
 from ..preprocessor import GpuDataPreprocessor
 from ..transforms.pipeline import lookup, nested_steps, type_name
 from . import config_tree
@@ -31,6 +30,9 @@ _CLASSIFIERS = (
     models.HuggingFaceClassifier,
     models.ImageToImageRetriever,
 )
+
+
+_CLASSIFICATION_DATASETS = ('mmpretrain.datasets.', 'mmgpuaug.loading.')
 
 
 class Row(NamedTuple):
@@ -121,9 +123,10 @@ class _Rewrite:
             known = kind in (models.ClsDataPreprocessor, GpuDataPreprocessor)
             return '' if known else f'the model uses {type_name(given[0])}'
         kind = lookup(model, MODELS, self.scope)
-        if isinstance(kind, type) and issubclass(kind, _CLASSIFIERS):
+        # A subclass with its own __init__ may choose another preprocessor.
+        if any(getattr(kind, '__init__', None) is cls.__init__ for cls in _CLASSIFIERS):
             return ''
-        return f"{type_name(model)} is no classifier, and has no type='GpuDataPreprocessor'"
+        return f'{type_name(model)} is no stock classifier; opt in with a GpuDataPreprocessor'
 
     def _move(self, feed: Feed) -> None:
         for site in feed.sites:
@@ -151,7 +154,12 @@ class _Rewrite:
         dataset = lookup(site.holder, DATASETS, self.scope) if 'type' in site.holder else None
         arrays = isinstance(dataset, type) and issubclass(dataset, CIFAR10 | MNIST)
         known = split.known or (arrays and not split.head)
-        packs = [self._pack(name, split, tail, pack, known) for tail, pack in split.views]
+        packs = [self._pack(name, tail, pack, known) for tail, pack in split.views]
+        library = getattr(dataset, '__module__', '').startswith(_CLASSIFICATION_DATASETS)
+        if len(split.head) > 1 or not library:  # there may be targets, which stock drops unasked
+            for pack, (_, given) in zip(packs, split.views, strict=True):
+                if type_name(given) != 'PackRawInputs':
+                    pack.setdefault('algorithm_keys', ())
         last = dict(type='TestTimeAug', transforms=[packs]) if split.tta else packs[0]
         site.holder[site.key] = [*split.head, last]
         for alias in ('train_pipeline', 'val_pipeline', 'test_pipeline'):  # what people read
@@ -159,7 +167,7 @@ class _Rewrite:
                 self.cfg[alias] = site.steps
         self._report(name, split.head, packs, split.why)
 
-    def _pack(self, name: str, split: Split, tail: list, stock_pack: Any, known: bool) -> dict:
+    def _pack(self, name: str, tail: list, stock_pack: Any, known: bool) -> dict:
         pack = {k: v for k, v in dict.items(stock_pack) if k not in ('_scope_', 'input_key')}
         pack.update(type='PackRawInputs', pipeline=self._register(name, tail))
         keys = list(pack.get('meta_keys', PackInputs.DEFAULT_META_KEYS))
@@ -169,10 +177,6 @@ class _Rewrite:
         if type_name(stock_pack) == 'PackRawInputs':
             pack.pop('fallback', None)
             return pack
-        if len(split.head) > 1 and not set(TARGET_KEYS) & set(pack.get('algorithm_keys', ())):
-            pack.setdefault(
-                'algorithm_keys', ()
-            )  # stock drops the targets that it is not asked for
         if not known and not self.splitter.crops(tail):
             pack['fallback'] = [*tail, stock_pack]
         return pack

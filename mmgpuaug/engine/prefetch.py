@@ -24,7 +24,8 @@ class SideStream:
 
     def run(self, work: Callable[[], Any]) -> tuple[Any, Any]:
         """Queue ``work`` on the side stream. Returns its result, and an event that follows it."""
-        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+        torch.cuda.set_device(self.device)  # for good: going back would open a context on GPU 0
+        with torch.cuda.stream(self.stream):
             return work(), self.stream.record_event()
 
     def hand_over(self, event: Any, tensors: list[torch.Tensor]) -> None:
@@ -68,16 +69,18 @@ class PrefetchLoader(DataLoader):
 
     Attributes:
         skip: How many batches the consumer is about to throw away; they are not staged.
+        ahead: If False, nothing is staged, and all that is left is the late start of the workers.
     """
 
     device: torch.device
     skip: int
+    ahead: bool
 
     @classmethod
-    def of(cls, loader: DataLoader, device: torch.device) -> PrefetchLoader:
+    def of(cls, loader: DataLoader, device: torch.device, ahead: bool = True) -> PrefetchLoader:
         """Take ``loader`` over. Hooks that reach into a DataLoader still find one."""
         self = cls.__new__(cls)
-        vars(self).update(vars(loader), device=device, skip=0)
+        vars(self).update(vars(loader), device=device, skip=0, ahead=ahead)
         return self
 
     def __iter__(self) -> Iterator:  # type: ignore[override]
@@ -88,7 +91,7 @@ class PrefetchLoader(DataLoader):
             for batch in source:
                 if self.skip:
                     self.skip -= 1
-                elif self._gains(batch):
+                elif self.ahead and self._gains(batch):
                     pending = [batch]
                     del batch
                     yield from self._ahead(pending, source)

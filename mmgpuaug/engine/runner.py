@@ -125,7 +125,7 @@ class GpuAugRunner(Runner):
             loader.auto_workers = True
         for dataset in leaf_datasets(loader.dataset):
             self._prepare(dataset.pipeline, phase, loader)
-        return PrefetchLoader.of(loader, device) if self.options.prefetch else loader
+        return PrefetchLoader.of(loader, device, self.options.prefetch)
 
     def train(self) -> nn.Module:
         try:

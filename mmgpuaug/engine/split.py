@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
@@ -167,6 +168,8 @@ class Splitter:
             kind, arguments = self.kind(step), step if isinstance(step, Mapping) else vars(step)
             if kind is mmcv_stock.Normalize or (kind is _LOADS[0] and arguments.get('to_float32')):
                 raise StaysStockError(f'{type_name(step)} makes float images')
+            if kind is stock.PILToNumpy and np.dtype(arguments.get('dtype') or 'u1') != np.uint8:
+                raise StaysStockError(f'PILToNumpy makes {arguments["dtype"]} images')
             if kind is _LOADS[0] and arguments.get('color_type', 'color') not in _UINT8_COLOURS:
                 raise StaysStockError('its images may be 16-bit, or have an alpha channel')
             pillow = {stock.NumpyToPIL: True, stock.PILToNumpy: False}.get(kind, pillow)

@@ -23,7 +23,10 @@ def unwrapped(runner: Any) -> Any:
 
 def device_of(runner: Any) -> torch.device:
     preprocessor = getattr(unwrapped(runner), 'data_preprocessor', None)
-    return torch.device(getattr(preprocessor, 'device', 'cpu'))
+    device = torch.device(getattr(preprocessor, 'device', 'cpu'))
+    if device.type == 'cuda' and device.index is None:  # to another thread, that would mean GPU 0
+        return torch.device('cuda', torch.cuda.current_device())
+    return device
 
 
 def memory_report(device: torch.device | str | None = None) -> str:

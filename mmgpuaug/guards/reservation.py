@@ -75,5 +75,6 @@ class ReserveMemoryHook(Hook):
         missing = min(self.held - torch.cuda.memory_reserved(device), free)
         try:
             torch.empty(max(missing, 0), dtype=torch.uint8, device=device)
+            torch.cuda.reset_peak_memory_stats(device)  # the hold is no tensor of the run's
         except torch.OutOfMemoryError:
             log.warn(f'could not reserve {log.amount(missing)} on {device}: a neighbour took it.')

@@ -92,10 +92,17 @@ class Execution:
             self.kernels.filter(source, op, self.images)
 
     def _call(self, op: Call) -> None:
-        if len(op.index):
+        if not len(op.index):
+            return
+        if (self.images.sizes == self.images.sizes[0]).all():
             pixels = self.dense()
             rows = upload(np.asarray(op.index, dtype=np.int64), pixels.device)
             pixels.index_copy_(0, rows, op.function(pixels.index_select(0, rows)))
+            return
+        self._resample(Resample(self.images.sizes), spare=False)  # other branches have other sizes
+        views = [self.result().tensor(i) for i in op.index]
+        for view, changed in zip(views, op.function(torch.stack(views)).unbind(), strict=True):
+            view.copy_(changed)
 
 
 def _needs_spare(stages: Sequence[Stage]) -> bool:

@@ -26,6 +26,13 @@ class Entry(NamedTuple):
     label: str
 
 
+class _Columns(NamedTuple):
+    path: int
+    label: int
+    width: int
+    named: int  # columns that have a title
+
+
 def decode_text(data: bytes, name: str, encoding: str | None) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark. Other encodings must be named."""
     if encoding is None:
@@ -48,12 +55,12 @@ def parse_list(
 ) -> list[Entry]:
     """The rows of a list. ``is_image`` tells a file's name from a title or a label."""
     lines = [
-        (number, line.strip())
+        (number, line.strip(' '))
         for number, line in enumerate(re.split(r'\r\n|\r|\n', text), 1)
         if line.strip().strip(',;|"\t ') and not re.fullmatch(r'sep=.', line.strip())
     ]
     lines = [(n, line) for n, line in lines if not _is_comment(line, is_image)]
-    columns: tuple[int, int] | None = None
+    columns: _Columns | None = None
     entries = []
     for number, line in lines:
         header = _header(line)
@@ -91,18 +98,19 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1].strip() if len(cell) > 1 and cell[0] == cell[-1] in '"\'' else cell
 
 
-def _header(line: str) -> tuple[int, int] | None:
-    """The columns of the path and the label, counted from the end, if the line is a header."""
+def _header(line: str) -> _Columns | None:
+    """Where the path and the label are, if the line is a header."""
     if '.' in line:
         return None
     for cells in _splits(line.lstrip('# ')):
-        words = [re.sub(r'[\W_]', '', cell.lower()) for cell in _trimmed(cells)]
-        paths = [k for k, word in enumerate(words) if word and _PATH_COLUMN.fullmatch(word)]
-        labels = [k for k, word in enumerate(words) if _LABEL_COLUMN.fullmatch(word)]
-        if len(paths) == 1 and (len(labels) == 1 or len(words) == 1):
-            return paths[0] - len(words), (labels or paths)[0] - len(words)
-        if len(paths) == 1 and len(words) == 2 and not labels and not words[1].isdigit():
-            return paths[0] - 2, -1 - paths[0]
+        words = [re.sub(r'[\W_]', '', cell.lower()) for cell in cells]
+        named = [k for k, word in enumerate(words) if word]
+        paths = [k for k in named if _PATH_COLUMN.fullmatch(words[k])]
+        labels = [k for k in named if _LABEL_COLUMN.fullmatch(words[k])]
+        if not labels and len(named) <= 2:  # the only other column, whatever it is called
+            labels = [k for k in named if k not in paths and not words[k].isdigit()]
+        if len(paths) == 1 and (len(labels) == 1 or len(named) == 1):
+            return _Columns(paths[0], (labels or paths)[0], len(words), len(named))
     return None
 
 
@@ -112,17 +120,23 @@ def _trimmed(cells: Sequence[str]) -> list[str]:
     return list(cells[filled[0] : filled[-1] + 1]) if filled else []
 
 
-def _row(
-    line: str, columns: tuple[int, int] | None, is_image: Callable[[str], bool]
-) -> tuple[str, str]:
-    *delimited, _ = map(_trimmed, _splits(line))
-    for cells in delimited:
-        if columns is not None and len(cells) >= -min(columns) and is_image(cells[columns[0]]):
-            if columns[0] != columns[1]:
-                return cells[columns[0]], cells[columns[1]]
-        elif columns is None and len(cells) == 2 and is_image(cells[0]):
+def _row(line: str, header: _Columns | None, is_image: Callable[[str], bool]) -> tuple[str, str]:
+    *delimited, words = _splits(line)
+    if header is not None and header.path != header.label:
+        for cells in [*delimited, *[words] * (len(words) == header.width)]:
+            fits = max(header.path, header.label) < len(cells) and not any(cells[header.width :])
+            if fits and is_image(cells[header.path]) and cells[header.label]:
+                return cells[header.path], cells[header.label]
+        if header.named > 2:
+            raise UsageError(
+                "has no image file and label in the header's columns. Put quotes round a name that "
+                'holds the separator.'
+            )
+    for cells in map(_trimmed, delimited):
+        if len(cells) == 2 and is_image(cells[0]):
             return cells[0], cells[1]
     # Spaces may be inside the name as well as after it: the name ends where an image's name can.
+    line = line.strip()
     for gap in reversed(list(re.finditer(r'\s+', line))):
         left, right = _unquoted(line[: gap.start()]), _unquoted(line[gap.end() :])
         if is_image(left) and not re.search(r'[\t,;|]', right):
@@ -135,7 +149,7 @@ def _row(
 
 
 def _bare(line: str, is_image: Callable[[str], bool]) -> tuple[str, str]:
-    path = _unquoted(line.strip(',;\t '))
+    path = _unquoted(line.strip().strip(',;\t '))
     if not is_image(path):
         raise UsageError('is not the name of one image file, and the dataset has with_label=False.')
     return path, ''

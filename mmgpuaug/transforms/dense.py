@@ -46,7 +46,7 @@ class ApplyToBatch(DeviceTransform):
         self.name = f'ApplyToBatch({getattr(function, "__name__", type(function).__name__)})'
 
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
-        if (plan.sizes != plan.sizes[0]).any():
+        if (plan.sizes[index] != plan.sizes[index[:1]]).any():
             raise UsageError(
                 f'{self.name} needs images of one size. Put a resize or crop before it.'
             )

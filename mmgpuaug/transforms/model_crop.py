@@ -131,9 +131,13 @@ class ModelCrop(Scaling):
 
     def probe(self, device: torch.device) -> None:
         """Run the network on a blank image, so that a wrong output shows before training."""
-        kernels = (weight for weight in self.network.module.parameters() if weight.ndim == 4)
-        grey = next((weight.shape[1] == 1 for weight in kernels), False)
-        self._reduced(torch.zeros(1, 1 if grey else 3, *self.resize_shape, device=device))
+        try:
+            self._reduced(torch.zeros(1, 3, *self.resize_shape, device=device))
+        except UsageError as error:
+            try:  # it may be a network for grey images
+                self._reduced(torch.zeros(1, 1, *self.resize_shape, device=device))
+            except UsageError:
+                raise error from error.__cause__
 
     def __getstate__(self) -> dict:
         # Copies (EMA's, a spawned worker's) find the process's own network and cache again.

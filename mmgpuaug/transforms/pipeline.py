@@ -19,6 +19,11 @@ from .model_crop import ModelCrop
 from .policies import uniform_size
 
 _NESTING = ('transforms', 'policies')
+# Other steps may have a `transforms` too, in a language of their own: Albumentations does.
+_CONTAINERS = (
+    'Compose', 'RandomApply', 'RandomChoice', 'RandAugment', 'AutoAugment', 'TestTimeAug',
+    'KeyMapper', 'TransformBroadcaster', 'MultiView', 'ApplyToList',
+)  # fmt: skip
 
 
 class CannotMoveError(UsageError):
@@ -64,7 +69,7 @@ def nested_steps(config: Any) -> Iterator[Any]:
             yield from nested_steps(item)
     elif config is not None and not isinstance(config, str):
         yield config
-        if isinstance(config, Mapping):
+        if isinstance(config, Mapping) and type_name(config) in _CONTAINERS:
             for key in _NESTING:
                 yield from nested_steps(config.get(key))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mmcv import transforms as mmcv_stock
@@ -48,9 +49,22 @@ def width_height(name: str, size: int | Sequence[int]) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
+def _require_positive(step: Scaling, scale: Any) -> None:
+    """Stock fails on the first image; the Plan would make every image one pixel."""
+    if np.min(scale) <= 0:
+        raise UsageError(
+            f'{type(step).__name__}: the scale {scale} must be positive. To fix only the short '
+            "edge, write dict(type='ResizeEdge', scale=256)."
+        )
+
+
 @twin
 class Resize(Scaling, mmcv_stock.Resize):
     random = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _require_positive(self, self.scale or self.scale_factor)
 
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]
@@ -73,6 +87,10 @@ class Resize(Scaling, mmcv_stock.Resize):
 @twin
 class ResizeEdge(Scaling, stock.ResizeEdge):
     random = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _require_positive(self, self.scale)
 
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]

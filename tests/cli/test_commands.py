@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine import Config
+from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import UsageError, compat
 from mmgpuaug.cli import COMMANDS, browse, main
@@ -151,8 +152,16 @@ def test_crop_fills_the_cache_and_reports_odd_masks(data, tmp_path, capsys):
     assert log_of(runner).count(', 0 through the network') == 2
 
 
+@TRANSFORMS.register_module()
+class OwnLanguage(mmcv.Resize):
+    """Like Albumentations, it has a `transforms` whose types are in no registry."""
+
+    def __init__(self, transforms):
+        super().__init__(scale=32, interpolation=transforms[0]['type'])
+
+
 def test_with_a_filled_cache_any_cpu_step_may_follow_the_crop(data, tmp_path):
-    lanczos = dict(type='Resize', scale=32, interpolation='lanczos')
+    lanczos = dict(type='OwnLanguage', transforms=[dict(type='lanczos')])
     steps = [bright_crop(cache=str(tmp_path / 'boxes.npz')), lanczos]
     cfg, watches = flower_config(data, tmp_path, steps, steps, workers=1), (Watch(), Watch())
     with pytest.raises(UsageError, match='Run `python -m mmgpuaug crop CONFIG` first'):

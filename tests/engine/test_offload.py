@@ -7,6 +7,7 @@ from mmcv.transforms import BaseTransform, RandomFlip
 from mmengine import Config
 from mmengine.dataset import Compose, default_collate
 from mmengine.registry import TRANSFORMS, DefaultScope
+from mmpretrain.models import ImageClassifier
 from mmpretrain.registry import MODELS
 
 from mmgpuaug import UsageError, compat, offload
@@ -14,7 +15,7 @@ from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
 from ..conftest import DATA
-from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, photo_paths, photos
+from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, noise, photo_paths, photos
 
 RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
 LANCZOS = dict(type='Resize', scale=40, interpolation='lanczos')
@@ -95,6 +96,29 @@ class OwnFlip(RandomFlip):
 class ToFloat(BaseTransform):
     def transform(self, results):
         return {**results, 'img': results['img'].astype(np.float32) / 4}
+
+
+def test_a_classifier_that_may_choose_its_own_preprocessor_stays_stock():
+    class Plain(ImageClassifier):
+        pass
+
+    class Choosy(ImageClassifier):
+        def __init__(self, **kwargs):
+            super().__init__(**{**kwargs, 'data_preprocessor': dict(type='BaseDataPreprocessor')})
+
+    results = [offload(config(**{'model.type': cls})) for cls in (Plain, Choosy)]
+    assert ['pipelines' in result.data_preprocessor for result in results] == [True, False]
+
+
+def test_targets_that_stock_would_drop_are_dropped():
+    result = offload(config(**{'train_dataloader.dataset.type': 'MyBoxesDataset'}))
+    pack = TRANSFORMS.build(result.train_dataloader.dataset.pipeline[-1])
+    assert pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['inputs'].extras is None
+
+
+def test_pil_to_float_stays_stock():
+    cfg = config([dict(type='NumpyToPIL'), dict(type='PILToNumpy', dtype='float32'), RESIZE])
+    assert offload(cfg).train_dataloader == cfg.train_dataloader
 
 
 def test_a_subclass_of_a_stock_step_is_not_taken_for_it():

@@ -81,7 +81,7 @@ def calls(monkeypatch):
     current = mock.Mock(wait_event=lambda number: record.append(('wait', number)))
     monkeypatch.setattr(torch.cuda, 'Stream', Stream)
     monkeypatch.setattr(torch.cuda, 'stream', on)
-    monkeypatch.setattr(torch.cuda, 'device', lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, 'set_device', lambda _: None)
     monkeypatch.setattr(torch.cuda, 'current_stream', lambda _: current)
     monkeypatch.setattr(
         torch.Tensor,

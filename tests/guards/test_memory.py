@@ -27,6 +27,7 @@ def card(monkeypatch):
         memory_allocated=lambda _: state.tensors * MIB,
         memory_reserved=lambda _: state.reserved * MIB,
         mem_get_info=lambda _: ((10_000 - state.reserved - state.outside) * MIB, 10_000 * MIB),
+        reset_peak_memory_stats=lambda _: None,
         empty_cache=lambda: setattr(state, 'reserved', state.tensors),
         get_device_properties=lambda _: SimpleNamespace(uuid='1234'),
     )

@@ -131,6 +131,14 @@ def test_an_iteration_based_loop_under_the_stock_runner_is_cut_to_no_workers(dat
     assert runner.iter == 2 and census.most == 0
 
 
+@pytest.mark.parametrize('prefetch', [True, False])
+def test_an_iteration_based_loop_starts_no_worker_before_the_guard(data, tmp_path, prefetch):
+    cfg = flower_config(data, tmp_path, workers=6, gpuaug=dict(prefetch=prefetch))
+    cfg.train_cfg = dict(by_epoch=False, max_iters=2)
+    children, runner = set(multiprocessing.active_children()), build(cfg)
+    assert runner.train_loop.max_iters == 2 and set(multiprocessing.active_children()) <= children
+
+
 def test_ragged_stock_batches_are_counted_in_file_descriptors(data, tmp_path):
     cfg = flower_config(data, tmp_path, workers=2, gpuaug=dict(offload=False))
     cfg.train_dataloader.update(batch_size=24, collate_fn=dict(type='pseudo_collate'))

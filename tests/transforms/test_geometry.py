@@ -202,6 +202,17 @@ def test_any_callable_on_a_dense_batch(backend):
         run([lambda batch: batch[:, :1]], images, backend)
 
 
+@pytest.mark.parametrize('order', [1, -1])
+def test_a_callable_beside_a_branch_that_changes_the_size(backend, order):
+    invert = dict(type='ApplyToBatch', function=lambda batch: 1 - batch)
+    step = dict(
+        type='RandomChoice', transforms=[[invert], [dict(type='CenterCrop', crop_size=4)]][::order]
+    )
+    image = noise(8, 8, 3)
+    results = {one.tobytes() for one in images_of(run([step], [image] * 8, backend))}
+    assert results == {one.astype(int).tobytes() for one in (255 - image, image[2:6, 2:6])}
+
+
 def test_a_kornia_module_follows_the_random_key():
     pytest.importorskip('kornia')
     module = dict(type='kornia.augmentation:RandomPlanckianJitter', p=1.0)
@@ -227,6 +238,7 @@ def test_a_kornia_module_follows_the_random_key():
         (dict(type='RandomGrayscale', prob=0.2), 'keep_channels=True'),
         (dict(type='RandomFlip', prob=2.0), 'RandomFlip cannot be built'),
         (dict(type='Letterbox', size=0), 'positive whole'),
+        (dict(type='Resize', scale=(256, -1)), 'must be positive.*ResizeEdge'),
         (dict(type='CropWindow', size=4, anchor=(0.5, 0.5)), 'relative=True'),
     ],
 )

@@ -322,6 +322,15 @@ def test_an_output_of_the_wrong_shape_is_refused(make):
         CropByDet(Fixed(make), resize_shape=16).probe(torch.device('cpu'))
 
 
+@pytest.mark.parametrize('green_only', [True, False])
+def test_the_trial_run_accepts_colour_and_grey_networks(green_only):
+    network, shapes = nn.Conv2d(1, 1, 1), []
+    network.register_forward_pre_hook(lambda _, x: x[0][:, 1:2] if green_only else x)
+    network.register_forward_hook(lambda _, __, out: shapes.append(out.shape))
+    CropBySeg(network, resize_shape=16).probe(torch.device('cpu'))
+    assert shapes == [(1, 1, 16, 16)]
+
+
 DETECTIONS = dict(
     boxes=torch.tensor([[8, 8, 24, 24], [9, 9, 26, 26], [40, 30, 50, 60], [0, 0, 64, 64.0]]),
     scores=torch.tensor([0.9, 0.8, 0.7, 0.1]),
