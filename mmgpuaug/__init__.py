@@ -3,6 +3,7 @@
 Importing the package fills the registries. It replaces no stock entry and does not start CUDA.
 """
 
+import warnings
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +22,10 @@ __all__ = [
 
 # The kernels, with their tests and benchmark, also run where there is only torch.
 if find_spec('mmpretrain') is not None:
+    # Two warnings that the stock stack gives on import, and that nobody can act on.
+    warnings.filterwarnings('ignore', 'Fail to import ``MultiScaleDeformableAttention')
+    warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
+
     from .compat import allow_mmengine_checkpoints
     from .engine import GpuAugRunner, offload
     from .errors import UsageError

@@ -33,6 +33,7 @@ def allow_mmengine_checkpoints() -> None:
     torch loads weights only, and mmengine also stores its log history: HistoryBuffers with NumPy
     arrays and references to their own methods. The entries are added for good, and only where
     missing, because leaving ``safe_globals()`` would also remove entries that the user made.
+    onedl-mmengine's loader does just that to ours, so call this again before each load.
     """
     reconstruct, scalar = np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]
     wanted: list[Any] = [HistoryBuffer, (_history_statistic, 'builtins.getattr')]

@@ -39,6 +39,10 @@ class Recorder(TorchDispatchMode):
                 return torch.ones(tuple(args[0].shape), dtype=args[0].dtype)
         if func is aten._to_copy.default and not fake:
             self.waits += not kwargs.get('non_blocking')
+            self.launches.append(func.__name__)
+            return torch.empty(
+                args[0].shape, dtype=kwargs.get('dtype') or args[0].dtype, device=CUDA
+            )
         if func is aten.copy_.default:
             assert all(isinstance(side, FakeTensor) for side in args[:2]), 'a copy across devices'
         if not func.is_view and not any(word in func.__name__ for word in _FREE):

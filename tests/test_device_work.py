@@ -17,6 +17,11 @@ from .transforms.test_common import CASES
 from .transforms.test_model_crops import Fixed
 from .transforms.test_targets import marked
 
+NEEDS_FULL_FAKES = pytest.mark.skipif(
+    torch.__version__ < '2.7' and not torch.cuda.is_available(),
+    reason="this torch's fake CUDA tensors need a driver to be copied or indexed",
+)
+
 
 def heavy(**options):
     cfg = offload(recipe('heavy', DATA))
@@ -65,6 +70,7 @@ def test_a_turn_a_letterbox_and_the_normalisation_are_two_kernels():
     ]
 
 
+@NEEDS_FULL_FAKES
 @pytest.mark.parametrize('kernels', ['triton', 'reference'])
 def test_no_transform_waits_for_the_device(kernels):
     for config in {str(one.config)[:32]: one.config for one in CASES}.values():
@@ -72,6 +78,7 @@ def test_no_transform_waits_for_the_device(kernels):
         assert (device.waits, device.downloads) == (0, 0), config
 
 
+@NEEDS_FULL_FAKES
 @pytest.mark.parametrize('kernels', ['triton', 'reference'])
 def test_targets_and_scores_do_not_wait_either(kernels):
     steps = [dict(type='Letterbox', size=32), dict(type='Rotate', angle=9.0, prob=1.0)]
@@ -88,6 +95,7 @@ def detect(images):
     return [dict(boxes=images.new_ones(9, 4), scores=images.new_ones(9))] * len(images)
 
 
+@NEEDS_FULL_FAKES
 @pytest.mark.parametrize('name, make', [('CropBySeg', lambda x: x), ('CropByDet', detect)])
 def test_a_crop_makes_one_copy_on_a_miss_and_none_on_a_hit(name, make):
     steps = [bright_crop(type=name, model=Fixed(make), chunk_size=2), dict(type='Resize', scale=8)]

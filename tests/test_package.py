@@ -100,6 +100,7 @@ def test_checkpoints_load_safely(tmp_path):
         def __reduce__(self):
             return getattr, (HistoryBuffer, '__init__')
 
+    mmgpuaug.compat.allow_mmengine_checkpoints()
     torch.save(dict(log=HistoryBuffer([1.0, 3.0], [1, 1]), best=np.float64(2)), tmp_path / 'a.pth')
     assert torch.load(tmp_path / 'a.pth', weights_only=True)['log'].mean() == 2
     torch.save(Attack(), tmp_path / 'b.pth')

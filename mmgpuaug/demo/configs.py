@@ -33,7 +33,6 @@ def _config(
             default_scope='mmpretrain',
             work_dir=str(work_dir),
             experiment_name=work_dir.name,
-            log_level='WARNING',
             randomness=dict(seed=0),
             train_dataloader=loader(train, True),
             val_dataloader=loader(val, False),

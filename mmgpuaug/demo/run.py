@@ -29,6 +29,7 @@ class _Progress(Hook):
 
 def _train(title: str, cfg: Config, metric: str) -> tuple[GpuAugRunner, float]:
     print(f'{title}, {cfg.train_cfg.max_epochs} epochs:', end='', flush=True)
+    cfg.log_level = 'ERROR'
     runner, progress = GpuAugRunner.from_cfg(cfg), _Progress()
     runner.register_hook(progress)
     runner.train()

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
+from mmengine.hooks import Hook
 from torch.utils.data import DataLoader
 
 from .. import log
@@ -145,3 +146,10 @@ class PrefetchLoader(DataLoader):
         if stream is not None and event is not None:
             stream.hand_over(event, [packed.data for packed in _packed(batch)])
         return batch
+
+
+class EndOfSkipHook(Hook):
+    """Ends a loader's ``skip`` once training runs: some loops skip in the sampler instead."""
+
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
+        runner.train_dataloader.skip = 0

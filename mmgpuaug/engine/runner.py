@@ -29,7 +29,7 @@ from . import config_tree
 from .hooks import SkippedFilesHook
 from .offload import format_report, offload_with_report
 from .options import Options
-from .prefetch import PrefetchLoader
+from .prefetch import EndOfSkipHook, PrefetchLoader
 from .uneven import LossWeightHook, UnevenBatchSampler
 
 
@@ -154,12 +154,16 @@ class GpuAugRunner(Runner):
             compat.reseed_loader(loader, self.seed - self.rank * differ)
         if isinstance(loader, PrefetchLoader) and isinstance(self.train_loop, IterBasedTrainLoop):
             loader.skip = self.iter
+            self.register_hook(EndOfSkipHook())
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:
         if '://' not in filename and not os.path.isfile(os.path.expanduser(filename)):
             raise UsageError(f'The checkpoint {filename} is no file. Check load_from or --resume.')
+        compat.allow_mmengine_checkpoints()
+        weights = list(self.model.parameters())
+        versions = [weight._version for weight in weights]  # every write to a tensor counts up
         try:
-            return super().load_checkpoint(filename, *args, **kwargs)
+            checkpoint = super().load_checkpoint(filename, *args, **kwargs)
         except (pickle.UnpicklingError, EOFError, KeyError, OSError, RuntimeError) as error:
             if not _raised_in_torch_load(error):
                 raise
@@ -167,6 +171,12 @@ class GpuAugRunner(Runner):
                 f'{filename} cannot be read as a checkpoint: it is damaged, is another kind of '
                 f"file, or holds objects that torch's safe loading refuses. torch said: {error}"
             ) from error
+        if weights and versions == [weight._version for weight in weights]:
+            raise UsageError(
+                f'No weight in {filename} fits the model, which would stay untrained. Check that '
+                "it is this model's checkpoint; a backbone's goes in model.backbone.init_cfg."
+            )
+        return checkpoint
 
     def _check_steps(self, config: dict, phase: str) -> None:
         scope = self.cfg.get('default_scope')

@@ -9,6 +9,7 @@ import pytest
 import torch
 from mmengine import Config
 from mmengine.hooks import Hook
+from mmengine.runner import CheckpointLoader
 from mmpretrain import ImageClassificationInferencer
 
 from mmgpuaug import GpuAugRunner, UsageError, compat, offload
@@ -92,7 +93,7 @@ def test_case_05_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path)
     runner.train()
     torch.testing.assert_close(network.cpu().state_dict(), before, atol=0, rtol=0)
     assert {crop.network.module for crop in runner.model.data_preprocessor.crops} == {network}
-    checkpoint = torch.load(tmp_path / 'epoch_1.pth')
+    checkpoint = CheckpointLoader.load_checkpoint(str(tmp_path / 'epoch_1.pth'), 'cpu')
     assert not any(
         'norm' in key or 'preprocessor' in key
         for part in ('state_dict', 'ema_state_dict')
@@ -341,6 +342,20 @@ class NeverTrains(Hook):
 def test_mistakes_show_before_training(data, tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         build(flower_config(data, tmp_path, **changes), NeverTrains()).train()
+
+
+def test_a_checkpoint_of_another_model_is_refused(data, tmp_path):
+    torch.save(BrightNet().state_dict(), tmp_path / 'other.pth')
+    with pytest.raises(UsageError, match='No weight in'):
+        build(flower_config(data, tmp_path, load_from=str(tmp_path / 'other.pth'))).test()
+
+
+def test_spawned_workers(data, tmp_path):
+    cfg, watches = flower_config(data, tmp_path, samples=(8, 8)), (Watch(), Watch())
+    build(cfg, watches[0]).test()
+    cfg.test_dataloader.update(num_workers=1, multiprocessing_context='spawn')
+    build(cfg, watches[1]).test()
+    assert torch.equal(watches[0].inputs(False)[0], watches[1].inputs(False)[0])
 
 
 def test_the_voc_recipe_trains(data, tmp_path):

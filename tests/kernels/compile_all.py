@@ -34,7 +34,10 @@ TYPES = dict(
 CUOBJDUMP = Path(triton.__file__).parent / 'backends/nvidia/bin/cuobjdump'
 
 
-def launches():
+def launches(capability):
+    dtypes = [torch.float32, torch.float16]
+    if capability >= 80 or not triton.__version__.startswith('3.2'):  # 3.2 has no bfloat16 below
+        dtypes.append(torch.bfloat16)
     found = []
     with mock.patch.object(LaunchQueue, 'issue', lambda _, launch: found.append(launch)):
         for channels in (1, 3, 4):  # four are the bytes of a depth map or an int32 mask
@@ -46,7 +49,7 @@ def launches():
                 plan.filter(one, 1)
                 plan.fill(one, 0, 2)
             execution = Execution(TritonKernels(torch.device('cpu')), images).run(plan.stages)
-            for dtype in (torch.float32, torch.float16, torch.bfloat16) if channels < 4 else ():
+            for dtype in dtypes if channels < 4 else ():
                 for last in (False, True):
                     ones = np.ones(channels)
                     execution.finish(Finish((8, 8), ones, ones, dtype=dtype, channels_last=last))
@@ -74,4 +77,5 @@ def resources(launch, capability):
 
 
 if __name__ == '__main__':
-    print(json.dumps([resources(launch, int(sys.argv[1])) for launch in launches()]))
+    wanted = int(sys.argv[1])
+    print(json.dumps([resources(launch, wanted) for launch in launches(wanted)]))
