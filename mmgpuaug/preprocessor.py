@@ -211,14 +211,18 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
     def _finish(
         self, plan: BatchPlan, size: tuple[int, int], mix: Mix | None, dtype: torch.dtype
     ) -> torch.Tensor:
-        execution = plan.run()
+        execution, op = plan.run(), self._finish_stage(plan.channels, size, mix, dtype)
         images = execution.images
-        channels = max(images.channels, len(self._bias))
-        if channels > images.channels:  # stock broadcasts a grey image over three means
+        if len(op.gain) > images.channels:  # stock broadcasts a grey image over three means
             execution.images = replace(images, channels=3, strides=images.strides * (1, 1, 0))
-        gain, bias = (np.broadcast_to(values, channels) for values in (self._gain, self._bias))
-        op = Finish(size, gain, bias, self.pad_value, mix, dtype, self.channels_last)
         return execution.finish(op, reverse_channels=self.to_rgb)
+
+    def _finish_stage(
+        self, channels: int, size: tuple[int, int], mix: Mix | None, dtype: torch.dtype
+    ) -> Finish:
+        channels = max(channels, len(self._bias))
+        gain, bias = (np.broadcast_to(values, channels) for values in (self._gain, self._bias))
+        return Finish(size, gain, bias, self.pad_value, mix, dtype, self.channels_last)
 
     def _set_targets(
         self, plan: BatchPlan, samples: Sequence[Any], size: tuple[int, int], mix: Mix | None

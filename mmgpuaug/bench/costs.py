@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import multiprocessing
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -22,11 +23,13 @@ from mmpretrain.structures import DataSample
 from ..demo.networks import DemoUNet
 from ..engine import GpuAugRunner
 from ..engine.inspection import quiet_runner
-from ..kernels import Execution
+from ..kernels import Execution, select_kernels
 from ..kernels.memory import release_host_buffers
 from .recipes import recipe
 from .routes import ConfigRoute
 from .timing import Clock, Result, Route, compare, synchronize, threads
+
+CPU = torch.device('cpu')
 
 
 def _medians(jobs: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, float]:
@@ -57,39 +60,71 @@ def python_work(stock: ConfigRoute, ours: ConfigRoute) -> dict[str, float]:
         return _medians({'stock': job(stock, tiny), 'ours': job(ours, packed['inputs'])}, 60)
 
 
+def _two_process_gain(job: Callable[[], float]) -> float:
+    fork = multiprocessing.get_context('fork')
+    here, there = fork.Pipe()
+
+    def serve() -> None:
+        while there.recv():
+            there.send(job())
+
+    def together() -> float:
+        here.send(True)
+        return (job() + here.recv()) / 2
+
+    child = fork.Process(target=serve, daemon=True)
+    child.start()
+    times = _medians(dict(alone=job, together=together), 15)
+    here.send(False)
+    child.join()
+    return 2 * times['alone'] / times['together']
+
+
 def scaling(ours: ConfigRoute) -> dict[str, float]:
-    """Ratios of the `cpu` kernels: two threads to one, and ten times the batch to the batch."""
+    """Ratios of the `cpu` kernels: two threads to one, and ten times the batch to the batch.
+
+    ``ceiling`` is what two processes gain on the same work: the hardware's limit, with no GIL.
+    """
     preprocessor = copy.deepcopy(ours.preprocessor).cpu()
     preprocessor.kernels = 'cpu'
-    # The large batch is the small one ten times, so both have the same source pixels an image.
-    small = ours.indices[0][:32]
-    batches = {n: ours.load(np.resize(small, n).tolist()) for n in (32, 64, 320)}
 
-    def job(size: int, count: int, repeats: int) -> Callable[[], float]:
-        def timed() -> float:
-            copies = [copy.deepcopy(batches[size]['data_samples']) for _ in range(repeats)]
-            data = [dict(batches[size], data_samples=samples) for samples in copies]
-            with threads(count):
-                return sum(_wall(preprocessor, one, True) for one in data) / repeats
+    def kernels(size: int) -> Callable[[], None]:
+        """The kernels' part of some batches. All sizes repeat the same 32 images."""
+        batch, calls = ours.load(np.resize(ours.indices[0][:32], size).tolist()), []
 
-        return timed
+        def record(self: Any, plan: Any, *arguments: Any) -> None:
+            calls.append((plan.stages, self._finish_stage(plan.channels, *arguments)))
 
-    def peak(size: int) -> int:
+        with mock.patch.object(type(preprocessor), '_finish', record):
+            for _ in range(640 // size):
+                preprocessor(dict(batch, data_samples=copy.deepcopy(batch['data_samples'])), True)
+
+        def run() -> None:
+            for stages, finish in calls:
+                execution = Execution(select_kernels('cpu', CPU), batch['inputs'].images)
+                execution.run(stages).finish(finish, True)
+
+        return run
+
+    def on(count: int, work: Callable) -> Callable[[], float]:
+        return lambda: threads(count)(_wall)(work)
+
+    def peak(work: Callable) -> int:
         release_host_buffers()
-        data = dict(batches[size], data_samples=copy.deepcopy(batches[size]['data_samples']))
         tracemalloc.start()  # the kernels' buffers are NumPy's, which it sees
-        with threads(1):
-            preprocessor(data, True)
+        on(1, work)()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak
 
-    by_threads = _medians({1: job(64, 1, 5), 2: job(64, 2, 5)}, 9)
-    by_size = _medians({32: job(32, 1, 10), 320: job(320, 1, 1)}, 9)
+    small, usual, large = kernels(32), kernels(64), kernels(320)
+    jobs = dict(one=on(1, usual), two=on(2, usual), small=on(1, small), large=on(1, large))
+    times = _medians(jobs, 15)
     return {
-        'threads': by_threads[1] / by_threads[2],
-        'time': by_size[320] / by_size[32],
-        'memory': peak(320) / peak(32),
+        'threads': times['one'] / times['two'],
+        'ceiling': _two_process_gain(on(1, usual)),
+        'time': 10 * times['large'] / times['small'],
+        'memory': peak(large) / peak(small),
     }
 
 

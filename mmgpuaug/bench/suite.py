@@ -80,7 +80,8 @@ def _recipe(name: str, flowers: Path, rounds: int, targets: list[Target]) -> dic
                     (f'heavy, in the workers: stock / {route}', ratio, '>=', _WORKER_CUTS[route])
                 )
         ratios = costs.scaling(ours)
-        targets.append((f'{name}: two threads / one', ratios['threads'], '>=', 1.6))
+        title = f'{name}: two threads / one (two processes: {ratios["ceiling"]:.2f})'
+        targets.append((title, ratios['threads'], '>=', 1.6))
         for what in ('time', 'memory'):
             targets.append((f'{name}: {what} at 10 times the batch', ratios[what], '<=', 10))
     return results

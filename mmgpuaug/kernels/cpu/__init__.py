@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -33,10 +34,15 @@ class CpuKernels(Kernels):
         _each(colour.box_filter, source, op, out, np.flatnonzero(op.active))
 
     def colour(self, images: Images, op: Colour) -> None:
-        _each(colour.recolour, images, op, images, np.flatnonzero(op.kind != ColourKind.NONE))
+        recolour = partial(colour.recolour, colour.tables_of(images, op))
+        _each(recolour, images, op, images, np.flatnonzero(op.kind != ColourKind.NONE))
 
     def fill(self, images: Images, op: Fill) -> None:
-        _each(_paint, images, op, images, np.flatnonzero(op.active))
+        # On this thread alone: its many short NumPy calls are slower on two.
+        index = np.flatnonzero(op.active)
+        for i, image in zip(index.tolist(), images.take(index).arrays(), strict=True):
+            top, left, height, width = op.box[i].tolist()
+            image[top : top + height, left : left + width] = patch(op, i, images.channels)
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
         finish.finish(images, op, out)
@@ -48,8 +54,3 @@ def _each(
     """Call ``work(image, op, i, out)`` for the images ``index``."""
     sources, outs = source.take(index).arrays(), out.take(index).arrays()
     for_each(lambda k: work(sources[k], op, int(index[k]), outs[k]), range(len(index)))
-
-
-def _paint(_: np.ndarray, op: Fill, i: int, out: np.ndarray) -> None:
-    top, left, height, width = op.box[i].tolist()
-    out[top : top + height, left : left + width] = patch(op, i, out.shape[2])

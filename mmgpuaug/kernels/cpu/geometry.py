@@ -50,43 +50,51 @@ def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -
     # The libraries scale the whole window, and pad only with a constant.
     general = (padded & (op.border != Border.CONSTANT)) | (shown == 0)
     general |= ~same & (op.scaled.prod(axis=1) > 32 * shown)
-    rows = np.column_stack([general, padded, same, op.interp, op.scaled, start, op.step, low, high])
-    numbers = rows.tolist()
+    # The usual case: the output is the whole scaled window, perhaps mirrored.
+    whole = (
+        ~padded & ~same & (op.scaled == op.size).all(axis=1) & (op.interp != Interp.PILLOW_NEAREST)
+    )
+    columns = [general, whole, padded, same, op.interp, op.scaled, start, op.step, low, high]
+    numbers = np.column_stack(columns).tolist()
 
     def resample(i: int) -> None:
-        general, padded, same, interp, height, width, y, x, dy, dx, y0, x0, y1, x1 = numbers[i]
+        general, whole, padded, same, interp, height, width, y, x, dy, dx, *box = numbers[i]
         image, out = windows[i], outs[i]
         if general:
             out[...] = reference.resample(torch.from_numpy(by_rows(image)), op, i).numpy()
             return
+        if whole:
+            straight = out if dy == dx == 1 else None
+            scaled = _resized(by_rows(image), (height, width), interp, straight)
+            if straight is None:
+                cv2.flip(scaled, _FLIP_CODES[dy < 0, dx < 0], out)
+            return
+        y0, x0, y1, x1 = box
         if padded:
             out[...] = op.fill[i, : out.shape[2]]
-            out = out[y0:y1, x0:x1]
-        if not same:
-            image = _scale(by_rows(image), (height, width), interp, op, i)
-        part = image[y : y + y1 - y0, x : x + x1 - x0][::dy, ::dx]
-        if part.shape[2] > out.shape[2]:
-            cv2.cvtColor(by_rows(part), cv2.COLOR_BGRA2BGR, dst=out)
-        else:
-            by_rows(part, out)
+        if not same and interp == Interp.PILLOW_NEAREST:
+            image = image.take(op.nearest(i, 0), axis=0).take(op.nearest(i, 1), axis=1)
+        elif not same:
+            image = _resized(by_rows(image), (height, width), interp).reshape(height, width, -1)
+        by_rows(image[y : y + y1 - y0, x : x + x1 - x0][::dy, ::dx], out[y0:y1, x0:x1])
 
     return resample
 
 
-def _scale(
-    image: np.ndarray, size: tuple[int, int], interp: int, op: Resample, i: int
+def _resized(
+    image: np.ndarray, size: tuple[int, int], interp: int, out: np.ndarray | None = None
 ) -> np.ndarray:
-    """The resized image. Three channels may come back as four."""
+    """The image at ``size``, in ``out`` if given. One channel may come back as H x W."""
     if interp in _CV2:
-        return cv2.resize(image, size[::-1], interpolation=_CV2[interp]).reshape(*size, -1)
-    if interp == Interp.PILLOW_NEAREST:
-        return image.take(op.nearest(i, 0), axis=0).take(op.nearest(i, 1), axis=1)
+        return cv2.resize(image, size[::-1], out, interpolation=_CV2[interp])
     # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
     # and unpacks anything else a byte at a time.
-    image = cv2.cvtColor(image, cv2.COLOR_BGR2BGRA) if image.shape[2] == 3 else image.copy()
+    colour = image.shape[2] == 3
+    image = cv2.cvtColor(image, cv2.COLOR_BGR2BGRA) if colour else image.copy()
     batch = torch.from_numpy(image.reshape(1, *image.shape).transpose(0, 3, 1, 2))
     scaled = F.interpolate(batch, size, mode=_TORCH[interp], antialias=True)
-    return scaled.numpy()[0].transpose(1, 2, 0)
+    pixels = scaled.numpy()[0].transpose(1, 2, 0)
+    return cv2.cvtColor(pixels, cv2.COLOR_BGRA2BGR, out) if colour else by_rows(pixels, out)
 
 
 def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:

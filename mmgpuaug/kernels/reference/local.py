@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Border, Fill, Filter
+from ...structures import PALETTE_SIZE, Border, Fill, Filter
 from ..base import HASH, NUDGE
 from ..memory import upload
 from .geometry import fold, to_bytes
@@ -36,9 +36,9 @@ def patch(op: Fill, i: int, channels: int) -> np.ndarray:
     for shift, multiplier in zip((16, 15), HASH, strict=True):
         state ^= state >> shift
         state *= np.uint32(multiplier)
-    picks = (state >> 20).reshape(height, width, channels)
-    palette = op.palettes[op.palette[i]]
-    return np.stack([palette[c].take(picks[..., c]) for c in range(channels)], axis=2)
+    state >>= 20
+    state += np.tile(np.arange(channels, dtype=np.uint32) * PALETTE_SIZE, height * width)
+    return op.palettes[op.palette[i]].ravel().take(state).reshape(height, width, channels)
 
 
 def paint(image: torch.Tensor, op: Fill, i: int) -> None:
