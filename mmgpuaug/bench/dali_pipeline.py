@@ -1,5 +1,6 @@
 """The two recipes as DALI pipelines, after its own ImageNet example."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ def build(
 
     # On the CPU it must not run ahead, or its work would be counted against another route.
     serial = {} if cuda else dict(exec_async=False, exec_pipelined=False, exec_dynamic=False)
+    warnings.filterwarnings('ignore', '.*nvidia.dali.fn.experimental')  # in its own rand_augment
     pipeline = recipe(
         batch_size=batch_size,
         num_threads=1,

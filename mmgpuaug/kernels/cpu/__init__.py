@@ -1,56 +1,79 @@
-"""The primitives as SIMD library calls (OpenCV, torch's uint8 resize), an image per thread."""
+"""The primitives as SIMD library calls (OpenCV, torch's uint8 resize), on threads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
 
-from ...structures import Colour, ColourKind, Fill, Filter, Finish, Images, Resample, Warp
+from ...structures import Colour, Fill, Filter, Finish, Images, Resample, Warp
 from ..base import Kernels
 from ..memory import host_buffer
 from ..reference.local import patch
 from . import colour, finish, geometry
 from .threads import for_each
 
+_IMAGES_AT_A_TIME = 4
+
 
 class CpuKernels(Kernels):
-    """Runs on the host, on ``torch.get_num_threads()`` threads."""
+    """Runs on the host, on ``torch.get_num_threads()`` threads.
+
+    Work is queued, and a thread then takes a few images through all of it. So their pixels stay in
+    its cache, and no thread waits for another between two primitives.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._queue: list[tuple[Callable[[int], None], list[bool]]] = []
 
     def empty(self, size: int) -> torch.Tensor:
         return host_buffer(size)
 
+    def flush(self) -> None:
+        queue, self._queue = self._queue, []
+        n = len(queue[0][1]) if queue else 0
+        group = max(min(_IMAGES_AT_A_TIME, n // (4 * torch.get_num_threads())), 1)
+
+        def work(start: int) -> None:
+            for step, active in queue:
+                for i in range(start, min(start + group, n)):
+                    if active[i]:
+                        step(i)
+
+        for_each(work, range(0, n, group))
+
     def resample(self, source: Images, op: Resample, out: Images) -> None:
-        for_each(
-            geometry.resampler(source.window(op).arrays(), op, out.arrays()), range(len(source))
-        )
+        step = geometry.resampler(source.window(op).arrays(), op, out.arrays())
+        self._queue.append((step, [True] * len(source)))
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
-        _each(geometry.warp, source, op, out, np.flatnonzero(op.active))
+        self._add(geometry.warp, source, op, out, op.active)
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
-        _each(colour.box_filter, source, op, out, np.flatnonzero(op.active))
+        self._add(colour.box_filter, source, op, out, op.active)
 
     def colour(self, images: Images, op: Colour) -> None:
-        recolour = partial(colour.recolour, colour.tables_of(images, op))
-        _each(recolour, images, op, images, np.flatnonzero(op.kind != ColourKind.NONE))
+        self._add(colour.recolour, images, op, images, op.kind > 0)
 
     def fill(self, images: Images, op: Fill) -> None:
-        # On this thread alone: its many short NumPy calls are slower on two.
-        index = np.flatnonzero(op.active)
-        for i, image in zip(index.tolist(), images.take(index).arrays(), strict=True):
-            top, left, height, width = op.box[i].tolist()
-            image[top : top + height, left : left + width] = patch(op, i, images.channels)
+        self._add(_paint, images, op, images, op.active)
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
+        self.flush()  # an image's partner may be any other
         finish.finish(images, op, out)
 
+    def _add(
+        self, work: Callable[..., None], source: Images, op: object, out: Images, active: np.ndarray
+    ) -> None:
+        """Queue ``work(image, op, i, out)`` for the ``active`` images."""
+        index = np.flatnonzero(active)
+        pairs = zip(source.take(index).arrays(), out.take(index).arrays(), strict=True)
+        views = dict(zip(index.tolist(), pairs, strict=True))
+        self._queue.append((lambda i: work(views[i][0], op, i, views[i][1]), active.tolist()))
 
-def _each(
-    work: Callable[..., None], source: Images, op: object, out: Images, index: np.ndarray
-) -> None:
-    """Call ``work(image, op, i, out)`` for the images ``index``."""
-    sources, outs = source.take(index).arrays(), out.take(index).arrays()
-    for_each(lambda k: work(sources[k], op, int(index[k]), outs[k]), range(len(index)))
+
+def _paint(_: np.ndarray, op: Fill, i: int, out: np.ndarray) -> None:
+    top, left, height, width = op.box[i].tolist()
+    out[top : top + height, left : left + width] = patch(op, i, out.shape[2])

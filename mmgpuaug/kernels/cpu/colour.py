@@ -7,45 +7,26 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...structures import Colour, ColourKind, Filter, Images
+from ...structures import Colour, ColourKind, Filter
 from ..base import NUDGE
 from ..reference.colour import adaptive_table
-from .threads import for_each
 
 _EXACT_COUNT = 1 << 24  # OpenCV returns counts as float32
 
 
-def tables_of(images: Images, op: Colour) -> np.ndarray:
-    """``op.tables``, with those that come from histograms filled in, a kind at a time."""
-    index = np.flatnonzero(op.kind >= ColourKind.AUTOCONTRAST)
-    if not len(index):
-        return op.tables
-    arrays, kinds, pillow = images.take(index).arrays(), op.kind[index], op.pillow[index]
-    counts, tables = np.empty((len(index), images.channels, 256), np.int64), op.tables.copy()
-
-    def count(k: int) -> None:
-        grey = kinds[k] == ColourKind.CONTRAST
-        counts[k] = _histograms(_grey(arrays[k], pillow[k]) if grey else arrays[k])
-
-    for_each(count, range(len(index)))
-    for kind, by_pillow in set(zip(kinds.tolist(), pillow.tolist(), strict=True)):
-        rows = (kinds == kind) & (pillow == by_pillow)
-        factors = op.amount[index[rows]].repeat(images.channels)
-        made = adaptive_table(
-            torch.from_numpy(counts[rows]).view(-1, 256), kind, factors, by_pillow
-        )
-        tables[index[rows]] = made.numpy().reshape(-1, images.channels, 256)
-    return tables
-
-
-def recolour(tables: np.ndarray, image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
-    if op.kind[i] == ColourKind.MATRIX:
+def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
+    kind, pillow = int(op.kind[i]), bool(op.pillow[i])
+    if kind == ColourKind.MATRIX:
         # OpenCV rounds, and the primitive truncates.
         out[...] = cv2.transform(image, op.matrix[i] - np.array([0, 0, 0, 0.5], dtype='f4'))
-    elif op.kind[i] == ColourKind.HUE:
-        _shift_hue(image, int(op.amount[i]), bool(op.pillow[i]), out)
+    elif kind == ColourKind.HUE:
+        _shift_hue(image, int(op.amount[i]), pillow, out)
+    elif kind == ColourKind.TABLE:
+        _look_up(image, op.tables[i], out)
     else:
-        _look_up(image, tables[i], out)
+        counts = _histograms(_grey(image, pillow) if kind == ColourKind.CONTRAST else image)
+        table = adaptive_table(torch.from_numpy(counts), kind, float(op.amount[i]), pillow)
+        _look_up(image, table.numpy(), out)
 
 
 def box_filter(image: np.ndarray, op: Filter, i: int, out: np.ndarray) -> None:

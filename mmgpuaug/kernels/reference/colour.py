@@ -24,18 +24,13 @@ def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
         table = upload(op.tables[i], image.device)
     else:
         counted = _grey(image, pillow) if kind == ColourKind.CONTRAST else image
-        table = adaptive_table(_histograms(counted), kind, op.amount[i : i + 1], pillow)
+        table = adaptive_table(_histograms(counted), kind, amount, pillow)
     values = image.flatten(0, 1).t().long()
     return table.expand(len(values), 256).gather(1, values).t().reshape(image.shape)
 
 
-def adaptive_table(
-    counts: torch.Tensor, kind: int, factor: np.ndarray, pillow: bool
-) -> torch.Tensor:
-    """uint8 tables from (K, 256) int64 histograms, in the arithmetic that mmcv uses.
-
-    ``factor`` is the contrast factor of each histogram, or one for all.
-    """
+def adaptive_table(counts: torch.Tensor, kind: int, factor: float, pillow: bool) -> torch.Tensor:
+    """uint8 tables from (C, 256) int64 histograms, in the arithmetic that mmcv uses."""
     level = torch.arange(256, device=counts.device).expand(counts.shape)
     total = counts.sum(1, keepdim=True)
     high = torch.where(counts > 0, level, 0).amax(1, keepdim=True)
@@ -50,14 +45,14 @@ def adaptive_table(
         table = torch.where(step > 0, (below + step // 2) // step.clamp(min=1), level)
     else:
         twice = 2 * (counts * level).sum(1, keepdim=True) + total
-        mean, shares = twice // (2 * total), np.array([factor, 1 - factor], dtype=np.float32)
-        gain, other = upload(shares[..., None], counts.device).unbind()
+        mean = twice // (2 * total)
+        share, other = np.array([factor, 1 - factor], dtype=np.float32).tolist()
         if pillow:
-            table = mean + gain * (level - mean).float()
+            table = mean + share * (level - mean).float()
         else:  # a tie rounds to even, and the blend is one fused multiply-add in float32
             mean = mean - ((twice % (2 * total) == 0) & (mean % 2 == 1)).long()
             rest = mean.float() * other
-            table = (level.double() * gain.double() + rest.double()).float()
+            table = (level.double() * share + rest.double()).float()
     return table.clamp(0, 255).to(torch.uint8)
 
 
