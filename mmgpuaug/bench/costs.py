@@ -7,7 +7,7 @@ import copy
 import multiprocessing
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -144,11 +144,13 @@ def crop_epochs(fundus: Path, flowers: Path, rounds: int) -> dict[str, Result]:
     )
     files = sorted((fundus / 'images').iterdir())
 
-    def decode_only(clock: Clock) -> None:
-        with clock.stage('worker'):
-            for file in files:
-                mmcv.imfrombytes(file.read_bytes())
-        clock.images += len(files)
+    def decode_only(clock: Clock) -> Iterator[None]:
+        for start in range(0, len(files) // 4 * 4, 4):
+            with clock.stage('worker'):
+                for file in files[start : start + 4]:
+                    mmcv.imfrombytes(file.read_bytes())
+            clock.images += 4
+            yield
 
     with contextlib.ExitStack() as stack:
         stock, first, cached = (

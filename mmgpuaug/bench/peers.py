@@ -7,7 +7,7 @@ images, and mixes every batch. Where a peer lacks something, it does the cheaper
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,12 +36,13 @@ def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str
 
 
 def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> Route:
-    def route(clock: Clock) -> None:
+    def route(clock: Clock) -> Iterator[None]:
         for paths in batches:
             with clock.stage('all'):
                 shape = step(paths).shape
             assert shape == (len(paths), 3, 224, 224), shape
             clock.images += len(paths)
+            yield
 
     return route
 

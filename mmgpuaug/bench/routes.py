@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,7 @@ class ConfigRoute:
     def load(self, indices: list[int]) -> Any:
         return self.loader.collate_fn([self.loader.dataset[i] for i in indices])
 
-    def __call__(self, clock: Clock) -> None:
+    def __call__(self, clock: Clock) -> Iterator[None]:
         for indices in self.indices:
             with clock.stage(WORKER):
                 batch = self.load(indices)
@@ -55,6 +56,7 @@ class ConfigRoute:
                 self.preprocessor(batch, self.phase == 'train')
                 del batch
             clock.images += len(indices)
+            yield
 
     def throughput(self, rounds: int, with_model: bool = False) -> float:
         """Images a second through real workers, as many as the config asks for and fit."""

@@ -1,4 +1,4 @@
-"""Measures routes in turns, so that a slow spell of the machine falls on all of them."""
+"""Measures routes in turns, a batch each, so that a slow spell of the machine falls on all."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Clock:
 
     def __init__(self) -> None:
         self.seconds: Counter[str] = Counter()
+        self.wall = 0.0
         self.images = 0
 
     @contextlib.contextmanager
@@ -38,7 +39,8 @@ class Result(NamedTuple):
         return sum(self.stages.values())
 
 
-Route = Callable[[Clock], None]
+# A route does one epoch, and yields after each batch.
+Route = Callable[[Clock], Iterator[None]]
 
 
 def synchronize() -> None:
@@ -58,23 +60,30 @@ def threads(count: int) -> Iterator[None]:
 
 def compare(routes: Mapping[str, Route], rounds: int) -> dict[str, Result]:
     """Medians over ``rounds``, on one thread, after a round that warms up."""
-    runs: dict[str, list[tuple[Clock, float]]] = {name: [] for name in routes}
+    runs = [{name: Clock() for name in routes} for _ in range(rounds + 1)]
     gc.collect()
     gc.freeze()  # or a collection of all the imported modules lands on whichever route is running
     with threads(1):
-        for _ in range(rounds + 1):
-            for name, route in routes.items():
-                clock, start = Clock(), time.perf_counter()
-                route(clock)
-                synchronize()
-                runs[name].append((clock, time.perf_counter() - start))
+        for clocks in runs:
+            epochs = [_timed(route, clocks[name]) for name, route in routes.items()]
+            for _ in zip(*epochs, strict=True):
+                pass
     gc.unfreeze()
-    return {name: _summary(measured[1:]) for name, measured in runs.items()}
+    return {name: _summary([clocks[name] for clocks in runs[1:]]) for name in routes}
 
 
-def _summary(runs: list[tuple[Clock, float]]) -> Result:
+def _timed(route: Route, clock: Clock) -> Iterator[None]:
+    start = time.perf_counter()
+    for _ in route(clock):
+        synchronize()
+        clock.wall += time.perf_counter() - start
+        yield
+        start = time.perf_counter()
+
+
+def _summary(clocks: list[Clock]) -> Result:
     stages = {
-        stage: median(1e3 * clock.seconds[stage] / clock.images for clock, _ in runs)
-        for stage in runs[0][0].seconds
+        stage: median(1e3 * clock.seconds[stage] / clock.images for clock in clocks)
+        for stage in clocks[0].seconds
     }
-    return Result(stages, median(1e3 * wall / clock.images for clock, wall in runs))
+    return Result(stages, median(1e3 * clock.wall / clock.images for clock in clocks))
