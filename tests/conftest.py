@@ -15,6 +15,7 @@ if 'PYTEST_XDIST_WORKER' in os.environ:
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get('MMGPUAUG_DATA', ROOT.parent / 'shared' / 'data')).resolve()
+os.environ['MMGPUAUG_DATA'] = str(DATA)  # for subprocesses in other folders
 
 
 def missing(reason):

@@ -14,7 +14,7 @@ crop = dict(
     checkpoint='work_dirs/unet/iter_300.pth',
     resize_shape=(128, 192),
     std=255,
-    margin=0.25,
+    margin=0.35,
     square=True,
 )
 train_pipeline = [

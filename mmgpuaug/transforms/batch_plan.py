@@ -92,7 +92,8 @@ class BatchPlan(Plan):
         assert isinstance(op, Resample)
         op = op.take(index)
         op.scale(slice(None), np.asarray(size), interp)
-        return Execution(self.execution.kernels, self.execution.images.take(index)).run([op])
+        kernels = self.execution.kernels  # a new instance: a failed look must leave nothing queued
+        return Execution(type(kernels)(kernels.device), self.execution.images.take(index)).run([op])
 
     def metainfo(self) -> dict[str, list]:
         """For each key that a sample's metainfo gets, the value of every image."""

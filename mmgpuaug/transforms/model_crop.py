@@ -206,12 +206,15 @@ class ModelCrop(Scaling):
         finish = Finish(self.resize_shape, gain, bias)
         chunk = self.network.batch_size or self.chunk_size or _DEFAULT_CHUNK.get(device.type, 8)
         parts, start = [], 0
+
+        def view(rows: np.ndarray) -> torch.Tensor:
+            return plan.look(rows, self.resize_shape, self.interp).finish(finish, self.to_rgb)
+
         plan.settle()
         while start < len(index):
             now = index[start : start + chunk]
             try:
-                view = plan.look(now, self.resize_shape, self.interp).finish(finish, self.to_rgb)
-                parts.append(self._reduced(view))
+                parts.append(self._reduced(view(now)))
                 start += len(now)
             except Exception as error:
                 if not is_out_of_memory(error) or len(now) == 1 or self.network.batch_size:

@@ -69,21 +69,22 @@ def test_a_topk_beyond_the_classes_fails_at_the_first_batch():
 
 def test_case_17_memory_is_flat_at_20000_samples_of_21841_classes():
     script = """
-import resource, torch
+import re, torch
 from mmengine.evaluator import Evaluator
 from mmpretrain.evaluation import Accuracy
 import mmgpuaug
+status = lambda key: int(re.search(key + r':\\s+(\\d+)', open('/proc/self/status').read())[1])
 evaluator = Evaluator([dict(type='StreamingAccuracy', topk=(1, 5)), dict(type='StreamingSingleLabelMetric', average='micro')])
-pool, right = torch.rand(100, 21841), torch.zeros(2)
-for step in range(200):
+pool, right = torch.rand(40, 21841), torch.zeros(2)
+for step in range(500):
     scores = pool.roll(step, 1)
-    labels = scores.topk(8).indices.gather(1, torch.randint(8, (100, 1)))
-    right += torch.cat([one[0] for one in Accuracy.calculate(scores, labels[:, 0], (1, 5))]) / 200
+    labels = scores.topk(8).indices.gather(1, torch.randint(8, (40, 1)))
+    right += torch.cat([one[0] for one in Accuracy.calculate(scores, labels[:, 0], (1, 5))]) / 500
     if step == 1:
-        before = resource.getrusage(0).ru_maxrss
+        before = status('VmRSS')
     evaluator.process([dict(pred_score=s, gt_label=t) for s, t in zip(scores, labels)])
 ours = evaluator.evaluate(20000)
-print(*right.tolist(), ours['accuracy/top1'], ours['accuracy/top5'], ours['single-label/recall_micro'], (resource.getrusage(0).ru_maxrss - before) / 1024)
+print(*right.tolist(), ours['accuracy/top1'], ours['accuracy/top5'], ours['single-label/recall_micro'], (status('VmHWM') - before) / 1024)
 """
     top1, top5, *ours, growth = map(float, python('-c', script).stdout.split()[-6:])
     print(f'the peak grew by {growth:.1f} MiB')

@@ -11,6 +11,7 @@ from torch import nn
 
 from mmgpuaug import GpuDataPreprocessor, UsageError, to_source
 from mmgpuaug.demo.networks import DemoUNet
+from mmgpuaug.kernels import Execution
 from mmgpuaug.transforms import CropByDet, CropBySeg
 
 from ..support import (
@@ -275,6 +276,20 @@ def test_the_chunk_halves_when_memory_runs_out(failure):
         result = preprocessor(batch_of([scene((3 * k, 40, 120, 60)) for k in range(8)]), True)
         assert windows(result) == [[3 * k, 40, 120, 60] for k in range(8)]
     assert chunks == [8, 4] + [2] * 8
+
+
+def test_the_chunk_halves_when_the_view_itself_does_not_fit(backend, monkeypatch):
+    finish = Execution.finish
+
+    def greedy(self, op, *args, **kwargs):
+        if op.size == (64, 64) and len(self.images) > 1:
+            raise MemoryError
+        return finish(self, op, *args, **kwargs)
+
+    monkeypatch.setattr(Execution, 'finish', greedy)
+    images = [scene((3 * k, 40, 120, 60)) for k in range(3)]
+    result = run([bright_crop(margin=0, chunk_size=3), RESIZE], images, backend)
+    assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
 
 
 @pytest.mark.parametrize(
