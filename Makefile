@@ -1,8 +1,7 @@
 # Every target installs what it needs into .venv. To use an environment of your own instead:
 #   make test PYTHON=python
 PYTHON ?= .venv/bin/python
-DATA ?= $(or $(MMGPUAUG_DATA),../shared/data)
-export MMGPUAUG_DATA = $(DATA)
+export MMGPUAUG_DATA ?= ../shared/data
 installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 
 .PHONY: demo test lint test-gpu bench accuracy
@@ -23,11 +22,11 @@ test-gpu: $(call installed,tests)
 	$(PYTHON) -m pytest -m gpu
 
 bench: $(call installed,peers)
-	$(PYTHON) tools/benchmark.py '$(DATA)'
+	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)'
 	$(PYTHON) -m mmgpuaug.kernels.benchmark
 
 accuracy: $(call installed,optional)
-	$(PYTHON) tools/compare_accuracy.py '$(DATA)'
+	$(PYTHON) tools/compare_accuracy.py '$(MMGPUAUG_DATA)'
 
 .venv/bin/python:
 	python3 -m venv .venv
