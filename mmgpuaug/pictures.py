@@ -59,7 +59,7 @@ def crop_cell(crop: ModelCrop, plan: BatchPlan) -> list[Cell]:
     for cell, found, window in zip(cells, reduced, windows, strict=True):
         cell.caption, cell.targets = '', {'gt_bboxes': window[None]}
         if isinstance(crop, CropBySeg):
-            cell.targets['mask'] = found
+            cell.targets['mask'] = found != 0
     return cells
 
 

@@ -102,6 +102,7 @@ def _detections(output: Any, images: int) -> list[tuple[Any, Any, Any]]:
         found = [
             (one['boxes'], one['scores'], one.get('labels', torch.zeros_like(one['scores'])))
             for one in output
+            if isinstance(one, Mapping)
         ]
         if len(found) == images and all(
             scores.ndim == 1 and boxes.shape == (len(scores), 4) and labels.shape == scores.shape

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from mmengine.registry import TRANSFORMS
 
+from .. import log
 from ..errors import UsageError, require_choice
 from .model_crop import ModelCrop
+
+_DOUBTFUL = 2  # in place of 1, in a mask that seems to come from probabilities
 
 
 @TRANSFORMS.register_module()
@@ -97,11 +100,24 @@ class CropBySeg(ModelCrop):
                 f'channel(s). Use 0 to {classes - 1}, or None.'
             )
         if classes == 1:
-            return logits.squeeze(1).float().sigmoid() > self.threshold
+            return self._mask(logits.squeeze(1).float())
         score, best = logits.max(dim=1)
         return (best != 0 if self.class_id is None else best == self.class_id) & ~score.isnan()
 
+    def _mask(self, logits: torch.Tensor) -> torch.Tensor:
+        """The doubt travels inside the mask, so that the host still needs one copy."""
+        mask = logits.sigmoid() > self.threshold
+        in_range = ((logits >= 0) & (logits <= 1)).flatten(1).all(dim=1)
+        doubtful = in_range & (mask & (logits < 0.5)).flatten(1).any(dim=1)
+        return mask * torch.where(doubtful, _DOUBTFUL, 1).byte().view(-1, 1, 1)
+
     def boxes(self, reduced: np.ndarray) -> np.ndarray:
+        if reduced.max() == _DOUBTFUL:
+            log.warn_once(
+                "CropBySeg: the network's output lies between 0 and 1 on a whole image, like "
+                'probabilities. It is read as logits, which makes the crops too large. Remove the '
+                "network's last sigmoid, or set threshold=0.6225, which cuts probabilities at 0.5."
+            )
         boxes = np.zeros((len(reduced), 4))
         for box, mask in zip(boxes, reduced.view(np.uint8), strict=True):
             x, y, width, height = cv2.boundingRect(mask)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import torch
 import torchvision
 from torch import nn
 
-from mmgpuaug import GpuDataPreprocessor, UsageError, to_source
+from mmgpuaug import GpuDataPreprocessor, UsageError, log, to_source
 from mmgpuaug.demo.networks import DemoUNet
 from mmgpuaug.kernels import Execution
 from mmgpuaug.transforms import CropByDet, CropBySeg
@@ -128,6 +129,25 @@ def test_classes_threshold_and_input_convention():
     assert window(
         image, model=Fixed(lambda x: x * float('nan')), class_id=0, on_empty='center'
     ) == [0, 0, 64, 64]
+
+
+@pytest.mark.parametrize(
+    'last, threshold, warned',
+    [
+        (torch.sigmoid, 0.5, True),
+        (torch.sigmoid, 0.6225, False),
+        (torch.clone, 0.5, False),
+        (lambda logits: (logits > 0).float(), 0.5, False),
+    ],
+)
+def test_probabilities_in_place_of_logits_are_pointed_out(backend, last, threshold, warned):
+    network = Fixed(lambda x: last((x.mean(dim=1) - 128) / 16))
+    with mock.patch.object(log, 'warn_once') as warn:
+        found = window(
+            scene((60, 40, 120, 60)), backend, model=network, margin=0, threshold=threshold
+        )
+    assert ('threshold=0.6225' in str(warn.call_args_list)) == warned
+    assert found == ([0, 0, 192, 128] if warned else [60, 40, 120, 60])
 
 
 class Traceable(nn.Sequential):
