@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
+import linecache
 import weakref
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -95,10 +95,8 @@ class FrozenNetwork:
             plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
             plain.pop('training', None)
             digest.update(f'{type(layer).__name__}{sorted(plain.items())}'.encode())
-        for cls in dict.fromkeys(type(layer) for layer in layers):
-            if not cls.__module__.startswith('torch.'):
-                with contextlib.suppress(OSError, TypeError):
-                    digest.update(inspect.getsource(cls.forward).encode())
+        for source in _sources(dict.fromkeys(type(layer) for layer in layers)):
+            digest.update(source.encode())
         return digest.hexdigest()
 
     def _move(self, device: torch.device) -> None:
@@ -145,6 +143,19 @@ class FrozenNetwork:
             f"model={path!r} {problem}. Name the network as dict(type='MyUNet'), "
             "'package.module:factory' or an exported file, and give its weights as checkpoint=."
         )
+
+
+def _sources(classes: Iterable[type]) -> list[str]:
+    """The files that hold the methods of ``classes``, whole: ``forward`` may use any part."""
+    files = dict.fromkeys(
+        inspect.unwrap(method).__code__.co_filename
+        for cls in classes
+        for base in cls.__mro__
+        if not base.__module__.startswith('torch.')
+        for method in vars(base).values()
+        if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
+    )
+    return [''.join(linecache.getlines(file)) for file in files]
 
 
 def _is_plain(value: Any) -> bool:

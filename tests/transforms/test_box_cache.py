@@ -121,3 +121,39 @@ def test_a_file_serves_later_runs_and_is_never_stale(tmp_path):
     )
     assert all(network_runs(**{name: value}) for name, value in changes.items())
     assert not network_runs()
+
+
+NETWORK = """
+import torch
+LEVEL = 128
+def grey(images):
+    return images.mean(dim=1)
+class Base(torch.nn.Module):
+    def logits(self, images):
+        return grey(images) - LEVEL
+class Net(Base):
+    @torch.no_grad()
+    def forward(self, images):
+        return self.logits(images)
+"""
+
+
+@pytest.mark.parametrize(
+    'old, new, same',
+    [
+        ('\n', '\r\n', True),
+        ('128', '300', False),
+        ('mean(dim=1)', 'mean(dim=1) * 0', False),
+        ('- LEVEL', '- 2 * LEVEL', False),
+        ('self.logits(images)', 'self.logits(images * 0)', False),
+    ],
+)
+def test_an_edit_anywhere_in_the_networks_file_gives_new_boxes(tmp_path, old, new, same):
+    counts = []
+    for name, text in (('a.py', NETWORK), ('b.py', NETWORK.replace(old, new))):
+        (tmp_path / name).write_bytes(text.encode())
+        crop = CropBySeg(f'{tmp_path / name}:Net', resize_shape=64, cache=tmp_path / 'b.npz')
+        crop(dict(img=scene((60, 40, 120, 60))))
+        crop.store.save()
+        counts.append((crop.counts['predicted'], crop.counts['empty']))
+    assert counts == [(1, 0), (0, 0) if same else (1, 1)]
