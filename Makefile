@@ -3,6 +3,8 @@
 PYTHON ?= .venv/bin/python
 export MMGPUAUG_DATA ?= ../shared/data
 installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
+# pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-gpu bench accuracy
 
@@ -32,5 +34,5 @@ accuracy: $(call installed,optional)
 	python3 -m venv .venv
 
 .venv/%.stamp: setup.py $(wildcard requirements/*.txt) | .venv/bin/python
-	$(PYTHON) -m pip install --editable '.[optional,$*]'
+	$(PYTHON) -m pip install --no-compile --editable '.[optional,$*]'
 	touch $@

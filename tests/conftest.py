@@ -1,5 +1,6 @@
 """Fixtures that need torch alone, so that tests/kernels and tests/structures run anywhere."""
 
+import gc
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,6 +27,13 @@ def missing(reason):
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not HAS_CUDA:
         pytest.skip('needs a CUDA device')
+
+
+@pytest.fixture(scope='module', autouse=True)
+def quick_collections():
+    """mmengine collects garbage for each dataset, which takes half a second over all the imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope='session')

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from mmengine import Config
+from torch.fx.experimental.optimization import fuse
 
 from mmgpuaug import to_source
 from mmgpuaug.bench.recipes import recipe
@@ -62,18 +63,15 @@ def resnet18():
     import timm
 
     try:
-        return (
-            timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True)
-            .eval()
-            .to(memory_format=torch.channels_last)
-        )
+        network = timm.create_model('hf_hub:timm/resnet18.a1_in1k', pretrained=True)
     except Exception as error:
         missing(f'timm/resnet18.a1_in1k cannot be downloaded: {error}')
+    return fuse(network.eval()).to(memory_format=torch.channels_last)
 
 
 @pytest.mark.parametrize('name', ['light', 'heavy'])
 def test_a_pretrained_network_gives_the_same_classes_by_both_routes(data, tmp_path, resnet18, name):
-    cfg = recipe(name, data / 'flowers', batch_size=5)
+    cfg = recipe(name, data / 'flowers', batch_size=10)
     cfg.work_dir, loader = str(tmp_path), cfg.test_dataloader
     parts = [
         {**loader.dataset, 'data_root': str(data / 'flowers' / part)} for part in ('train', 'val')

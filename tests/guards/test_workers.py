@@ -204,7 +204,9 @@ def test_case_02_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path
     assert runner.iter == 0
 
 
-def test_a_held_network_is_reported_before_workers_start(data, tmp_path):
+def test_a_held_network_is_reported_before_workers_start(data, tmp_path, request):
+    gc.unfreeze()  # so that only the guard can have frozen the worker's heap
+    request.addfinalizer(gc.freeze)
     steps = [
         dict(type='HoldsNetwork'),
         dict(type='NumpyToPIL'),
