@@ -8,6 +8,7 @@ from mmpretrain.structures import DataSample
 from mmgpuaug import GpuDataPreprocessor
 from mmgpuaug.bench.recipes import recipe
 from mmgpuaug.engine import offload
+from mmgpuaug.guards import batches
 from mmgpuaug.guards.batches import to_host
 
 from .conftest import DATA
@@ -118,6 +119,28 @@ def test_results_reach_the_host_in_one_copy():
     assert device.downloads == 1
     found = {(x.device.type, x.dtype, x.shape) for sample in samples for x in sample.values()}
     assert found == {('cpu', torch.float16, (5,)), ('cpu', torch.int64, (1,))}
+
+
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
+def test_results_of_any_shape_and_stride_reach_the_host(device, monkeypatch):
+    table = torch.arange(12.0, device=device).view(3, 4)
+    values = dict(
+        no_labels=table.long().as_strided((0,), (0,)),
+        no_boxes=table[:0],
+        one=table[1:2, 1],
+        scalar=table.double()[2, 1],
+        column=table[:, 2],
+        turned=table.half().T,
+        flags=table[0, :3] > 0,
+    )
+    if device == 'cpu':  # take the host for the device
+        monkeypatch.setattr(batches, '_on_device', lambda s: [(s, *item) for item in s.items()])
+    for chosen in [values, *({key: value} for key, value in values.items())]:
+        sample = DataSample(**chosen)
+        to_host([sample])
+        for key, value in chosen.items():
+            assert sample.get(key) is not value
+            torch.testing.assert_close(sample.get(key), value.cpu(), rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
+from ..kernels.memory import as_bytes
 from ..structures import PackedBatch
 
 
@@ -58,7 +59,7 @@ def to_host(outputs: list) -> None:
     found = sorted((x for one in outputs for x in _on_device(one)), key=lambda x: -x[2].itemsize)
     if not found:
         return
-    flat = [tensor.contiguous().view(-1).view(torch.uint8) for _, _, tensor in found]
+    flat = [as_bytes(tensor) for _, _, tensor in found]
     pieces = torch.cat(flat).cpu().split([len(piece) for piece in flat])
     for (element, key, tensor), piece in zip(found, pieces, strict=True):
         # A copy each: a metric that kept one view would keep, and pickle, the whole batch.

@@ -16,6 +16,7 @@ _OUT_OF_MEMORY = (
     'Insufficient memory',
     'CUDA out of memory',
     'CUDA error: out of memory',
+    '[CUDA]: out of memory',  # Triton, when it loads a kernel
     '_STATUS_ALLOC_FAILED',  # cuBLAS and cuDNN
     'could not create a primitive',  # oneDNN, when it cannot get its scratch memory
 )
@@ -69,6 +70,11 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
     if device.type == 'cuda' and tensor.device.type == 'cpu' and torch.cuda.is_available():
         tensor = tensor.pin_memory()  # torch keeps the block until the copy has run
     return tensor.to(device, non_blocking=device.type == 'cuda')
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's elements as flat uint8. With under two of them, contiguous() keeps any stride."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
