@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import linecache
 import weakref
 import zipfile
@@ -16,6 +17,7 @@ import xxhash
 from torch import nn
 
 from ..errors import UsageError
+from ..kernels.memory import as_bytes
 from . import factories
 from .seeding import global_seed
 from .weights import load_weights
@@ -38,6 +40,7 @@ class FrozenNetwork:
     def __init__(self, model: Any, checkpoint: str | None) -> None:
         self.batch_size: int | None = None  # of a program that was exported for one
         self._program: Any = None
+        self._script: bytes | None = None
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
             self.module = self._build(model, initialise=checkpoint is None)
         if checkpoint is not None:
@@ -89,7 +92,7 @@ class FrozenNetwork:
         for name, value in tensors:
             if isinstance(value, torch.Tensor):
                 digest.update(f'{name}{value.dtype}{tuple(value.shape)}'.encode())
-                digest.update(value.cpu().reshape(-1).view(torch.uint8).numpy().data)
+                digest.update(as_bytes(value.cpu()).numpy().data)
         layers = [] if self._files else list(self.module.modules())
         for layer in layers:
             plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
@@ -100,12 +103,16 @@ class FrozenNetwork:
         return digest.hexdigest()
 
     def _move(self, device: torch.device) -> None:
-        if self._program is None:
-            self.module.to(device)
-        else:  # its graph names devices too
+        if self._program is not None:  # its graph names devices too
             from torch.export.passes import move_to_device_pass
 
             self.module = move_to_device_pass(self._program, device).module()
+        elif self._script is not None:  # to() misses the constants of a traced or frozen graph
+            weights = self.module.state_dict()
+            self.module = torch.jit.load(io.BytesIO(self._script), map_location=device)
+            self.module.load_state_dict(weights)
+        else:
+            self.module.to(device)
         self._device = device
 
     def _build(self, model: Any, initialise: bool) -> nn.Module:
@@ -135,7 +142,8 @@ class FrozenNetwork:
             self.batch_size = size if isinstance(size, int) else None
             return self._program.module()
         if any(name.endswith('/constants.pkl') for name in names):
-            return torch.jit.load(path, map_location='cpu')
+            self._script = Path(path).read_bytes()
+            return torch.jit.load(io.BytesIO(self._script), map_location='cpu')
         problem = (
             'is neither a .pt2 nor a TorchScript file' if Path(path).exists() else 'is no file'
         )

@@ -159,9 +159,22 @@ class Traceable(nn.Sequential):
 
 @pytest.mark.parametrize(
     'way',
-    ['config', 'module', 'factory', 'file', 'class', 'wrapped', 'pt2', 'pt2-dynamic', 'script'],
+    [
+        'config',
+        'module',
+        'factory',
+        'file',
+        'class',
+        'wrapped',
+        'pt2',
+        'pt2-dynamic',
+        'script',
+        'script-frozen',
+        'script-weights',
+    ],
 )
-def test_every_way_of_naming_the_network(way, tmp_path):
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
+def test_every_way_of_naming_the_network(way, device, tmp_path):
     network, weights, example = (
         Traceable(128).eval(),
         str(tmp_path / 'w.pth'),
@@ -189,13 +202,14 @@ def test_every_way_of_naming_the_network(way, tmp_path):
         torch.export.save(
             torch.export.export(network, example, dynamic_shapes=shapes), options['model']
         )
-    elif way == 'script':
-        options = dict(model=tmp_path / 'net.pt')
+    elif way.startswith('script'):
+        options = dict(model=tmp_path / 'net.pt', checkpoint=weights if 'weights' in way else None)
         with warnings.catch_warnings():
             warnings.simplefilter('ignore')
-            torch.jit.trace(network, example).save(options['model'])
+            traced = torch.jit.trace(Traceable(3) if 'weights' in way else network, example)
+            (torch.jit.freeze(traced) if 'frozen' in way else traced).save(options['model'])
     images = [scene((3 * k, 40, 120, 60)) for k in range(3)]
-    result = run([bright_crop(margin=0, **options), RESIZE], images)
+    result = run([bright_crop(margin=0, **options), RESIZE], images, ('auto', device))
     assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
 
 
