@@ -14,7 +14,7 @@ from ..errors import UsageError, require_choice
 from ..structures import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Plan
 from .base import Kernels
 from .execute import Execution
-from .memory import upload
+from .memory import is_out_of_memory, upload
 from .reference import ReferenceKernels
 
 KERNEL_SETS = ('auto', 'triton', 'cpu', 'reference')
@@ -48,9 +48,9 @@ def checked_triton(device: torch.device) -> type[Kernels]:
         if error <= 0.25:
             return TritonKernels
         problem = f'they differ from the reference by {error:.2f} grey levels'
-    except torch.OutOfMemoryError:
-        raise
     except Exception as failure:  # no Triton, no C compiler, a card that it does not support, ...
+        if is_out_of_memory(failure):  # it may pass, so it must not be remembered
+            raise
         problem = f'{type(failure).__name__}: {failure}'
     warnings.warn(
         f'mmgpuaug cannot use its Triton kernels on {device} ({problem}). It uses the reference '

@@ -265,6 +265,19 @@ def test_triton_falls_back_with_one_warning(fault):
     assert len(said) == 1 and 'reference kernels' in str(said[0].message)
 
 
+@pytest.mark.parametrize(
+    'text', ['CUDA error: out of memory', 'Triton Error [CUDA]: out of memory']
+)
+def test_a_passing_lack_of_memory_does_not_rule_triton_out(text):
+    triton = pytest.importorskip('mmgpuaug.kernels.triton')
+    check = select.functools.cache(select.checked_triton.__wrapped__)
+    outcomes = [RuntimeError(text), ReferenceKernels(CPU)]
+    with mock.patch.object(triton, 'TritonKernels', side_effect=outcomes) as kernels:
+        with pytest.raises(RuntimeError, match='out of memory'):
+            check(CPU)
+        assert check(CPU) is kernels
+
+
 def test_a_host_buffer_is_not_reused_while_any_view_lives():
     size = 3_000_001
     view = host_buffer(size)[5:].numpy()[:10]
