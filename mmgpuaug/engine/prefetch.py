@@ -138,6 +138,10 @@ class PrefetchLoader(DataLoader):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+        log.warn_once(
+            'there was no memory to prepare a batch ahead, so it waits for its own step, which is '
+            'slower. Lower batch_size or, if memory is reserved, raise gpuaug.reserve.headroom.'
+        )
         return batch, None  # the preprocessor stages it later, in parts if it must
 
     def _collect(self, future: Future) -> Any:

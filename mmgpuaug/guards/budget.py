@@ -18,6 +18,7 @@ class Demand:
 
     Attributes:
         stays: Whether its workers live on while another loader runs, even if not persistent.
+        pinned: Whether its batches are copied to pinned memory.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Demand:
     batch_descriptors: int = 1
     worker_bytes: int = 0
     stays: bool = False
+    pinned: bool = False
     reasons: list[str] = field(default_factory=list)
 
     @property
@@ -40,7 +42,10 @@ class Demand:
 
     def memory(self) -> int:
         """Shared memory is RAM too, and each worker also holds the batch that it is making."""
-        return self.shared_memory() + self.workers * (self.worker_bytes + self.batch_bytes)
+        own = self.workers * (self.worker_bytes + self.batch_bytes)
+        # torch rounds a pinned block up to a power of two, and keeps it.
+        block = 1 << (self.batch_bytes - 1).bit_length() if self.pinned else 0
+        return self.shared_memory() + own + self.batches * block
 
     def descriptors(self) -> int:
         return self.batches * self.batch_descriptors + self.workers * _DESCRIPTORS_PER_WORKER

@@ -114,6 +114,8 @@ class ValidationGuardHook(Hook):
         holding = any(isinstance(hook, ReserveMemoryHook) and hook.held for hook in runner.hooks)
         if device_of(runner).type == 'cuda' and not holding:
             torch.cuda.empty_cache()
+        if torch.cuda.is_initialized() and hasattr(torch.accelerator, 'empty_host_cache'):
+            torch.accelerator.empty_host_cache()  # the pinned blocks of the training's batches
 
     def _step(self, runner: Any, phase: str, step: Callable, _: Any, batch: Any) -> Any:
         """The model's step on the whole batch, or on parts. Ranks never wait on each other."""

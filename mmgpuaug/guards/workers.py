@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import BaseLoop, IterBasedTrainLoop
@@ -62,6 +63,7 @@ class WorkerGuardHook(Hook):
             workers = limits.cores if auto[name] else loader.num_workers
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
             demand.stays = by_iteration and name == 'train'
+            demand.pinned = loader.pin_memory and torch.cuda.is_available()
             if workers:
                 self._report_networks(name, loader, workers)
                 vars(demand).update(vars(measure(loader, WorkerInit(loader.worker_init_fn))))

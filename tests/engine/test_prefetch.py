@@ -157,7 +157,9 @@ def test_unpinned_memory_is_reported_once(calls):
 
 def test_a_batch_too_large_to_upload_is_handed_on_as_it_is(calls, monkeypatch):
     monkeypatch.setattr(prefetch, 'stage', mock.Mock(side_effect=torch.OutOfMemoryError))
-    assert [batch['inputs'].staged for batch in loader_of(Images(4))] == [False, False]
+    with mock.patch.object(log, 'warn') as warn:
+        assert [batch['inputs'].staged for batch in loader_of(Images(4))] == [False, False]
+    assert str(warn.call_args_list).count('reserve.headroom') == 1
 
 
 def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):

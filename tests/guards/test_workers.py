@@ -78,6 +78,13 @@ def test_case_19_64_mib_of_shared_memory(data, tmp_path):
     assert 'of /dev/shm, with 64.0 MiB free' in log_of(runner) and "policy='warn'" in log_of(runner)
 
 
+def test_pinned_copies_count_against_the_ram():
+    asked, machine = Demand('train', 4, 2, False, 280 * MIB), replace(ROOMY, memory=8 * GIB)
+    pinned = replace(asked, pinned=True)
+    assert pinned.memory() - asked.memory() == 10 * 512 * MIB
+    assert fit([asked], machine) == [asked] and fit([pinned], machine)[0].prefetch == 1
+
+
 class Census(Hook):
     def before_run(self, runner):
         self.others, self.most = set(multiprocessing.active_children()), 0
