@@ -25,6 +25,7 @@ from ..engine import GpuAugRunner
 from ..engine.inspection import quiet_runner
 from ..kernels import Execution, select_kernels
 from ..kernels.memory import release_host_buffers
+from ..loading import stage
 from .recipes import recipe
 from .routes import ConfigRoute
 from .timing import Clock, Result, Route, compare, synchronize, threads
@@ -47,6 +48,7 @@ def _wall(function: Callable, *args: Any) -> float:
 def python_work(stock: ConfigRoute, ours: ConfigRoute) -> dict[str, float]:
     """ms for a batch of 256: stock on 1 x 1 images, and ours on real ones without the kernels."""
     packed = ours.load(np.resize(ours.indices, 256).tolist())
+    staged = stage(packed['inputs'], ours.preprocessor.device)  # an upload is no Python work
     tiny = torch.zeros(256, 3, 1, 1, dtype=torch.uint8)
 
     def job(route: ConfigRoute, inputs: Any) -> Callable[[], float]:
@@ -57,7 +59,7 @@ def python_work(stock: ConfigRoute, ours: ConfigRoute) -> dict[str, float]:
 
     idle = mock.patch.multiple(Execution, run=lambda self, _: self, finish=lambda *_, **__: tiny)
     with threads(1), idle:
-        return _medians({'stock': job(stock, tiny), 'ours': job(ours, packed['inputs'])}, 60)
+        return _medians({'stock': job(stock, tiny), 'ours': job(ours, staged)}, 60)
 
 
 def _two_process_gain(job: Callable[[], float]) -> float:
