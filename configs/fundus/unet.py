@@ -26,7 +26,7 @@ train_pipeline = [
         pad_val=(0, 0, 0),
         interpolation='bilinear',
     ),
-    dict(type='ColorJitter', brightness=0.3, contrast=0.3, saturation=0.3),
+    dict(type='ColorJitter', brightness=0.4, contrast=0.3, saturation=0.5, hue=0.03),
     dict(type='PackInputs', algorithm_keys=['gt_seg_map']),
 ]
 val_pipeline = [
@@ -50,7 +50,10 @@ del dataset
 val_evaluator = dict(type='DemoMaskIoU')
 
 optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.01))
-param_scheduler = dict(type='CosineAnnealingLR', by_epoch=False)
+param_scheduler = [
+    dict(type='LinearLR', start_factor=0.05, by_epoch=False, end=30),
+    dict(type='CosineAnnealingLR', by_epoch=False, begin=30),
+]
 train_cfg = dict(by_epoch=False, max_iters=300, val_interval=300)
 val_cfg = dict()
 default_hooks = dict(
