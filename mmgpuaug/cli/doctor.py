@@ -15,6 +15,7 @@ from mmengine import Config
 
 from .. import log
 from ..engine import config_tree
+from ..engine.class_names import ClassNamesHook, names_in
 from ..engine.hooks import ModelCropHook
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.offload import format_report, offload_with_report
@@ -30,6 +31,7 @@ from . import plain_message
 from .common import config_parser, load_config, positive
 
 _TRIED = 4  # samples of each phase that go through the model
+_NAMED = 8  # classes that are shown
 
 
 class _Findings:
@@ -111,6 +113,8 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         for phase in phases:
             _try_phase(runner, phase, limits, findings)
         print(memory_report(device_of(runner)))
+    with findings.section('Classes'):
+        _classes(runner, _distinct(runner.cfg) if scan_files else phases, findings)
     for phase in _distinct(runner.cfg) if scan_files else ():
         with findings.section(f'Files and labels of {phase}'):
             _scan(runner, phase, findings)
@@ -119,6 +123,21 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
 def _distinct(cfg: Config) -> list[str]:
     datasets = {phase: cfg[f'{phase}_dataloader']['dataset'] for phase in phases_of(cfg)}
     return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val')]
+
+
+def _classes(runner: Any, phases: list[str], findings: _Findings) -> None:
+    hook, rows = next(hook for hook in runner.hooks if isinstance(hook, ClassNamesHook)), []
+    for phase in phases:
+        dataset = loader_of(runner, phase, num_workers=0).dataset
+        names = names_in(getattr(dataset, 'metainfo', None))
+        rows.append(
+            (phase, len(names), ', '.join(names[:_NAMED]) + ', ...' * (len(names) > _NAMED))
+        )
+        if phase == 'train':
+            hook.learn(dataset)
+        elif problem := hook.problem(runner, phase, dataset):
+            findings.fail(f'In {phase}, {problem}')
+    print(log.table(('dataset', 'names', 'in the order of their labels'), rows))
 
 
 def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings) -> None:

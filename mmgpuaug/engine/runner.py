@@ -26,6 +26,7 @@ from ..loading import LoadOptions, leaf_datasets, upgrade_loaders
 from ..loading.staging import device_decoder
 from ..transforms.pipeline import lookup, model_crops, nested_steps, unknown_transform
 from . import config_tree
+from .class_names import ClassNamesHook
 from .hooks import SkippedFilesHook
 from .offload import format_report, offload_with_report
 from .options import Options
@@ -57,6 +58,7 @@ class GpuAugRunner(Runner):
             if not any(type(hook) is type(guard) for hook in self.hooks):  # from custom_hooks
                 self.register_hook(guard)
         self.register_hook(SkippedFilesHook(self._skipped))
+        self.register_hook(ClassNamesHook())
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
 
