@@ -10,12 +10,15 @@ from typing import Any
 from mmengine import fileio
 from mmengine.registry import DATASETS
 from mmpretrain.datasets import CustomDataset
+from mmpretrain.datasets.custom import find_folders, get_samples
 
+from .. import log
 from ..errors import UsageError, suggest
 from .list_file import Entry, decode_text, parse_list
 
 EXTENSIONS = ('.jpg', '.jpeg', '.png', '.ppm', '.bmp', '.pgm', '.tif', '.tiff', '.webp', '.gif')
 _INTEGER = re.compile(r'[-+]?\d+(\.0*)?')
+_COMMENT = re.compile(r'\s+#(\s.*|\D.*)?$')  # but 'cat #2' may be a class
 _NUMBERS = re.compile(r'[-+\d.,\s]+')
 
 
@@ -26,7 +29,8 @@ class ImageListDataset(CustomDataset):
     A line holds a file name and a label, separated by spaces, a tab, a comma or a semicolon.
     Blank lines, ``#`` comments, a header row, quotes, backslashes, any line ending and UTF-8 or
     UTF-16 make no difference. A label is a class's index or its name. Without ``ann_file`` the
-    dataset is a folder per class, as in stock.
+    dataset is a folder per class. Folders are matched to ``classes`` by name, and hidden files and
+    folders are left out.
 
     Args:
         encoding: The list's encoding, if it is neither UTF-8 nor UTF-16.
@@ -56,6 +60,41 @@ class ImageListDataset(CustomDataset):
                 info['gt_label'] = label
         return infos
 
+    def _find_samples(self) -> list:
+        if not self.with_label:
+            return [name for name in super()._find_samples() if not _is_hidden(name)]
+        folders = [name for name in find_folders(self.img_prefix)[0] if not _is_hidden(name)]
+        self.folder_to_idx = self._numbered(folders)
+        samples, empty = get_samples(
+            self.img_prefix,
+            self.folder_to_idx,
+            lambda name: self.is_valid_file(name) and not _is_hidden(name),
+        )
+        if not samples:
+            raise UsageError(
+                f'{self.img_prefix} has no folders with {sorted(self.extensions)} files. Put each '
+                "class's images in a folder of its own, or name a list in ann_file."
+            )
+        if empty:
+            log.warn(f'in {self.img_prefix}, the class folders {sorted(empty)} hold no image.')
+        return samples
+
+    def _numbered(self, folders: list[str]) -> dict[str, int]:
+        """Each folder's label: by its name if all are classes, or else by its sorted position."""
+        if self.CLASSES is None:
+            self._metainfo['classes'] = tuple(map(_composed, folders))
+        by_name = {_composed(name): index for index, name in enumerate(self.CLASSES)}
+        named = [by_name.get(_composed(folder)) for folder in folders]
+        if None not in named:
+            return {folder: by_name[_composed(folder)] for folder in folders}
+        if len(folders) == len(self.CLASSES) and all(n in (None, k) for k, n in enumerate(named)):
+            return {folder: index for index, folder in enumerate(folders)}
+        stray = folders[named.index(None)]
+        raise UsageError(
+            f'In {self.img_prefix}, the folder {stray!r} is not one of the classes '
+            f'{list(by_name)[:20]}.{suggest(stray, by_name)} Rename it, or mend classes.'
+        )
+
     def _is_image(self, name: str) -> bool:
         return self.is_valid_file(name) or (
             bool(name) and os.path.isfile(self._locate(name.replace('\\', '/')))
@@ -71,14 +110,12 @@ class ImageListDataset(CustomDataset):
         return next(filter(os.path.exists, spellings), path)
 
     def _labels(self, entries: list[Entry]) -> list[int]:
-        classes = [unicodedata.normalize('NFC', str(name)) for name in self.CLASSES or ()]
+        classes = [_composed(name) for name in self.CLASSES or ()]
         by_name = {name: index for index, name in enumerate(classes)}
         labels = []
         for entry in entries:
-            label, where = (
-                unicodedata.normalize('NFC', entry.label),
-                f'{self.ann_file}, line {entry.line}',
-            )
+            label, where = _composed(entry.label), f'{self.ann_file}, line {entry.line}'
+            label = label if label in by_name else _COMMENT.sub('', label)
             number = int(float(label)) if _INTEGER.fullmatch(label) else None
             named = by_name.get(label if number is None else str(number), by_name.get(label))
             if number is None and named is None:
@@ -98,12 +135,21 @@ class ImageListDataset(CustomDataset):
         return labels
 
 
+def _composed(name: object) -> str:
+    return unicodedata.normalize('NFC', str(name))
+
+
+def _is_hidden(path: str) -> bool:
+    """Jupyter's and macOS's by-products, such as .ipynb_checkpoints and ._photo.jpg."""
+    return any(part.startswith('.') or part == '__MACOSX' for part in re.split(r'[/\\]', path))
+
+
 def _unknown_label(label: str, classes: list[str], entries: list[Entry]) -> str:
     if _NUMBERS.fullmatch(label):
         return f'{label!r} is not one whole number. A list holds one label per image.'
     if classes:
         return f'{label!r} is not one of the classes {classes[:20]}.{suggest(label, classes)}'
-    names = sorted({entry.label for entry in entries})
+    names = sorted({_COMMENT.sub('', entry.label) for entry in entries})
     return (
         f'the label {label!r} is a name, and nothing says which index it has. Add '
         f'classes={names[:50]} to the config of every dataset, in the order that you want.'

@@ -142,9 +142,10 @@ def _row(line: str, header: _Columns | None, is_image: Callable[[str], bool]) ->
         if is_image(left) and not re.search(r'[\t,;|]', right):
             return left, right
     raise UsageError(
-        'is not one image file followed by one label. Separate them with a space, a tab or a '
-        "comma; start a title with '#'; if there are more columns, add a header row that calls "
-        "two of them 'path' and 'label'."
+        'is not one image file followed by one label. Give the name its extension; separate the '
+        "two with a space, a tab or a comma; start a title with '#'. If there are more columns, "
+        "add a header row that calls one 'path' and one 'label', and no other 'file', 'image', "
+        "'class' or the like."
     )
 
 

@@ -118,3 +118,50 @@ def test_no_list_or_an_empty_one(tmp_path, data):
     with pytest.raises(UsageError, match=r'Cannot read .*other\.txt'):
         ImageListDataset(data_root=str(tmp_path), ann_file='other.txt')
     assert len(ImageListDataset(data_root=str(data / 'flowers' / 'val'))) == 150
+
+
+def test_a_comment_after_the_label(tmp_path):
+    content = 'a.jpg 0 # hm\nb.jpg C # sharp\nc.jpg C #unsure\nd.jpg,C #2\n'
+    labels = [label for _, label in read(tmp_path, content, classes=['C #2', 'C # sharp', 'C'])]
+    assert labels == [0, 1, 2, 0]
+
+
+def folders(root, names, **options):
+    for name in names.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    dataset = ImageListDataset(data_root=str(root), **options)
+    infos = map(dataset.get_data_info, range(len(dataset)))
+    return {os.path.relpath(info['img_path'], root): info.get('gt_label') for info in infos}
+
+
+@pytest.mark.parametrize(
+    'classes, labels',
+    [
+        (None, (0, 1)),
+        (['élan', 'cat'], (1, 0)),
+        (['ant', 'cat', 'dog', 'élan'], (1, 3)),
+        (['Katze', 'Elch'], (0, 1)),
+        (['cat', 'moose'], (0, 1)),
+    ],
+)
+def test_folders_are_matched_by_name_and_hidden_ones_left_out(tmp_path, classes, labels):
+    wanted = ['cat/1.jpg', unicodedata.normalize('NFD', 'élan/x/2.jpg')]
+    litter = '.ipynb_checkpoints/1.jpg __MACOSX/cat/1.jpg cat/._1.jpg cat/.ipynb_checkpoints/1.jpg'
+    names = ' '.join([*wanted, litter])
+    root = tmp_path / '.hidden root'
+    assert folders(root, names, classes=classes) == dict(zip(wanted, labels, strict=True))
+    assert sorted(folders(root, names, with_label=False)) == wanted
+
+
+@pytest.mark.parametrize(
+    'names, classes, message',
+    [
+        ('cat/1.jpg Dogs/1.jpg', ['cat', 'dogs'], "'Dogs' is not one of.*Did you mean 'dogs'"),
+        ('a/1.jpg b/1.jpg', ['x', 'y', 'z'], "'a' is not one of the classes"),
+        ('1.jpg', None, 'a folder of its own'),
+    ],
+)
+def test_folders_that_do_not_fit_the_classes_are_refused(tmp_path, names, classes, message):
+    with pytest.raises(UsageError, match=message):
+        folders(tmp_path, names, classes=classes)
