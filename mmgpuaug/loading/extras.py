@@ -17,6 +17,7 @@ TARGET_KEYS = tuple(dict.fromkeys(PLANE_KEYS + INSTANCE_KEYS))
 _CONTEXT_KEYS = ('homography_matrix', 'source_shape', 'scale_factor', 'flip_direction')
 _CONTEXT_KEYS += ('flip_indices', 'flip_pairs')  # type: ignore[assignment]
 _ALL_KEYS = frozenset(TARGET_KEYS + _CONTEXT_KEYS)
+_ROOM_FOR_IGNORE = {'bool': 'uint8', 'int8': 'int16'}  # these cannot hold the padding's 255
 
 
 def describe(sample: Any) -> str:
@@ -52,6 +53,8 @@ def _checked(key: str, value: np.ndarray, size: tuple[int, ...], results: dict) 
         'gt_bboxes': ('instances', 4),
         'gt_keypoints': ('instances', 'points', 3),
     }
+    if key == 'gt_seg_map':
+        value = value.astype(_ROOM_FOR_IGNORE.get(value.dtype.name, value.dtype), copy=False)
     shape = expected.get(key)
     if shape is None:
         return value
@@ -61,8 +64,14 @@ def _checked(key: str, value: np.ndarray, size: tuple[int, ...], results: dict) 
         isinstance(n, str) or n == m for n, m in zip(shape, value.shape, strict=True)
     ):
         return value
+    mend = {
+        'gt_bboxes': 'A row is x0, y0, x1, y1.',
+        'gt_keypoints': 'A point is x, y, visibility.',
+    }.get(
+        key,
+        'A mask must have one channel and the size of the upright image, and no worker-side step '
+        'may resize the image without it.',
+    )
     raise UsageError(
-        f'{key} of {describe(results)} has shape {value.shape}, and must have {shape}. A mask must '
-        'have one channel and the size of the upright image, and no worker-side step may resize '
-        'the image without it.'
+        f'{key} of {describe(results)} has shape {value.shape}, and must have {shape}. {mend}'
     )

@@ -54,10 +54,19 @@ def to_source(
     else:
         array = values.cpu().double().numpy().copy()
         if boxes is not None:
+            if array.size and array.shape[-1:] != (4,):
+                raise UsageError(
+                    f'boxes have shape {array.shape}, and a row must be x0, y0, x1, y1. If scores '
+                    'or labels follow those, pass boxes[:, :4].'
+                )
             points = mapped(np.linalg.inv(matrix), corners(array.reshape(-1, 4)))
             bounds = np.concatenate([points.min(axis=1), points.max(axis=1)], axis=1)
             array = bounds.clip(0, (width, height) * 2).reshape(array.shape)
         else:
+            if array.ndim < 2 or array.shape[-1] < 2:
+                raise UsageError(
+                    f'keypoints have shape {array.shape}; it must be (..., P, 2 or more).'
+                )
             array[..., :2] = mapped(np.linalg.inv(matrix), array[..., :2])
             array = array[..., mirror_order(sample, array.shape[-2], matrix), :]
         dtype = torch.float64 if values.dtype == torch.float64 else torch.float32

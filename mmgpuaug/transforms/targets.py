@@ -46,7 +46,7 @@ def move_targets(
         offsets = offsets + np.concatenate(layers) * sizes.prod(axis=1) * width
         planes = Images.contiguous(plan.batch.data, offsets, sizes, width)
         moved = _move_planes(
-            plan, planes, owner, size, stored, ignore if key == 'gt_seg_map' else None
+            plan, planes, owner, size, stored, dtype, ignore if key == 'gt_seg_map' else None
         )
         moved = moved.to(getattr(torch, dtype))
         if key == 'gt_seg_map':
@@ -104,6 +104,7 @@ def _move_planes(
     owner: np.ndarray,
     size: tuple[int, ...],
     stored: str,
+    dtype: str,
     ignore: int | None,
 ) -> torch.Tensor:
     """K x H x W. Nearest sampling only copies, so the bytes of a value can pass as channels."""
@@ -121,9 +122,11 @@ def _move_planes(
                 fill = np.where(np.isnan(op.mask_fill), fill, op.mask_fill)
         else:
             op.interp[:] = Interp.CV2_NEAREST
-        if stored == 'uint8' and not ((fill >= 0) & (fill <= 255)).all():
+        unfit = fill[fill.astype(np.int64).astype(dtype) != fill]
+        if len(unfit):
             raise UsageError(
-                f'gt_seg_map is uint8, so its padding must be 0 to 255, not {set(fill)}.'
+                f'gt_seg_map is {dtype}, which cannot hold its padding, {unfit[0]:g}. Give it a '
+                'wider type, or change seg_pad_val.'
             )
         op.fill[:, : planes.channels] = fill.astype(stored)[:, None].view(np.uint8)
         stages.append(op)

@@ -210,6 +210,29 @@ def test_cutmix_pastes_segmentation_maps(backend):
     assert any(len(one.unique()) == 2 for one in maps)
 
 
+@pytest.mark.parametrize('dtype', ['bool', 'int8'])
+def test_a_map_too_narrow_for_the_ignore_value_is_widened(backend, dtype):
+    source = dict(img=noise(10, 20, 3), gt_seg_map=np.zeros((10, 20), dtype))
+    sample = run([dict(type='Letterbox', size=20)], [source], backend)['data_samples'][0]
+    assert sample.gt_seg_map[:, 0].tolist() == [255] * 5 + [0] * 10 + [255] * 5
+
+
+@pytest.mark.parametrize('dtype, ignore', [('uint8', -1), ('uint8', 256), ('int16', 65535)])
+def test_an_ignore_value_that_would_wrap_is_refused(dtype, ignore):
+    source = dict(img=noise(10, 20, 3), gt_seg_map=np.zeros((10, 20), dtype))
+    with pytest.raises(UsageError, match=f'{dtype}, which cannot hold its padding, {ignore}'):
+        run([dict(type='Letterbox', size=20)], [source], seg_pad_val=ignore)
+
+
+def test_predictions_of_another_shape_are_not_mapped_back():
+    sample = dict(homography_matrix=np.eye(3), source_shape=(9, 9))
+    with pytest.raises(UsageError, match=r'pass boxes\[:, :4\]'):
+        to_source(sample, boxes=np.ones((4, 5)))
+    with pytest.raises(UsageError, match=r'keypoints have shape \(6,\)'):
+        to_source(sample, keypoints=np.ones(6))
+    assert to_source(sample, boxes=np.zeros((0, 4))).shape == (0, 4)
+
+
 def test_targets_that_do_not_fit_are_refused():
     with pytest.raises(UsageError, match=r'gt_seg_map of sample 0 \(a.jpg\) has shape \(4, 4\)'):
         run([], [dict(img=noise(8, 8, 3), gt_seg_map=noise(4, 4), img_path='a.jpg')])
