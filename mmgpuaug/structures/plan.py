@@ -155,7 +155,18 @@ class Plan:
         op.interp[index], op.fill[index, :3] = interp, colour
 
     def table(self, index: np.ndarray, tables: ArrayLike) -> None:
-        """Look every value up in uint8 tables that broadcast to (n, channels, 256)."""
+        """Look every value up in one table of 256, or in (n or 1, channels or 1, 256) tables.
+
+        Entries are clipped to 0 to 255, and rounded down.
+        """
+        tables = np.asarray(tables)
+        if tables.ndim == 2:  # its rows could be images or channels
+            raise ValueError(
+                f'Tables have shape {tables.shape}. Give (256,), (n, 1, 256) for one per image, '
+                'or (1, channels, 256) for one per channel.'
+            )
+        if tables.dtype != np.uint8:
+            tables = np.minimum(np.maximum(tables, 0), 255).astype(np.uint8)
         self._colour(index, ColourKind.TABLE).tables[index] = tables
 
     def mix_channels(self, index: np.ndarray, matrix: ArrayLike) -> None:

@@ -37,7 +37,7 @@ class DeviceTransform(BaseTransform):
         >>> class Darken(DeviceTransform):
         ...     def plan(self, plan, index):
         ...         gain = plan.rng.uniform(0.5, 1, (len(index), 1, 1))
-        ...         plan.table(index, (np.arange(256) * gain).astype(np.uint8))
+        ...         plan.table(index, np.arange(256) * gain)
     """
 
     random = True

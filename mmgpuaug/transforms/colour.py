@@ -14,12 +14,8 @@ from .magnitude import Operation
 LEVELS = np.arange(256, dtype=np.uint8)
 
 
-def _bytes(table: np.ndarray) -> np.ndarray:
-    return np.minimum(np.maximum(table, 0), 255).astype(np.uint8)
-
-
 def _brightness(plan: BatchPlan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
-    plan.table(index, _bytes(LEVELS * factor.astype(np.float32)[:, None, None]))
+    plan.table(index, LEVELS * factor.astype(np.float32)[:, None, None])
 
 
 def _contrast(plan: BatchPlan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
@@ -66,7 +62,7 @@ class Solarize(Operation, stock.Solarize):
 class SolarizeAdd(Operation, stock.SolarizeAdd):
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
         index, added = self.draw(plan, index, self.magnitude)
-        plan.table(index, _bytes(LEVELS + added[:, None, None] * (float(self.thr) > LEVELS)))
+        plan.table(index, LEVELS + added[:, None, None] * (float(self.thr) > LEVELS))
 
 
 @twin
@@ -124,7 +120,7 @@ class Lighting(DeviceTransform, stock.Lighting):
         if plan.channels == 1:
             shift = shift.mean(axis=1, keepdims=True)
         whole = np.floor(shift.clip(-255, 255)).astype(np.int16)
-        plan.table(index, _bytes(LEVELS + whole[..., None]))
+        plan.table(index, LEVELS + whole[..., None])
 
 
 @twin

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from mmengine.registry import TRANSFORMS
 
+from .. import log
 from ..errors import UsageError
 from . import factories
 from .base import BatchPlan, DeviceTransform
@@ -44,6 +45,7 @@ class ApplyToBatch(DeviceTransform):
             raise UsageError(f'ApplyToBatch: function={function!r} is not callable.')
         self.function, self.to_rgb, self.keeps_geometry = function, to_rgb, keeps_geometry
         self.name = f'ApplyToBatch({getattr(function, "__name__", type(function).__name__)})'
+        self._range_checked = False
 
     def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
         if (plan.sizes[index] != plan.sizes[index[:1]]).any():
@@ -69,5 +71,12 @@ class ApplyToBatch(DeviceTransform):
                 f'{self.name} returned {found}. It must return floats from 0 to 1 in the shape '
                 f'that it was given, {tuple(batch.shape)}.'
             )
+        if not self._range_checked:  # once, since the host must wait for the answer
+            self._range_checked = True
+            if ((result - 0.5).abs() > 1).float().mean() > 0.01:
+                log.warn(
+                    f'{self.name} returned values far outside 0 to 1, and they are clipped. To '
+                    "normalise, use the data_preprocessor's mean and std."
+                )
         pixels = (result * 255).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
         return pixels.flip(3) if self.to_rgb else pixels

@@ -1,14 +1,26 @@
 """Hard geometry, and the transforms that have no stock version."""
 
+from unittest import mock
+
 import mmcv
 import numpy as np
 import pytest
 import torch
 from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 
-from mmgpuaug import DeviceTransform, UsageError
+from mmgpuaug import DeviceTransform, UsageError, log
 
-from ..support import error, images_of, noise, photos, plan_for, run, stock
+from ..support import (
+    batch_of,
+    error,
+    images_of,
+    noise,
+    photos,
+    plan_for,
+    preprocessor_for,
+    run,
+    stock,
+)
 
 
 def stock_result(steps, image):
@@ -211,6 +223,30 @@ def test_a_callable_beside_a_branch_that_changes_the_size(backend, order):
     image = noise(8, 8, 3)
     results = {one.tobytes() for one in images_of(run([step], [image] * 8, backend))}
     assert results == {one.astype(int).tobytes() for one in (255 - image, image[2:6, 2:6])}
+
+
+@pytest.mark.parametrize('gain, warnings', [(1.2, 0), (5, 1)])
+def test_a_callable_that_leaves_the_range_is_reported_once(gain, warnings):
+    preprocessor = preprocessor_for([lambda batch: (batch - 0.5) * gain + 0.5])
+    with mock.patch.object(log, 'warn') as warn:
+        for _ in range(2):
+            preprocessor(batch_of([noise(8, 8, 3)]))
+    assert warn.call_count == warnings
+
+
+def test_a_planners_table_is_clipped_and_its_shape_checked(backend):
+    class Lookup(DeviceTransform):
+        def __init__(self, tables):
+            self.tables = tables
+
+        def plan(self, plan, index):
+            plan.table(index, self.tables)
+
+    images = [noise(8, 8, 3)] * 3
+    result = images_of(run([Lookup(np.arange(256) * 1.5 - 30)], images, backend))[0]
+    assert np.array_equal(result, np.floor(images[0] * 1.5 - 30).clip(0, 255))
+    with pytest.raises(ValueError, match='one per image'):
+        run([Lookup(np.zeros((3, 256)))], images, backend)
 
 
 def test_a_kornia_module_follows_the_random_key():
