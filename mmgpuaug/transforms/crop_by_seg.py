@@ -101,6 +101,11 @@ class CropBySeg(ModelCrop):
             )
         if classes == 1:
             return self._mask(logits.squeeze(1).float())
+        if self.threshold != 0.5:
+            raise UsageError(
+                f'CropBySeg: threshold={self.threshold} is for a network with one output channel. '
+                f'This one has {classes}, and each pixel takes its best class. Remove threshold.'
+            )
         score, best = logits.max(dim=1)
         return (best != 0 if self.class_id is None else best == self.class_id) & ~score.isnan()
 

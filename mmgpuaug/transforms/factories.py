@@ -14,7 +14,7 @@ from typing import Any
 
 from mmengine.registry import MODELS
 
-from ..errors import UsageError
+from ..errors import UsageError, suggest
 
 
 def is_reference(name: object) -> bool:
@@ -27,6 +27,11 @@ def resolve(reference: str) -> Any:
     try:
         return attrgetter(name)(_module(where))
     except (ImportError, AttributeError, FileNotFoundError) as error:
+        if isinstance(error, AttributeError) and error.name in name.split('.'):
+            raise UsageError(
+                f'Cannot find {reference!r}: {where} has no {name!r}.'
+                f'{suggest(str(error.name), dir(error.obj))}'
+            ) from error
         raise UsageError(
             f"Cannot find {reference!r}: {error}. Write 'package.module:name' for a module that "
             "is installed or in the working directory, or 'path/to/file.py:name'."

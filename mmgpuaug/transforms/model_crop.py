@@ -25,6 +25,7 @@ from .resize import Scaling, width_height
 
 _DEFAULT_CHUNK = {'cuda': 32, 'cpu': 2}
 _SAVE_INTERVAL = 120  # seconds
+_WIDEST_MARGIN = 4.0  # of the box
 
 
 class ModelCrop(Scaling):
@@ -61,6 +62,11 @@ class ModelCrop(Scaling):
         if isinstance(margin, bool) or not isinstance(margin, int | float) or margin < 0:
             raise UsageError(
                 f'{name}: margin={margin!r} must be pixels (int) or a fraction (float).'
+            )
+        if isinstance(margin, float) and not margin <= _WIDEST_MARGIN:
+            raise UsageError(
+                f'{name}: margin={margin!r} is a float, so it means {margin:g} times the box on '
+                f'each side, and the most is {_WIDEST_MARGIN}. For pixels, write a whole number.'
             )
         if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
             raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
@@ -244,7 +250,8 @@ class ModelCrop(Scaling):
                 raise
             raise UsageError(
                 f'{self.name}: the network failed on an input of shape {tuple(view.shape)}. Check '
-                f'that resize_shape is a size that it takes. It said: {error}'
+                'that it takes that many channels (the load step has color_type) and that size '
+                f'(resize_shape). It said: {error}'
             ) from error
         return self.reduce(output, wanted).narrow(0, 0, images)
 

@@ -16,6 +16,7 @@ import torch
 import xxhash
 from torch import nn
 
+from .. import log
 from ..errors import UsageError
 from ..kernels.memory import as_bytes
 from . import factories
@@ -47,6 +48,12 @@ class FrozenNetwork:
             load_weights(self.module, checkpoint)
         self._files = [model] if isinstance(model, str) and Path(model).is_file() else []
         self._device: torch.device | None = None
+        ready = isinstance(model, nn.Module) or self._files or 'init_cfg' in repr(model)
+        if checkpoint is None and not ready and list(self.module.parameters()):
+            log.warn_once(
+                f'the crop network {type(self.module).__name__} has no checkpoint=. Unless it '
+                'loads its own weights, they are random.'
+            )
 
     @classmethod
     def shared(cls, model: Any, checkpoint: str | None) -> FrozenNetwork:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,13 @@ def _read(checkpoint: str) -> Any:
             return load_file(path)
         return torch.load(path, map_location='cpu', weights_only=True)
     except Exception as error:
+        refused = re.search(r'GLOBAL (\S+)', str(error))
+        cause = (
+            f"It holds a {refused[1]}, which torch's safe loader refuses"
+            if refused
+            else 'It may be damaged, or hold a whole pickled model'
+        )
         raise UsageError(
-            f'checkpoint={checkpoint!r} cannot be read as weights ({type(error).__name__}). It may '
-            'be damaged, or hold a whole pickled model: save torch.save(model.state_dict(), path).'
+            f'checkpoint={checkpoint!r} cannot be read as weights ({type(error).__name__}). '
+            f'{cause}: save the weights alone, with torch.save(model.state_dict(), path).'
         ) from error

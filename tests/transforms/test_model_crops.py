@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from fractions import Fraction
 from unittest import mock
 
 import numpy as np
@@ -213,6 +214,27 @@ def test_every_way_of_naming_the_network(way, device, tmp_path):
     assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
 
 
+def test_a_network_with_no_weights_given_is_pointed_out(tmp_path):
+    torch.save(Traceable().state_dict(), tmp_path / 'w.pth')
+    with mock.patch.object(log, 'warn_once') as warn:
+        CropBySeg(Traceable, tmp_path / 'w.pth').load()
+        CropBySeg(Traceable()).load()
+        assert not warn.called
+        CropBySeg(lambda: Traceable()).load()
+    assert 'Traceable has no checkpoint=' in warn.call_args[0][0]
+
+
+def test_an_object_that_the_safe_loader_refuses_is_named(tmp_path):
+    torch.save(dict(model=Traceable().state_dict(), rate=Fraction(1, 3)), tmp_path / 'w.pth')
+    with pytest.raises(UsageError, match=r'It holds a fractions\.Fraction'):
+        CropBySeg(Traceable, tmp_path / 'w.pth').load()
+
+
+def test_a_threshold_that_would_be_ignored_is_refused():
+    with pytest.raises(UsageError, match='Remove threshold'):
+        window(scene(), model=Fixed(torch.clone), threshold=0.9)
+
+
 def test_a_torchvision_segmentation_model(tmp_path, data):
     arguments = dict(num_classes=2, weights_backbone=None)
     torch.manual_seed(0)
@@ -336,6 +358,9 @@ def test_the_chunk_halves_when_the_view_itself_does_not_fit(backend, monkeypatch
         ([bright_crop(keep='biggest'), RESIZE], 'largest'),
         ([bright_crop(model=dict(type='Nope')), RESIZE], 'not a registered model'),
         ([bright_crop(model='no_such_module:Net'), RESIZE], 'Cannot find'),
+        ([bright_crop(model=f'{__name__}:Tracable'), RESIZE], "Did you mean 'Traceable'"),
+        ([bright_crop(margin=20.0), RESIZE], 'For pixels, write a whole number'),
+        ([bright_crop(margin=float('nan')), RESIZE], 'For pixels, write a whole number'),
         ([bright_crop(model='unet.pth'), RESIZE], 'is no file'),
         ([bright_crop(checkpoint='unet.pth'), RESIZE], 'is no file'),
         ([bright_crop(checkpoint=__file__), RESIZE], 'cannot be read as weights'),
