@@ -42,7 +42,8 @@ def step_cell(title: str, plan: BatchPlan) -> list[Cell]:
     images, targets = plan.run().result(), move_targets(plan)
     cells = []
     for i, (height, width) in enumerate(plan.sizes.tolist()):
-        name = Path(plan.samples[i].get('img_path') or '').name[-24:] if title == 'source' else ''
+        name = Path(plan.samples[i].get('img_path') or '').name if title == 'source' else ''
+        name = name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}'
         image = images.tensor(i).flip(2).cpu().numpy()
         cells.append(
             Cell(title, image, f'{name}\n{width} x {height}'.strip(), _on_host(targets[i]))

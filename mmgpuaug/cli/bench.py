@@ -27,5 +27,9 @@ def main(arguments: Sequence[str]) -> None:
         results = compare(routes, args.rounds)
         rates = {name: route.throughput(args.rounds, args.model) for name, route in routes.items()}
     print(machine(), stage_table(results, rates), sep='\n\n')
+    if any(crop.cache for crop in getattr(routes['mmgpuaug'].preprocessor, 'crops', ())):
+        print(
+            '\nCached crop boxes are used, as from the second epoch. cache=False times the first.'
+        )
     plot({Path(args.config).stem: results}, args.out)
     print(f'\nWrote {args.out}')

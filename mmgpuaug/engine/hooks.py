@@ -64,16 +64,15 @@ class SkippedFilesHook(Hook):
     """Logs how many files the training's workers have skipped."""
 
     def __init__(self, counts: torch.Tensor) -> None:
-        self.counts = counts
+        self.counts, self.reported = counts, 0
 
     def after_train_epoch(self, runner: Any) -> None:
         total = int(self.counts.sum())
-        new = total - runner.message_hub.get_info('skipped_files', 0)
-        runner.message_hub.update_info('skipped_files', total, resumed=False)
+        new, self.reported = total - self.reported, total
         if new:
             log.warn(
-                f'{new} bad file(s) were skipped, and other samples drawn in their place. '
-                '`python -m mmgpuaug doctor CONFIG --scan` lists them.'
+                f'a bad file was skipped {new} time(s), and another sample drawn in its place. '
+                '`python -m mmgpuaug doctor CONFIG --scan` lists such files.'
             )
 
     before_val = after_train_epoch  # iteration-based training has one epoch

@@ -234,9 +234,16 @@ class _Rewrite:
         # The head is the authority: bases leave ImageNet's 1000 here, which stock never checks.
         head = config_tree.inner_model(self.cfg).get('head')
         classes = head.get('num_classes') if isinstance(head, Mapping) else None
-        if isinstance(classes, int) and classes > 1:  # one output stands for two classes
+        if isinstance(classes, int) and (classes > 1 or _has_softmax_loss(head)):
             preprocessor['num_classes'] = classes
         holder['data_preprocessor'] = preprocessor
+
+
+def _has_softmax_loss(head: Any) -> bool:
+    """Under other losses, a head's one output may stand for two classes."""
+    loss = head.get('loss') or dict(type='CrossEntropyLoss')
+    names = type_name(head), type_name(loss)
+    return names == ('LinearClsHead', 'CrossEntropyLoss') and not loss.get('use_sigmoid')
 
 
 def _check_collate(loader: Any) -> None:

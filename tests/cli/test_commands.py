@@ -231,7 +231,7 @@ def test_bench_reports_both_routes(data, tmp_path, capsys):
         == 0
     )
     assert re.search(
-        r'(?s)worker +upload and decode +preprocessor.*\nstock .*1\.00x.*\nmmgpuaug ',
+        r'(?s)worker +upload and decode +preprocessor.*\nstock .*1\.00x.*\nmmgpuaug .*Cached crop boxes',
         capsys.readouterr().out,
     )
     assert (tmp_path / 'b.png').stat().st_size > 5000

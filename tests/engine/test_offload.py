@@ -201,6 +201,13 @@ def test_the_preprocessor_that_takes_effect_is_the_one_rewritten():
     )
 
 
+@pytest.mark.parametrize('sigmoid, classes', [(False, 1), (True, None)])
+def test_one_output_is_one_class_under_a_softmax(sigmoid, classes):
+    cfg = config()
+    cfg.model.head.update(num_classes=1, loss=dict(type='CrossEntropyLoss', use_sigmoid=sigmoid))
+    assert offload(cfg).data_preprocessor.get('num_classes') == classes
+
+
 def test_a_module_in_a_config_is_neither_copied_nor_unprintable():
     network = BrightNet()
     cfg = config([bright_crop(model=network), RESIZE])

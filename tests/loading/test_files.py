@@ -181,11 +181,11 @@ def test_case_15_training_may_skip_and_count_but_validation_never(broken, data, 
     runner = build(cfg)
     with pytest.raises(UsageError, match=r'Cannot load .*files/cut'):
         runner.train()
-    skipped = runner.message_hub.get_info('skipped_files')
+    skipped = int(runner._skipped.sum())
     assert (
         runner.iter == 2
         and skipped >= 5
-        and f'{skipped} bad file(s) were skipped' in log_of(runner)
+        and f'a bad file was skipped {skipped} time(s)' in log_of(runner)
     )
 
 
