@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader
 from .. import compat, log
 from ..errors import UsageError
 from ..guards.limits import Limits
-from ..guards.memory import device_of
-from ..loading import LoadOptions, leaf_datasets, upgrade_loaders
+from ..guards.memory import device_of, unwrapped
+from ..loading import LoadOptions, PackRawInputs, leaf_datasets, upgrade_loaders
 from ..loading.staging import device_decoder
 from ..transforms.pipeline import lookup, model_crops, nested_steps, unknown_transform
 from . import config_tree
@@ -202,6 +202,10 @@ class GpuAugRunner(Runner):
         skipped = self._skipped if phase == 'train' else None
         skip = options.on_bad_file == 'skip'
         upgrade_loaders(pipeline, LoadOptions(on_device, options.max_pixels, skip, skipped))
+        if not getattr(getattr(unwrapped(self), 'data_preprocessor', None), 'crops', None):
+            for step in getattr(pipeline, 'transforms', ()):
+                if isinstance(step, PackRawInputs):
+                    step.digest = False  # only a box cache reads the hash
         for crop in model_crops([pipeline]) if loader.num_workers else ():
             crop.keep_only_boxes()
             if not len(crop.store):

@@ -49,6 +49,7 @@ class RawLoader(LoadImageFromFile):
         self.__dict__.update(vars(stock))
         self.options, self.defer = options, defer
         self.skips = options.skipped is not None and (options.skip or self.ignore_empty)
+        self._local = fileio.get_file_backend('.')  # fileio.get would look it up for each file
 
     def transform(self, results: dict) -> dict | None:
         try:
@@ -83,6 +84,8 @@ class RawLoader(LoadImageFromFile):
         try:
             if getattr(self, 'file_client_args', None) is not None:
                 data = fileio.FileClient.infer_client(self.file_client_args, path).get(path)
+            elif self.backend_args is None and '://' not in path:
+                data = self._local.get(path)
             else:
                 data = fileio.get(path, backend_args=self.backend_args)
         except OSError as error:

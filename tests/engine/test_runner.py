@@ -393,3 +393,10 @@ def test_our_configs_leave_only_loading_in_the_workers(path):
             'LoadImageFromFile',
             'PackRawInputs',
         }
+
+
+@pytest.mark.parametrize('crops', [0, 1])
+def test_images_are_hashed_only_for_a_box_cache(data, tmp_path, crops):
+    steps = [bright_crop()] * crops + [dict(type='Resize', scale=32)]
+    batch = next(iter(build(flower_config(data, tmp_path, steps)).train_dataloader))
+    assert [digest is not None for digest in batch['inputs'].digests] == [bool(crops)] * 8
