@@ -62,18 +62,25 @@ def _group(
     at, partners, weight = places[rows], places[mix.partner[rows]], float(mix.weight[0])
     boxes = mix.box[rows]
     cut = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    count, channels = into.shape[:2]  # each image becomes one row of a matrix
+    # One block for all temporaries. malloc keeps that, but gives several small ones back to the
+    # system, and their page faults cost more than the arithmetic.
+    gathered, *spaces = np.empty((3, count, *whole.shape[1:]), dtype=np.uint8)
+
+    def split(images: np.ndarray, space: np.ndarray) -> Sequence[np.ndarray]:
+        planes = list(space.reshape(channels, count, -1))
+        return cv2.split(images.reshape(count, -1, channels), planes)[::step]
+
     if cut.any() or (np.diff(at) != 1).any():
-        own = whole[at]
+        own = whole.take(at, 0, gathered, 'clip')  # 'raise' would go through a copy
         for k in np.flatnonzero(cut):
             y0, x0, y1, x1 = boxes[k]
             own[k, y0:y1, x0:x1] = whole[partners[k], y0:y1, x0:x1]
     else:
         own = whole[at[0] : at[-1] + 1]
-    count, channels = into.shape[:2]  # each image becomes one row of a matrix
-    planes = cv2.split(own.reshape(count, -1, channels))[::step]
-    others = (
-        planes if weight == 1 else cv2.split(whole[partners].reshape(count, -1, channels))[::step]
-    )
+    planes = others = split(own, spaces[0])
+    if weight != 1:
+        others = split(whole.take(partners, 0, gathered, 'clip'), spaces[1])
     _blend(planes, others, weight, op, into.reshape(count, channels, -1).swapaxes(0, 1))
 
 
