@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 from unittest import mock
@@ -14,8 +15,7 @@ import torch
 from mmengine import Config
 
 from .. import log
-from ..engine import config_tree
-from ..engine.class_names import ClassNamesHook, names_in
+from ..engine.class_names import ClassNamesHook, is_retriever, names_in
 from ..engine.hooks import ModelCropHook
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.offload import format_report, offload_with_report
@@ -103,6 +103,12 @@ def _machine(limits: Limits) -> str:
 
 def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings) -> None:
     phases = [phase for phase in phases_of(runner.cfg) if phase != 'test'] or ['test']
+    scanned = _distinct(runner.cfg) if scan_files else []
+
+    @functools.cache  # building a dataset may walk a million files
+    def loader(phase: str) -> Any:
+        return loader_of(runner, phase, num_workers=0, batch_size=_TRIED, batch_sampler=None)
+
     with findings.section('Workers'):
         _workers(runner, phases, limits, findings)
     with findings.section('A trial of each step'):
@@ -111,13 +117,13 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         for hook in (hook for hook in runner.hooks if isinstance(hook, ModelCropHook)):
             hook.before_run(runner)
         for phase in phases:
-            _try_phase(runner, phase, limits, findings)
+            _try_phase(runner, phase, loader(phase), limits, findings)
         print(memory_report(device_of(runner)))
     with findings.section('Classes'):
-        _classes(runner, _distinct(runner.cfg) if scan_files else phases, findings)
-    for phase in _distinct(runner.cfg) if scan_files else ():
+        _classes(runner, scanned or phases, loader, findings)
+    for phase in scanned:
         with findings.section(f'Files and labels of {phase}'):
-            _scan(runner, phase, findings)
+            _scan(runner, phase, loader(phase).dataset, findings)
 
 
 def _distinct(cfg: Config) -> list[str]:
@@ -125,10 +131,10 @@ def _distinct(cfg: Config) -> list[str]:
     return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val')]
 
 
-def _classes(runner: Any, phases: list[str], findings: _Findings) -> None:
+def _classes(runner: Any, phases: list[str], loader: Callable, findings: _Findings) -> None:
     hook, rows = next(hook for hook in runner.hooks if isinstance(hook, ClassNamesHook)), []
     for phase in phases:
-        dataset = loader_of(runner, phase, num_workers=0).dataset
+        dataset = loader(phase).dataset
         names = names_in(getattr(dataset, 'metainfo', None))
         rows.append(
             (phase, len(names), ', '.join(names[:_NAMED]) + ', ...' * (len(names) > _NAMED))
@@ -173,8 +179,7 @@ def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings
         )
 
 
-def _try_phase(runner: Any, phase: str, limits: Limits, findings: _Findings) -> None:
-    loader = loader_of(runner, phase, num_workers=0, batch_size=_TRIED, batch_sampler=None)
+def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _Findings) -> None:
     batch = next(itertools.islice(loader, 1), None)
     if batch is None:
         raise UsageError(f'{phase}_dataloader gives no batch. Check its dataset and drop_last.')
@@ -199,10 +204,8 @@ def _try_phase(runner: Any, phase: str, limits: Limits, findings: _Findings) -> 
         findings.advice.append(f'In {phase}, {problem}')
 
 
-def _scan(runner: Any, phase: str, findings: _Findings) -> None:
-    dataset = loader_of(runner, phase, num_workers=0).dataset
-    model = config_tree.inner_model(runner.cfg)
-    unseen_classes = phase != 'train' and 'prototype' in model  # as retrieval is meant to have
+def _scan(runner: Any, phase: str, dataset: Any, findings: _Findings) -> None:
+    unseen_classes = phase != 'train' and is_retriever(runner)
     classes = (
         None
         if unseen_classes

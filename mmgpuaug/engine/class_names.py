@@ -17,6 +17,11 @@ def names_in(metainfo: Any) -> list[str]:
     return list(map(str, names)) if isinstance(names, list | tuple) else []
 
 
+def is_retriever(runner: Any) -> bool:
+    """It compares queries with a gallery, so their classes need not be the ones that it learnt."""
+    return hasattr(unwrapped(runner), 'prototype')
+
+
 def first_moved(taught: Sequence[str], given: Sequence[str]) -> tuple[str, int, int] | None:
     """A name that both lists hold at different places, with those. Lists may repeat a name."""
     places = {name: index for index, name in enumerate(taught)}
@@ -47,8 +52,8 @@ class ClassNamesHook(Hook):
 
     def problem(self, runner: Any, phase: str, dataset: Any) -> str | None:
         moved = first_moved(self.taught, names_in(getattr(dataset, 'metainfo', None)))
-        if moved is None or hasattr(unwrapped(runner), 'prototype'):
-            return None  # retrieval compares its queries with a gallery, not with what it learnt
+        if moved is None or is_retriever(runner):
+            return None
         return (
             f'the class {moved[0]!r} is number {moved[1]} in {self.teacher} and number {moved[2]} '
             f'in {phase}_dataloader, so the scores are wrong. Give every dataset the same class '
