@@ -7,7 +7,7 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
-__version__ = '0.1.0'
+__version__ = '0.2.0'
 
 __all__ = [
     'DeviceTransform',
@@ -29,10 +29,11 @@ if find_spec('mmpretrain') is not None:
     from .compat import allow_mmengine_checkpoints
     from .engine import GpuAugRunner, offload
     from .errors import UsageError
+    from .feed import PackRawInputs
     from .guards import memory_report
-    from .loading import PackRawInputs
     from .preprocessor import GpuDataPreprocessor
-    from .transforms import DeviceTransform, to_source
+    from .targets import to_source
+    from .transforms import DeviceTransform
 
     allow_mmengine_checkpoints()
 else:

@@ -1,21 +1,27 @@
-"""Workarounds for faults in the stock stack, each with its cause."""
+"""Workarounds for faults in the stock stack, and its private names that we need, with causes."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import importlib.util
+import itertools
+import multiprocessing.context
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import mmpretrain
 import numpy as np
 import torch
 from mmengine.dist import init_dist
 from mmengine.logging import HistoryBuffer
+from mmengine.runner import BaseLoop
+from mmengine.structures import BaseDataElement
 from mmpretrain.evaluation.metrics import retrieval
 from torch.utils.data import DataLoader
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .errors import UsageError
 
@@ -51,8 +57,8 @@ def allow_mmengine_checkpoints() -> None:
 def init_dist_on_cpu(launcher: str, dist_cfg: dict) -> None:
     """Start a gloo group. Each of mmengine's launchers calls ``torch.cuda.set_device``."""
     with (
-        mock.patch.object(torch.cuda, 'set_device'),
-        mock.patch.object(torch.cuda, 'device_count', return_value=1),
+        replaced(torch.cuda, 'set_device', lambda _: None),
+        replaced(torch.cuda, 'device_count', lambda: 1),
     ):
         init_dist(launcher, **{**dist_cfg, 'backend': 'gloo'})
 
@@ -63,7 +69,7 @@ def cpu_wrapper_cfg(wrapper: dict | None, find_unused_parameters: bool) -> dict:
     return {**(default if wrapper is None else wrapper), 'device_ids': None}
 
 
-def settle_worker_options(loader: dict) -> None:
+def drop_idle_worker_options(loader: dict) -> None:
     """Drop the options that need workers: train.py adds ``persistent_workers`` regardless."""
     if not loader.get('num_workers'):
         for key in ('persistent_workers', 'prefetch_factor', 'multiprocessing_context', 'timeout'):
@@ -108,3 +114,96 @@ def stock_tool(name: str) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give ``owner`` another ``name`` for the block, where upstream has no argument for it."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def teach_default_collate(kind: type, collate: Callable) -> None:
+    """torch documents this table for new types, but exports it only from a private module."""
+    default_collate_fn_map[kind] = collate
+
+
+def show_worker_its_dataset(unwrap: Callable[[Any], Any]) -> None:
+    """Users' code expects its own dataset from ``get_worker_info()``, not our wrapper of it."""
+    info: Any = torch.utils.data.get_worker_info()
+    object.__setattr__(info, 'dataset', unwrap(info.dataset))  # it is frozen
+
+
+def shared_bytes(size: int) -> torch.Tensor:
+    """Shared memory as ``default_collate`` makes it. ``share_memory_`` would copy."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
+
+
+def as_outside_a_worker() -> contextlib.AbstractContextManager:
+    """In a worker, ``default_collate`` allocates shared memory. In this block it does not."""
+    return replaced(torch.utils.data, 'get_worker_info', lambda: None)
+
+
+def stop_workers(iterator: Any) -> bool:
+    """End the workers of a DataLoader's iterator now. Returns whether all have gone."""
+    if hasattr(iterator, '_shutdown_workers'):
+        iterator._shutdown_workers()
+    return not any(worker.is_alive() for worker in getattr(iterator, '_workers', ()))
+
+
+def reconfigure_loader(loader: DataLoader, **options: Any) -> None:
+    """Set options, and restart the workers.
+
+    DataLoader forbids setting some of them, only because an iterator may hold the old ones.
+    """
+    vars(loader).update(options, _iterator=None)
+
+
+def is_pickling_for_a_worker() -> bool:
+    """Whether this pickle goes to a process that is being spawned. A deep copy's does not."""
+    return multiprocessing.context.get_spawning_popen() is not None
+
+
+def discards_batches_on_resume(loop: Any) -> bool:
+    """Whether an iteration-based loop loads the batches before its iteration, to throw them away.
+
+    mmengine's does. onedl-mmengine's moves the sampler on if it can, or is told to skip nothing.
+    """
+    iterator = loop.dataloader_iterator
+    if not hasattr(iterator, 'skip_iter'):
+        return True
+    moves_sampler = iterator._resolve_sampler() is not None and iterator._resolve_batch_size()
+    return not (moves_sampler or loop.fast_forward_on_resume)
+
+
+def built_loop(runner: Any, phase: str) -> BaseLoop | None:
+    """A phase's loop if it exists yet. The Runner's public properties would build it."""
+    loop = getattr(runner, f'_{phase}_loop')
+    return loop if isinstance(loop, BaseLoop) else None
+
+
+def loop_iterator(loop: Any) -> Any:
+    """The loader's iterator that an iteration-based loop keeps, or None."""
+    return getattr(getattr(loop, 'dataloader_iterator', None), '_iterator', None)
+
+
+def field_names(sample: BaseDataElement) -> tuple[set[str], set[str]]:
+    """A data sample's own two sets of names, of its data fields and of its metainfo."""
+    return sample._data_fields, sample._metainfo_fields
+
+
+def new_samples(
+    cls: type, fields: Mapping[str, Sequence], metainfo: Mapping[str, Sequence], count: int
+) -> list:
+    """Data samples from columns. ``set_field`` is so slow that it would cost more than the rest."""
+    names = [*fields, *metainfo, '_data_fields', '_metainfo_fields']
+    sets = [map(set, itertools.repeat(set(group), count)) for group in (fields, metainfo)]
+    samples: list = list(map(object.__new__, itertools.repeat(cls, count)))
+    rows = zip(*fields.values(), *metainfo.values(), *sets, strict=True)
+    for sample, row in zip(samples, rows, strict=True):
+        vars(sample).update(zip(names, row, strict=False))
+    return samples

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -21,3 +22,10 @@ def require_choice(key: str, value: object, choices: Iterable[object]) -> None:
     allowed = list(choices)
     if value not in allowed:
         raise UsageError(f'{key}={value!r} is not valid. Use one of {allowed}.')
+
+
+def describe(sample: Any) -> str:
+    """Names a results dict or a data sample in a message."""
+    path, index = sample.get('img_path'), sample.get('sample_idx')
+    name = 'a sample' if index is None else f'sample {index}'
+    return f'{name} ({path})' if path else name

@@ -15,8 +15,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from .errors import UsageError
-from .transforms import BatchPlan, CropBySeg, ModelCrop
-from .transforms.targets import move_targets
+from .networks import CropBySeg, ModelCrop
+from .preprocessor.barriers import Job
+from .structures import Planning, Stream
+from .targets import move_targets
 
 _LONGEST_SIDE = 480  # of a cell's bitmap
 _TARGETS = ('gt_seg_map', 'gt_masks', 'gt_bboxes', 'gt_keypoints')
@@ -37,12 +39,14 @@ def _on_host(sample: Any) -> dict[str, np.ndarray]:
     return {k: torch.as_tensor(v).cpu().numpy() for k, v in found.items() if v is not None}
 
 
-def step_cell(title: str, plan: BatchPlan) -> list[Cell]:
-    """Each image of the batch as ``plan`` leaves it."""
-    images, targets = plan.run().result(), move_targets(plan)
+def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
+    """Each image of the batch after the first ``stop`` steps."""
+    plan, execution = job.replay(stop)
+    images = execution.follow(plan).result()
+    targets = move_targets(plan, job.sources, job.kernels)
     cells = []
     for i, (height, width) in enumerate(plan.sizes.tolist()):
-        name = Path(plan.samples[i].get('img_path') or '').name if title == 'source' else ''
+        name = Path(job.facts.fields[i].get('img_path') or '').name if title == 'source' else ''
         name = name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}'
         image = images.tensor(i).flip(2).cpu().numpy()
         cells.append(
@@ -51,10 +55,12 @@ def step_cell(title: str, plan: BatchPlan) -> list[Cell]:
     return cells
 
 
-def crop_cell(crop: ModelCrop, plan: BatchPlan) -> list[Cell]:
-    """Each image before ``crop``, with the network's mask and the window that it leads to."""
-    cells, index = step_cell('network', plan), np.arange(len(plan))
-    reduced = crop.predict(plan, index)
+def crop_cell(crop: ModelCrop, job: Job, position: int) -> list[Cell]:
+    """Each image before the step ``crop``, with the network's mask and the window it leads to."""
+    cells, (plan, execution) = step_cell('network', job, position), job.replay(position)
+    plan.planning = Planning(job.facts, Stream(job.key), pixels=execution)
+    plan.seal()
+    reduced = crop.predict(plan, np.arange(len(plan)))
     corner, size = crop.windows(crop.pixel_boxes(reduced, plan.sizes), plan.sizes)
     windows = np.concatenate([corner[:, ::-1], (corner + size)[:, ::-1]], axis=1)
     for cell, found, window in zip(cells, reduced, windows, strict=True):
@@ -88,12 +94,16 @@ def model_input(
 def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:
     if path.suffix.lower() not in ('.png', '.jpg', '.jpeg', '.pdf', '.svg'):
         raise UsageError(f'{path} must end in .png, .jpg, .pdf or .svg.')
-    figure = Figure((2 * len(rows[0]), 2.2 * len(rows)), layout='constrained')
-    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
-    for number, (row, line) in enumerate(zip(rows, grid, strict=True)):
-        for cell, axes in zip(row, line, strict=True):
+    columns, above = max(map(len, rows)), None
+    figure = Figure((2 * columns, 2.2 * len(rows)), layout='constrained')
+    for row, line in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
+        titles = [cell.title for cell in row]  # they differ where datasets have their own steps
+        for cell, axes in zip(row, line, strict=False):
             _draw(cell, axes)
-            axes.set_title(cell.title if number == 0 else '', fontsize=10, parse_math=False)
+            axes.set_title('' if titles == above else cell.title, fontsize=10, parse_math=False)
+        for axes in line[len(row) :]:
+            axes.set_visible(False)
+        above = titles
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

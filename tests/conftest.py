@@ -8,9 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-HAS_CUDA = torch.cuda.is_available()
-if not HAS_CUDA:
-    os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
 if 'PYTEST_XDIST_WORKER' in os.environ:
     torch.set_num_threads(1)
 
@@ -24,9 +21,23 @@ def missing(reason):
     (pytest.fail if os.environ.get('CI') else pytest.skip)(reason)
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees a card, so that no other test can depend on whether there is one."""
+    if config.getoption('markexpr').split()[:1] != ['gpu']:
+        os.environ['CUDA_VISIBLE_DEVICES'] = ''
+        os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker('gpu') and not HAS_CUDA:
-        pytest.skip('needs a CUDA device')
+    if item.get_closest_marker('gpu') and not torch.cuda.is_available():
+        pytest.skip('needs a CUDA device, and `-m gpu`')
+
+
+@pytest.fixture(params=['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
+def either_device(request):
+    """Runs a test in both suites. A Runner takes the card where it can see one."""
+    assert torch.cuda.is_available() == (request.param == 'cuda')
+    return torch.device(request.param)
 
 
 @pytest.fixture(scope='module', autouse=True)
@@ -60,7 +71,5 @@ def backend(request):
     needs = {'triton': 'triton', 'cpu': 'cv2'}.get(name)
     if needs and not find_spec(needs):
         missing(f'{needs} is not installed')
-    if request.param == ('triton', 'cpu') and HAS_CUDA:
-        pytest.skip('the kernels run on the GPU here, not in the interpreter')
     assert type(select_kernels(name, device)).__name__.lower().startswith(name)
     return name, device

@@ -77,7 +77,7 @@ def plan_for(steps, samples, seed=0):
     """The Plan that `run` makes with the same seed."""
     set_moment(seed)
     batch = batch_of(samples)
-    return preprocessor_for(steps).plan(batch['inputs'], batch['data_samples'])
+    return preprocessor_for(steps).job(batch['inputs'], batch['data_samples'], True).complete()[0]
 
 
 def images_of(result):

@@ -85,7 +85,7 @@ assert 'mmgpuaug.kernels.triton' not in sys.modules
 with root.DefaultScope.overwrite_default_scope('mmpretrain'):
     assert type(child.TRANSFORMS.build(dict(type='RandomFlip', prob=0.5))).__module__.startswith('mmcv')
     assert isinstance(child.TRANSFORMS.build(dict(type='mmgpuaug.RandomFlip', prob=0.5)), mmgpuaug.DeviceTransform)
-from mmgpuaug.loading.staging import device_decoder
+from mmgpuaug.feed.upload import device_decoder
 assert device_decoder() is None is device_decoder()
 """
     assert python('-c', script).stdout.count('needs torchcodec') == 1

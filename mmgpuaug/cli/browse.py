@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
 from ..engine.inspection import loader_of, quiet_runner
 from ..errors import UsageError
+from ..feed import PackedBatch
 from ..guards.memory import unwrapped
-from ..loading import stage
+from ..networks import ModelCrop
 from ..pictures import Cell, contact_sheet, crop_cell, model_input, step_cell
-from ..structures import PackedBatch
-from ..transforms import BatchPlan, ModelCrop
+from ..preprocessor.barriers import Job
 from .common import config_parser, load_config, positive
 
 
@@ -47,8 +46,8 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
         preprocessor = unwrapped(runner).data_preprocessor
         rows: list[list[Cell]] = [[] for _ in batch['data_samples']]
         if isinstance(batch['inputs'], PackedBatch):
-            batch['inputs'] = stage(batch['inputs'], preprocessor.device)
-            rows = _steps(preprocessor, batch['inputs'], batch['data_samples'])
+            job = preprocessor.job(batch['inputs'], batch['data_samples'])
+            batch['inputs'].key, rows = job.key, _steps(job)
         _add_inputs(rows, 'model input', preprocessor, batch, phase, classes)
     if stock:
         with quiet_runner(cfg, Runner) as runner:
@@ -78,21 +77,14 @@ def _add_inputs(
 
 
 @torch.no_grad()
-def _steps(preprocessor: Any, batch: PackedBatch, samples: list) -> list[list[Cell]]:
-    """The batch after each step. Every prefix is planned afresh with the draws of the real call."""
-    if len(set(batch.pipelines)) > 1:  # a prefix of one pipeline would shift the next one's draws
-        return [[cell] for cell in step_cell('source', _plan(preprocessor, batch, samples, []))]
-    steps = preprocessor.pipelines[batch.pipelines[0]].steps
-    columns = [step_cell('source', _plan(preprocessor, batch, samples, []))]
-    for position, step in enumerate(steps):
-        if isinstance(step, ModelCrop):
-            columns.append(crop_cell(step, _plan(preprocessor, batch, samples, steps[:position])))
-        plan = _plan(preprocessor, batch, samples, steps[: position + 1])
-        columns.append(step_cell(type(step).__name__, plan))
-    return [list(row) for row in zip(*columns, strict=True)]
-
-
-def _plan(preprocessor: Any, batch: PackedBatch, samples: list, steps: list) -> BatchPlan:
-    plan = copy.deepcopy(preprocessor).empty_plan(batch, samples)  # the copy counts the call
-    plan.apply(steps, np.arange(len(batch)))
-    return plan
+def _steps(job: Job) -> list[list[Cell]]:
+    """The batch after each step, by replaying its plan. A row shows its own pipeline's steps."""
+    rows = [[cell] for cell in step_cell('source', job, 0)]
+    for track in job.tracks:
+        own = replace(job, tracks=[track])
+        for position, step in enumerate(track.steps):
+            columns = [crop_cell(step, own, position)] if isinstance(step, ModelCrop) else []
+            columns.append(step_cell(type(step).__name__, own, position + 1))
+            for row in track.rows:
+                rows[row] += [column[row] for column in columns]
+    return rows

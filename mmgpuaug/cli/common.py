@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 from mmengine import Config, DictAction
 
 from .. import compat
 from ..engine import GpuAugRunner, offload
-from ..engine.config_tree import detached
+from ..engine.config_tree import add_our_import, detached
 from ..errors import UsageError
 
 
@@ -59,9 +58,10 @@ def run_stock_tool(name: str, arguments: Sequence[str]) -> None:
         given = cfg.get('runner_type', 'Runner')
         if getattr(given, '__name__', given) in ('Runner', GpuAugRunner.__name__):
             cfg.runner_type = GpuAugRunner.__name__
+            add_our_import(cfg)  # so that the stock tools can run the dumped config too
             return cfg
         return offload(cfg)  # the config has a runner of its own
 
     tool.merge_args, tool.Config = with_our_runner, SimpleNamespace(fromfile=read_config)
-    with mock.patch.object(sys, 'argv', [f'mmgpuaug {name}', *arguments]):
+    with compat.replaced(sys, 'argv', [f'mmgpuaug {name}', *arguments]):
         tool.main()

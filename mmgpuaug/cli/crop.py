@@ -10,15 +10,12 @@ from rich.progress import track
 
 from .. import log
 from ..engine.inspection import in_order, loader_of, phases_of, quiet_runner
-from ..errors import UsageError
+from ..errors import UsageError, describe
+from ..feed import PackedBatch
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.workers import WorkerGuardHook
-from ..loading import leaf_datasets, stage
-from ..loading.extras import describe
-from ..structures import PackedBatch
-from ..transforms import ModelCrop
-from ..transforms.pipeline import model_crops
+from ..networks import ModelCrop, model_crops
 from .common import config_parser, load_config, positive
 
 _OUTLYING = 3.5  # robust standard deviations
@@ -48,13 +45,13 @@ def main(arguments: Sequence[str]) -> None:
 def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
     loader = loader_of(runner, phase, num_workers=0, **in_order(batch_size))
     preprocessor = unwrapped(runner).data_preprocessor
-    in_workers = model_crops([dataset.pipeline for dataset in leaf_datasets(loader.dataset)])
-    crops = in_workers + getattr(preprocessor, 'crops', [])
-    if not crops:
+    in_workers = model_crops(loader.worker_steps())
+    if not (in_workers or loader.crops() or getattr(preprocessor, 'crops', None)):
         return []
     if not in_workers:  # only then may workers load: they run no network
         loader = loader_of(runner, phase, **in_order(batch_size))
         WorkerGuardHook().guard({phase: loader}, Limits.read())
+    crops = in_workers + loader.crops() + getattr(preprocessor, 'crops', [])
     found: dict[str, np.ndarray] = {}
 
     def record(sample: Any, box: np.ndarray, size: np.ndarray) -> None:
@@ -65,9 +62,7 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
     try:
         for batch in track(loader, f'{phase:5}'):
             if isinstance(batch['inputs'], PackedBatch):
-                preprocessor.plan(
-                    stage(batch['inputs'], preprocessor.device), batch['data_samples']
-                )
+                preprocessor.job(batch['inputs'], batch['data_samples']).complete()
     finally:  # an interrupted run keeps what it has found
         for crop in crops:
             crop.store.save()

@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 import torch
 from mmengine import Config
 
 from .. import log
 from ..engine.class_names import ClassNamesHook, is_retriever, names_in
-from ..engine.hooks import ModelCropHook
+from ..engine.hooks import crops_of, probe_crops
 from ..engine.inspection import loader_of, phases_of, quiet_runner
-from ..engine.offload import format_report, offload_with_report
+from ..engine.offload import offload_with_report
 from ..engine.scan import scan
 from ..errors import UsageError
+from ..feed.split import format_report
 from ..guards import WorkerGuardHook, memory_report
 from ..guards.budget import peak_shared_memory
 from ..guards.forecast import forecast
@@ -62,8 +61,7 @@ def main(arguments: Sequence[str]) -> int:
     args = parser.parse_args(arguments)
     cfg, findings = load_config(args), _Findings()
     shares = (cfg.get('gpuaug') or {}).get('batch_alloc') or [1]
-    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE=str(args.ranks or len(shares))):
-        limits = Limits.read()
+    limits = Limits.read(ranks=args.ranks or len(shares))
     with findings.section('Machine'):
         print(_machine(limits))
     with contextlib.ExitStack() as stack:
@@ -114,8 +112,8 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
             runner.load_checkpoint(runner.cfg.load_from)
-        for hook in (hook for hook in runner.hooks if isinstance(hook, ModelCropHook)):
-            hook.before_run(runner)
+        crops = [crop for phase in phases for crop in loader(phase).crops()]
+        probe_crops(crops + crops_of(runner), device_of(runner))
         for phase in phases:
             _try_phase(runner, phase, loader(phase), limits, findings)
         print(memory_report(device_of(runner)))
@@ -189,7 +187,7 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
             model._run_forward(model.data_preprocessor(batch, True), mode='loss')
         print(f'train: {len(loader.dataset)} samples; a step runs.')
         return
-    evaluator = runner.build_evaluator(runner.cfg[f'{phase}_evaluator'])
+    evaluator = runner.build_evaluator(runner.built_cfg[f'{phase}_evaluator'])
     evaluator.dataset_meta = getattr(loader.dataset, 'metainfo', {})
     with torch.no_grad():
         outputs = getattr(model, f'{phase}_step')(batch)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..engine.offload import format_report, offload_with_report
+from ..engine.offload import offload_with_report
 from ..errors import UsageError
+from ..feed.split import format_report
 from .common import config_parser, load_config
 
 

@@ -12,7 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.registry import DATASETS, METRICS
 
 from ..errors import UsageError
-from ..loading import ImageListDataset
+from ..files import ImageListDataset
 from .networks import IGNORE
 
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from mmengine import Config
 from mmengine.hooks import Hook
 
 from ..engine import GpuAugRunner
 from ..engine.inspection import loader_of
-from ..loading import stage
 from ..pictures import contact_sheet, crop_cell, step_cell
 from . import configs
 from .images import CLASSES, write_dataset
@@ -62,9 +60,7 @@ def run_demo(work_dir: Path) -> tuple[float, float]:
 
 def _draw(runner: GpuAugRunner, path: Path) -> None:
     batch = next(iter(loader_of(runner, 'val', num_workers=0, batch_size=len(CLASSES))))
-    preprocessor = runner.model.data_preprocessor
-    packed, crop = stage(batch['inputs'], preprocessor.device), preprocessor.crops[0]
-    plan = preprocessor.empty_plan(packed, batch['data_samples'])
-    columns = [step_cell('source', plan), crop_cell(crop, plan)]
-    plan.apply([crop], np.arange(len(plan)))
-    contact_sheet(list(zip(*columns, step_cell('crop', plan), strict=True)), path)
+    job = runner.model.data_preprocessor.job(batch['inputs'], batch['data_samples'])
+    crop = job.tracks[0].steps[0]
+    columns = step_cell('source', job, 0), crop_cell(crop, job, 0), step_cell('crop', job, 1)
+    contact_sheet(list(zip(*columns, strict=True)), path)

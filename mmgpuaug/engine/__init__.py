@@ -1,4 +1,4 @@
-"""Offload, the runner, prefetch, samplers and metrics."""
+"""Offload, the runner, samplers and metrics."""
 
 from . import hooks, metrics  # noqa: F401
 from .offload import offload

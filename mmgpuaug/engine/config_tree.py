@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from mmengine import Config, ConfigDict
 from torch import nn
 
-from ..transforms import ModelCrop
-from ..transforms.network import module_handle
-from ..transforms.pipeline import lookup, type_name
+from ..feed.steps import lookup, type_name
+from ..networks import ModelCrop
+from ..networks.network import module_handle
 
 PHASES = ('train', 'test', 'val')
 
@@ -127,3 +127,11 @@ def rewrite_metrics(evaluator: Any, rewrite: Callable[[Any], None]) -> None:
             rewrite_metrics(evaluator['metrics'], rewrite)
         else:
             rewrite(evaluator)
+
+
+def add_our_import(cfg: Config) -> None:
+    imports = cfg.get('custom_imports') or {}
+    names = imports.get('imports') or []
+    names = [names] if isinstance(names, str) else list(names)
+    if 'mmgpuaug' not in names:
+        cfg.custom_imports = {**imports, 'imports': [*names, 'mmgpuaug']}

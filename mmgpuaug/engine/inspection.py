@@ -38,13 +38,14 @@ def phases_of(cfg: Config) -> list[str]:
 
 def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
     """A new dataloader for ``phase``, with the defaults of train.py and then ``changes``."""
-    config = runner.cfg.get(f'{phase}_dataloader')
+    ours = isinstance(runner, GpuAugRunner)
+    config = (runner.built_cfg if ours else runner.cfg).get(f'{phase}_dataloader')
     if not config:
         raise UsageError(f'The config has no {phase}_dataloader; it has {phases_of(runner.cfg)}.')
     config = {'collate_fn': dict(type='default_collate'), **config, **changes}
-    if isinstance(runner, GpuAugRunner):
+    if ours:
         return runner.build_loader(config, phase)
-    compat.settle_worker_options(config)
+    compat.drop_idle_worker_options(config)
     return runner.build_dataloader(config, seed=runner.seed)
 
 

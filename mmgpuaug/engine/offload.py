@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmengine import Config
 from mmengine.dataset import default_collate, pseudo_collate
@@ -15,13 +15,14 @@ from mmpretrain.registry import DATASETS, METRICS, MODELS
 
 from .. import compat, log
 from ..errors import UsageError
+from ..feed.split import Row, Split, StaysStockError, format_report
+from ..feed.steps import lookup, nested_steps, type_name
 from ..preprocessor import GpuDataPreprocessor
-from ..transforms.pipeline import lookup, nested_steps, type_name
 from . import config_tree
+from .config_split import ConfigSplitter
 from .config_tree import Feed, Site
 from .metrics import STREAMING_TWINS
 from .options import Options
-from .split import Split, Splitter, StaysStockError
 
 # Models whose default preprocessor is ClsDataPreprocessor.
 _CLASSIFIERS = (
@@ -32,16 +33,7 @@ _CLASSIFIERS = (
 )
 
 
-_CLASSIFICATION_DATASETS = ('mmpretrain.datasets.', 'mmgpuaug.loading.')
-
-
-class Row(NamedTuple):
-    """One line of the report."""
-
-    pipeline: str
-    step: str
-    runs: str
-    why: str = ''
+_CLASSIFICATION_DATASETS = ('mmpretrain.datasets.', 'mmgpuaug.files.')
 
 
 def offload(cfg: Config | Mapping) -> Config:
@@ -51,7 +43,8 @@ def offload(cfg: Config | Mapping) -> Config:
     it again changes nothing. One table is logged: what moved, what stayed, and why.
 
     Example:
-        >>> cfg = offload(Config.fromfile('resnet50_8xb32_in1k.py'))
+        >>> typed = Config.fromstring("_base_ = 'mmpretrain::resnet/resnet50_8xb32_in1k.py'", '.py')
+        >>> cfg = offload(typed)
         >>> list(cfg.data_preprocessor.pipelines)
         ['train', 'test']
     """
@@ -60,27 +53,26 @@ def offload(cfg: Config | Mapping) -> Config:
     return result
 
 
-def format_report(rows: list[Row]) -> str:
-    return log.table(Row._fields, rows)
-
-
 def offload_with_report(cfg: Config | Mapping) -> tuple[Config, list[Row]]:
     """:func:`offload`, with the rows of its table in place of the log."""
-    rewrite = _Rewrite(config_tree.detached(cfg))
+    rewrite = Rewrite(config_tree.detached(cfg))
     rewrite.run()
     return rewrite.cfg, rewrite.rows
 
 
-class _Rewrite:
+class Rewrite:
+    """Turns ``cfg`` itself into the explicit form."""
+
     def __init__(self, cfg: Config) -> None:
         self.cfg, self.options = cfg, Options.of(cfg)
         self.scope = cfg.get('default_scope')
         self.rows: list[Row] = []
         self.pipelines: dict[str, list] = {}
-        self.splitter = Splitter(self.scope, self.pipelines)
+        self.splitter = ConfigSplitter(self.scope, self.pipelines)
         self.hindrance = self._hindrance()
 
-    def run(self) -> None:
+    def run(self, always: bool = False) -> None:
+        """With ``always``, the preprocessor becomes ours even if no pipeline moves."""
         feeds = list(config_tree.feeds(self.cfg))
         for feed in feeds:
             self._move(feed)
@@ -88,21 +80,17 @@ class _Rewrite:
             return
         for feed in feeds:
             if feed.loader is not None:
-                compat.settle_worker_options(feed.loader)
+                compat.drop_idle_worker_options(feed.loader)
         if self.options.streaming_metrics:
             for key in ('val_evaluator', 'test_evaluator'):
                 config_tree.rewrite_metrics(self.cfg.get(key), self._stream)
-        if self.pipelines:
+        if self.pipelines or always:
             self._write_preprocessor()
         if self.splitter.crops(list(self.pipelines.values())):
             hooks = list(self.cfg.get('custom_hooks') or ())
             if not any(type_name(hook) == 'ModelCropHook' for hook in hooks):
                 self.cfg.custom_hooks = [*hooks, dict(type='ModelCropHook')]
-        imports = self.cfg.get('custom_imports') or {}
-        names = imports.get('imports') or []
-        names = [names] if isinstance(names, str) else list(names)
-        if 'mmgpuaug' not in names:
-            self.cfg.custom_imports = {**imports, 'imports': [*names, 'mmgpuaug']}
+        config_tree.add_our_import(self.cfg)
 
     def _hindrance(self) -> str:
         """Why nothing can move, if so. Also gathers the device pipelines that exist already."""
@@ -206,20 +194,8 @@ class _Rewrite:
         self._report(name, head, packs, why)
 
     def _report(self, name: str, head: list, packs: list, why: str) -> None:
-        for position, step in enumerate(head):
-            if type_name(step).startswith('Load'):
-                reason = 'it reads the files'
-            elif self.splitter.crops([step]):
-                reason = 'it crops from its cache file, without the network'
-            elif position == len(head) - 1:
-                reason = why.removeprefix(f'{type_name(step)} cannot move: ')
-            else:
-                reason = f'it comes before {type_name(head[-1])}'
-            self.rows.append(Row(name, type_name(step), 'workers', reason))
-        for number, pack in enumerate(packs, 1):
-            view = f'{name}, view {number}' if len(packs) > 1 else name
-            steps = [type_name(step) for step in self.pipelines[pack['pipeline']]]
-            self.rows += [Row(view, step, 'device') for step in steps or ['normalisation']]
+        views = [(self.pipelines[pack['pipeline']], pack) for pack in packs]
+        self.rows += self.splitter.rows(name, Split(head, views, why))
 
     def _stream(self, metric: Any) -> None:
         twin = STREAMING_TWINS.get(lookup(metric, METRICS, self.scope))

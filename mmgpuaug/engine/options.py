@@ -10,9 +10,9 @@ from typing import Any
 from mmengine.hooks import Hook
 
 from ..errors import UsageError, require_choice, suggest
+from ..files import DEFAULT_MAX_PIXELS
 from ..guards import MemoryLogHook, ReserveMemoryHook, ValidationGuardHook, WorkerGuardHook
 from ..kernels import KERNEL_SETS
-from ..loading import DEFAULT_MAX_PIXELS
 from ..preprocessor import OUTPUT_DTYPES
 
 _GUARDS: dict[str, type[Hook]] = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import traceback
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -14,31 +14,39 @@ from mmengine import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed
 from mmengine.registry import RUNNERS
-from mmengine.runner import IterBasedTrainLoop, Runner
+from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
 from .. import compat, log
 from ..errors import UsageError
+from ..feed import FeedLoader, FeedOptions
+from ..feed.split import format_report
+from ..feed.steps import DevicePipeline, lookup, nested_steps, unknown_transform
+from ..feed.upload import device_decoder
+from ..files import LoadOptions
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
-from ..loading import LoadOptions, PackRawInputs, leaf_datasets, upgrade_loaders
-from ..loading.staging import device_decoder
-from ..transforms.pipeline import lookup, model_crops, nested_steps, unknown_transform
+from ..preprocessor import GpuDataPreprocessor
 from . import config_tree
 from .class_names import ClassNamesHook
-from .hooks import SkippedFilesHook
-from .offload import format_report, offload_with_report
+from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options
-from .prefetch import EndOfSkipHook, PrefetchLoader
+from .setup import Setup, pipeline_names
 from .uneven import LossWeightHook, UnevenBatchSampler
+
+_REWRITTEN = (
+    'model', 'data_preprocessor', 'custom_hooks', 'val_evaluator', 'test_evaluator',
+    'train_dataloader', 'val_dataloader', 'test_dataloader',
+)  # fmt: skip
 
 
 @RUNNERS.register_module()
 class GpuAugRunner(Runner):
-    """mmengine's Runner, with the pipelines on the device, prefetch and the guards.
+    """mmengine's Runner, with the pixel work on the model's device, and the guards.
 
-    Its options are the config's ``gpuaug`` key. The config that it dumps is the offloaded one.
+    Its options are the config's ``gpuaug`` key. The steps stay in ``dataset.pipeline``, and the
+    config that it dumps and stores in checkpoints is the one that it was given.
 
     Example:
         >>> runner_type = 'GpuAugRunner'
@@ -50,24 +58,28 @@ class GpuAugRunner(Runner):
     _test_dataloader: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.options = Options.of(kwargs.get('cfg') or {})
+        typed = kwargs.get('cfg') or {}
+        self.options, self._setup = Options.of(typed), None
+        if kwargs.get('model') is not None and kwargs['model'] is typed.get('model'):  # from_cfg
+            self._setup = Setup(typed)
+            kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
         compat.mend_retrieval_metrics()
         super().__init__(*args, **kwargs)
-        for guard in self.options.guards():
-            if not any(type(hook) is type(guard) for hook in self.hooks):  # from custom_hooks
-                self.register_hook(guard)
-        self.register_hook(SkippedFilesHook(self._skipped))
-        self.register_hook(ClassNamesHook())
+        self.message_hub.update_info('seed', self.seed)
+        for hook in (*self.options.guards(), ModelCropHook()):
+            if not any(type(other) is type(hook) for other in self.hooks):  # from custom_hooks
+                self.register_hook(hook)
+        for hook in (SkippedFilesHook(self._skipped), ClassNamesHook(), LoopKeysHook()):
+            self.register_hook(hook)
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
+        if self._setup is not None:
+            log.info(f'where each step runs:\n{format_report(self._setup.rows)}')
 
     @classmethod
     def from_cfg(cls, cfg: Config | dict) -> GpuAugRunner:
-        cfg, rows = offload_with_report(cfg)
-        runner = super().from_cfg(cfg)
-        log.info(f'where each step runs:\n{format_report(rows)}')
-        return runner
+        return super().from_cfg(config_tree.detached(cfg))
 
     def setup_env(self, env_cfg: dict) -> None:
         if self.distributed and not is_distributed() and get_device() == 'cpu':
@@ -83,11 +95,6 @@ class GpuAugRunner(Runner):
     def build_train_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
             self._train_dataloader = self.build_loader(self._train_dataloader, 'train')
-            for hook in self.hooks:  # SwitchRecipeHook has built its pipelines already
-                schedule = getattr(hook, 'schedule', None)
-                for recipe in schedule.values() if isinstance(schedule, Mapping) else ():
-                    if isinstance(recipe, Mapping) and 'train_pipeline' in recipe:
-                        self._prepare(recipe['train_pipeline'], 'train', self._train_dataloader)
         return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: Any) -> Any:
@@ -100,34 +107,80 @@ class GpuAugRunner(Runner):
             self._test_dataloader = self.build_loader(self._test_dataloader, 'test')
         return super().build_test_loop(loop)
 
+    @property
+    def built_cfg(self) -> Config:
+        """The config that its parts are built from: ``cfg`` with our preprocessor and metrics."""
+        return self._setup.cfg if self._setup else self.cfg
+
     def build_loader(self, config: Any, phase: str) -> Any:
-        """The dataloader of a phase, with our load step and prefetch. A built one is left alone."""
+        """The dataloader of a phase, with our feed. A built one is left alone."""
         if not isinstance(config, Mapping):
             return config
-        config, device = dict(config), device_of(self)
         self._check_steps(config, phase)
+        loader = self._feed_loader(dict(config), phase)
+        dataset = self._explicit_dataset(config, phase) if loader.out_of_reach() else None
+        if dataset is not None:
+            loader = self._feed_loader({**config, 'dataset': dataset}, phase)
+            loader.options.announced = None  # its steps run where the table says
+        loader.routes()  # so that a fault shows now
+        return loader
+
+    def _explicit_dataset(self, config: Mapping, phase: str) -> Any:
+        """For a dataset whose built steps we cannot reach: its config in the explicit form."""
+        setup, typed = self._setup, self.built_cfg.get(f'{phase}_dataloader')
+        if setup is None or not typed or config['dataset'] != typed['dataset']:
+            return None
+        explicit = next(feed for feed in config_tree.feeds(setup.explicit) if feed.name == phase)
+        if explicit.loader['dataset'] == typed['dataset']:
+            return None
+        pipelines = unwrapped(self).data_preprocessor.pipelines
+        for name in pipeline_names(explicit) - set(pipelines):
+            pipelines[name] = DevicePipeline(name, setup.pipelines[name])
+        return explicit.loader['dataset']
+
+    def _feed_loader(self, config: dict, phase: str) -> FeedLoader:
         auto = config.get('num_workers') == 'auto'
         if auto:
             config['num_workers'] = Limits.read().cores
-        compat.settle_worker_options(config)
-        config['pin_memory'] = device.type != 'cpu' and config.get('pin_memory', True)
+        compat.drop_idle_worker_options(config)
+        config['pin_memory'] = device_of(self).type != 'cpu' and config.get('pin_memory', True)
         shares = self.options.batch_alloc if phase == 'train' else None
         if shares:
             self._share_batches(config, shares)
-        differ = self._randomness_cfg.get('diff_rank_seed', False) and not shares
-        seed = (
-            self.seed - self.rank
-            if shares and self._randomness_cfg.get('diff_rank_seed')
-            else self.seed
-        )
-        loader = self.build_dataloader(config, seed=seed, diff_rank_seed=differ)
+        differ = self._randomness_cfg.get('diff_rank_seed', False)
+        seed = self.seed - self.rank if shares and differ else self.seed
+        stock = self.build_dataloader(config, seed=seed, diff_rank_seed=differ and not shares)
+        loader = FeedLoader(stock, self._feed_options(phase))
         if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
-            vars(loader)['batch_size'] = Fraction(sum(shares), len(shares))
+            compat.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
         if auto:
-            loader.auto_workers = True
-        for dataset in leaf_datasets(loader.dataset):
-            self._prepare(dataset.pipeline, phase, loader)
-        return PrefetchLoader.of(loader, device, self.options.prefetch)
+            loader.auto_workers = True  # type: ignore[attr-defined]
+        return loader
+
+    def _feed_options(self, phase: str) -> FeedOptions:
+        options, setup = self.options, self._setup
+        preprocessor = getattr(unwrapped(self), 'data_preprocessor', None)
+        hindrance = (
+            setup.hindrance if setup else '' if options.offload else 'gpuaug.offload is False'
+        )
+        if not hindrance and not isinstance(preprocessor, GpuDataPreprocessor):
+            hindrance = f'the model uses {type(preprocessor).__name__}'
+        load = LoadOptions(
+            on_device=options.decode == 'device' and device_decoder() is not None,
+            max_pixels=options.max_pixels,
+            skip=options.on_bad_file == 'skip',
+            skipped=self._skipped if phase == 'train' else None,
+        )
+        return FeedOptions(
+            phase,
+            device_of(self),
+            load,
+            options.prefetch,
+            hindrance,
+            digest=bool(getattr(preprocessor, 'crops', None)),
+            hub=self.message_hub,
+            announced=setup.rows_of(phase) if setup else (),
+        )
 
     def train(self) -> nn.Module:
         try:
@@ -140,13 +193,12 @@ class GpuAugRunner(Runner):
 
         Left to the cycle collector, each worker takes five seconds to stop.
         """
-        iterator: Any = getattr(self._train_loop, 'dataloader_iterator', None)
-        if isinstance(getattr(iterator, '_iterator', None), Generator):
-            iterator._iterator.close()
-        for loop in (self._train_loop, self._val_loop):
+        for loop in (compat.built_loop(self, phase) for phase in ('train', 'val')):
+            if hasattr(compat.loop_iterator(loop), 'close'):
+                compat.loop_iterator(loop).close()
             loader = getattr(loop, 'dataloader', None)
-            if isinstance(loader, DataLoader):
-                loader._iterator = None
+            if isinstance(loader, FeedLoader):
+                loader.close()
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
@@ -154,9 +206,6 @@ class GpuAugRunner(Runner):
         loader, differ = self.train_dataloader, self._randomness_cfg.get('diff_rank_seed', False)
         if isinstance(loader, DataLoader) and not (differ and not self.options.batch_alloc):
             compat.reseed_loader(loader, self.seed - self.rank * differ)
-        if isinstance(loader, PrefetchLoader) and isinstance(self.train_loop, IterBasedTrainLoop):
-            loader.skip = self.iter
-            self.register_hook(EndOfSkipHook())
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:
         if '://' not in filename and not os.path.isfile(os.path.expanduser(filename)):
@@ -180,7 +229,7 @@ class GpuAugRunner(Runner):
             )
         return checkpoint
 
-    def _check_steps(self, config: dict, phase: str) -> None:
+    def _check_steps(self, config: Mapping, phase: str) -> None:
         scope = self.cfg.get('default_scope')
         for site in config_tree.sites(config.get('dataset'), f'{phase}_dataloader.dataset'):
             for step in nested_steps(site.steps):
@@ -195,24 +244,6 @@ class GpuAugRunner(Runner):
         drop_last = config.pop('drop_last', False)
         config.setdefault('batch_size', 1)
         config['batch_sampler'] = dict(type=UnevenBatchSampler, shares=shares, drop_last=drop_last)
-
-    def _prepare(self, pipeline: Any, phase: str, loader: DataLoader) -> None:
-        options = self.options
-        on_device = options.decode == 'device' and device_decoder() is not None
-        skipped = self._skipped if phase == 'train' else None
-        skip = options.on_bad_file == 'skip'
-        upgrade_loaders(pipeline, LoadOptions(on_device, options.max_pixels, skip, skipped))
-        if not getattr(getattr(unwrapped(self), 'data_preprocessor', None), 'crops', None):
-            for step in getattr(pipeline, 'transforms', ()):
-                if isinstance(step, PackRawInputs):
-                    step.digest = False  # only a box cache reads the hash
-        for crop in model_crops([pipeline]) if loader.num_workers else ():
-            crop.keep_only_boxes()
-            if not len(crop.store):
-                raise UsageError(
-                    f'{crop.name} stays in the workers of {phase}_dataloader, and its cache '
-                    f'{crop.cache_file} has no boxes. Run `python -m mmgpuaug crop CONFIG` first.'
-                )
 
 
 def _raised_in_torch_load(error: BaseException) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from rich.progress import track
 
+from ..errors import describe
+from ..feed import leaf_datasets
+from ..files import BadFileError, LoadImageFromFile
 from ..guards.limits import Limits
-from ..loading import RawLoader, leaf_datasets
-from ..loading.decode import BadFileError, EncodedImage
-from ..loading.extras import describe
 
 _AT_A_TIME = 256
 Faults = list[tuple[str, str]]
@@ -24,7 +24,7 @@ def scan(dataset: Any, num_classes: int | None) -> tuple[Faults, Faults]:
     with ThreadPoolExecutor(Limits.read().cores) as threads:
         for leaf in leaf_datasets(dataset):
             steps = getattr(leaf.pipeline, 'transforms', ())
-            loader = next((step for step in steps if isinstance(step, RawLoader)), None)
+            loader = next((step for step in steps if isinstance(step, LoadImageFromFile)), None)
             for start in track(range(0, len(leaf), _AT_A_TIME), 'scanning', transient=True):
                 infos = [_info(leaf, i) for i in range(start, min(start + _AT_A_TIME, len(leaf)))]
                 if loader is not None:
@@ -45,11 +45,9 @@ def _info(dataset: Any, index: int) -> dict:
     )
 
 
-def _file_problem(loader: RawLoader, info: dict) -> str:
+def _file_problem(loader: LoadImageFromFile, info: dict) -> str:
     try:
-        image = loader.load(str(info['img_path']))
-        if isinstance(image, EncodedImage):
-            image.decode()
+        loader.load(str(info['img_path']))
     except BadFileError as error:
         return error.problem
     return ''

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
+from ..feed import PackedBatch
 from ..kernels.memory import as_bytes
-from ..structures import PackedBatch
 
 
 def _holds_views(value: Any) -> bool:

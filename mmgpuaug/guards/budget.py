@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from .. import log
+from ..feed.workers import SPARE_SLOTS
 from .limits import Limits
 
 _USABLE = 0.8  # of what is free; the rest is for batches larger than those measured
@@ -19,6 +20,8 @@ class Demand:
     Attributes:
         stays: Whether its workers live on while another loader runs, even if not persistent.
         pinned: Whether its batches are copied to pinned memory.
+        slot_bytes: If its batches go through a ring, the size of a slot. A ring needs no copy.
+        keeps_ring: Whether its ring lives on while another loader runs.
     """
 
     name: str
@@ -28,6 +31,8 @@ class Demand:
     batch_bytes: int = 0
     batch_descriptors: int = 1
     worker_bytes: int = 0
+    slot_bytes: int = 0
+    keeps_ring: bool = True
     stays: bool = False
     pinned: bool = False
     reasons: list[str] = field(default_factory=list)
@@ -35,16 +40,27 @@ class Demand:
     @property
     def batches(self) -> int:
         """In flight: those in the queues, the one in use, and the one being uploaded."""
-        return self.workers * self.prefetch + 2 if self.workers else 0
+        return self.workers * self.prefetch + SPARE_SLOTS if self.workers else 0
+
+    @property
+    def lasts(self) -> bool:
+        """Whether its workers outlive its turn."""
+        return self.persistent or self.stays
+
+    def idle_ring(self) -> int:
+        """What it holds while it has no workers."""
+        return self.batches * self.slot_bytes if self.keeps_ring and not self.lasts else 0
 
     def shared_memory(self) -> int:
-        return self.batches * self.batch_bytes
+        return self.batches * (self.slot_bytes or self.batch_bytes)
 
     def memory(self) -> int:
         """Shared memory is RAM too, and each worker also holds the batch that it is making."""
         own = self.workers * (self.worker_bytes + self.batch_bytes)
         # torch rounds a pinned block up to a power of two, and keeps it.
-        block = 1 << (self.batch_bytes - 1).bit_length() if self.pinned else 0
+        block = (
+            1 << (self.batch_bytes - 1).bit_length() if self.pinned and not self.slot_bytes else 0
+        )
         return self.shared_memory() + own + self.batches * block
 
     def descriptors(self) -> int:
@@ -76,6 +92,10 @@ def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
         reason = f'the loaders would take {needed} of {name}, with {show(limit)} free'
         while _peak(demands, cost) > max(_USABLE * limit, 0):
             largest = max(reversed(demands), key=cost)
+            idle = max(demands, key=Demand.idle_ring)
+            if cost is not Demand.descriptors and idle.idle_ring() and len(demands) > 1:
+                idle.keeps_ring = False  # making it anew each epoch costs less than a worker
+                continue
             if largest.prefetch > 1:
                 largest.prefetch -= 1
             else:
@@ -92,6 +112,10 @@ def peak_shared_memory(demands: Sequence[Demand]) -> int:
 
 
 def _peak(demands: Sequence[Demand], cost: Callable[[Demand], int]) -> int:
-    """The running loader's cost, plus that of those whose workers outlive their turn."""
-    lasting = sum(cost(d) for d in demands if d.persistent or d.stays)
-    return lasting + max((cost(d) for d in demands if not (d.persistent or d.stays)), default=0)
+    """The running loader's cost, plus what the others keep: their workers, or only their rings."""
+    idle = [
+        cost(d) if d.lasts else d.idle_ring() * (cost is not Demand.descriptors) for d in demands
+    ]
+    return sum(idle) + max(
+        (cost(d) - kept for d, kept in zip(demands, idle, strict=True)), default=0
+    )

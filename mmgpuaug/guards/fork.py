@@ -15,8 +15,8 @@ from mmengine.runner import set_random_seed
 from torch import nn
 
 from ..errors import UsageError
-from ..loading import leaf_datasets
-from ..transforms.network import FrozenNetwork
+from ..feed import FeedLoader, pipelines_of
+from ..networks.network import FrozenNetwork
 
 WORKING_CONFIG = """\
     custom_imports = dict(imports=['mmgpuaug'])
@@ -25,21 +25,21 @@ WORKING_CONFIG = """\
     dict(type='CropBySeg', model='my_package.nets:UNet', checkpoint='unet.pth')"""
 
 
-def pipeline_steps(dataset: Any) -> Iterator[Any]:
-    """Every transform of a dataset, with those inside containers."""
+def worker_steps(loader: Any) -> Iterator[Any]:
+    """Every transform that a loader's workers run, with those inside containers."""
+    ours = isinstance(loader, FeedLoader)
+    return _walk(loader.worker_steps() if ours else pipelines_of(loader.dataset))
 
-    def walk(step: Any) -> Iterator[Any]:
-        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
-        if isinstance(step, list | tuple):
-            for item in step:
-                yield from walk(item)
-        elif inner is not None and not isinstance(step, nn.Module):
-            yield from walk(inner)
-        else:
-            yield step
 
-    for leaf in leaf_datasets(dataset):
-        yield from walk(leaf.pipeline)
+def _walk(step: Any) -> Iterator[Any]:
+    inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
+    if isinstance(step, list | tuple):
+        for item in step:
+            yield from _walk(item)
+    elif inner is not None and not isinstance(step, nn.Module):
+        yield from _walk(inner)
+    else:
+        yield step
 
 
 def step_name(step: Any) -> str:
@@ -95,8 +95,7 @@ class WorkerInit:
 def _refuse_cuda() -> NoReturn:
     """Stands in for CUDA's start-up, which every real use of CUDA calls."""
     worker = torch.utils.data.get_worker_info()
-    dataset = getattr(worker, 'dataset', None)
-    steps = list(pipeline_steps(dataset))
+    steps = list(_walk(pipelines_of(getattr(worker, 'dataset', None))))
     culprit, frame = 'The dataset', inspect.currentframe()
     while frame is not None:
         owner, code = frame.f_locals.get('self'), frame.f_code

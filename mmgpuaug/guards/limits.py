@@ -28,14 +28,15 @@ class Limits:
     ranks: int = 1
 
     @classmethod
-    def read(cls, root: Path = Path('/')) -> Limits:
+    def read(cls, root: Path = Path('/'), ranks: int | None = None) -> Limits:
         """Measure now. Under a launcher, every rank must call it.
 
         Args:
             root: Where ``proc``, ``sys`` and ``dev`` are.
+            ranks: How many will share the machine; by default, as many as do now.
         """
         allowed = _affinity()
-        ranks, rivals = _neighbours(allowed)
+        ranks, rivals = _neighbours(allowed) if ranks is None else (ranks, ranks)
         cores, reason = len(allowed) / rivals, f'an affinity of {len(allowed)} CPUs'
         quota = cpu_quota(root)
         if quota is not None and quota / ranks < cores:

@@ -14,8 +14,8 @@ from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 
 from .. import log
+from ..errors import describe
 from ..kernels.memory import is_out_of_memory, release_host_buffers
-from ..loading.extras import describe
 from . import batches
 from .forecast import forecast
 from .limits import available_memory

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
-from mmengine.runner import BaseLoop, IterBasedTrainLoop
+from mmengine.runner import IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
-from .. import log
+from .. import compat, log
 from ..errors import UsageError, require_choice
+from ..feed import FeedLoader
 from .budget import Demand, fit
-from .fork import WORKING_CONFIG, WorkerInit, held_network, pipeline_steps, step_name
+from .fork import WORKING_CONFIG, WorkerInit, held_network, step_name, worker_steps
 from .limits import Limits
 from .probe import measure
 
@@ -39,19 +40,19 @@ class WorkerGuardHook(Hook):
         self.policy, self.auto = policy, num_workers == 'auto'
 
     def before_run(self, runner: Any) -> None:
-        loops = {name: getattr(runner, f'_{name}_loop') for name in ('train', 'val', 'test')}
+        loops = {name: compat.built_loop(runner, name) for name in ('train', 'val', 'test')}
         loaders = {
             name: loop.dataloader
             for name, loop in loops.items()
-            if isinstance(loop, BaseLoop)
+            if loop is not None
             and isinstance(loop.dataloader, DataLoader)
             and not isinstance(loop.dataloader.worker_init_fn, WorkerInit)  # done in an earlier run
         }
         by_iteration = isinstance(loops['train'], IterBasedTrainLoop) and 'train' in loaders
         self.guard(loaders, Limits.read(), by_iteration)
         if by_iteration:  # that loop made its iterator when it was built
-            iterator = loops['train'].dataloader_iterator
-            loops['train'].dataloader_iterator = type(iterator)(loaders['train'])
+            loop: Any = loops['train']
+            loop.dataloader_iterator = type(loop.dataloader_iterator)(loaders['train'])
 
     def guard(
         self, loaders: Mapping[str, DataLoader], limits: Limits, by_iteration: bool = False
@@ -100,7 +101,7 @@ class WorkerGuardHook(Hook):
             log.warn(message)
 
     def _report_networks(self, name: str, loader: DataLoader, workers: int) -> None:
-        for step in pipeline_steps(loader.dataset):
+        for step in worker_steps(loader):
             network = held_network(step)
             if network is not None:
                 size = log.amount(sum(weight.nbytes for weight in network.parameters()))
@@ -123,13 +124,14 @@ _OPTIONS = {
 
 
 def _configure(loader: DataLoader, demand: Demand) -> None:
-    """DataLoader forbids setting some of these, only because an iterator may hold the old ones."""
     reseed = loader.persistent_workers and not demand.persistent
-    vars(loader).update(
+    compat.reconfigure_loader(
+        loader,
         num_workers=demand.workers,
         prefetch_factor=demand.prefetch if demand.workers else None,
         persistent_workers=demand.persistent,
         timeout=loader.timeout if demand.workers else 0,
         worker_init_fn=WorkerInit(loader.worker_init_fn, reseed),
-        _iterator=None,
     )
+    if isinstance(loader, FeedLoader):
+        loader.ring.slot_bytes, loader.ring.lasting = demand.slot_bytes, demand.keeps_ring

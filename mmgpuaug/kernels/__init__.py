@@ -1,8 +1,16 @@
 """The only pixel code. Needs NumPy and torch; `triton` needs Triton and `cpu` needs OpenCV."""
 
 from .base import Kernels
-from .execute import Execution
+from .execution import Execution, execute
 from .memory import host_buffer, upload
 from .select import KERNEL_SETS, select_kernels
 
-__all__ = ['KERNEL_SETS', 'Execution', 'Kernels', 'host_buffer', 'select_kernels', 'upload']
+__all__ = [
+    'KERNEL_SETS',
+    'Execution',
+    'Kernels',
+    'execute',
+    'host_buffer',
+    'select_kernels',
+    'upload',
+]

@@ -13,7 +13,7 @@ import torch
 from ..errors import UsageError, require_choice
 from ..structures import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Plan
 from .base import Kernels
-from .execute import Execution
+from .execution import Execution
 from .memory import is_out_of_memory, upload
 from .reference import ReferenceKernels
 

@@ -1,8 +1,9 @@
-"""Plain data: the packed batch and the Plan. Needs NumPy and torch alone."""
+"""Plain data: the images of a batch, the Plan, and its random key. Needs NumPy and torch alone."""
 
 from .images import Images
-from .packed import PackedBatch, Plane
-from .plan import Plan
+from .plan import Plan, Planning
+from .randomness import Key, Stream, global_seed
+from .sources import Facts, Jpeg, Layers, Plane, Sources
 from .stages import (
     PALETTE_SIZE,
     Border,
@@ -26,17 +27,24 @@ __all__ = [
     'Call',
     'Colour',
     'ColourKind',
+    'Facts',
     'Fill',
     'Filter',
     'Finish',
     'Images',
     'Interp',
+    'Jpeg',
+    'Key',
+    'Layers',
     'Mix',
     'Narrow',
-    'PackedBatch',
     'Plan',
     'Plane',
+    'Planning',
     'Resample',
+    'Sources',
     'Stage',
+    'Stream',
     'Warp',
+    'global_seed',
 ]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from ..errors import UsageError, describe
+from .randomness import Key, Stream
+from .sources import Facts
 from .stages import (
     Border,
     Call,
@@ -35,8 +40,26 @@ class _Cursor(NamedTuple):
     padded: bool = False
 
 
+@dataclass
+class Planning:
+    """What steps may consult while a Plan is being made. A finished Plan has none of it.
+
+    Attributes:
+        history: The steps that the current branch has been through, or None after a random one.
+        pixels: In the training process, the batch's ``Execution``, for a step that must see it.
+    """
+
+    facts: Facts
+    stream: Stream
+    history: tuple | None = ()
+    pixels: Any = None
+
+
 class Plan:
     """Collects the steps that transforms draw, and merges them into few stages.
+
+    A finished Plan is a value: it holds no pixels, samples or kernels, and can be sent to another
+    process and run any number of times.
 
     Every method takes ``index``, the sorted positions of the images that it applies to, and
     arguments that broadcast to one row per position. Pairs are (y, x). The stages depend on the
@@ -46,32 +69,101 @@ class Plan:
     Attributes:
         sizes: (N, 2) each image's height and width after the steps so far.
         channels: 1 or 3.
-        rng: The generator to draw from.
+        flips: For each image, RandomFlip's net flip: bit 0 is horizontal and bit 1 vertical. None
+            until a RandomFlip has run.
+        common_size: What RandomBatchResize has drawn for the batch.
+        label_swaps: Which images' segmentation labels change places, and the pairs that do.
+
+    Example:
+        >>> plan = Plan(np.array([[40, 60], [30, 30]]), 3, np.random.default_rng(0))
+        >>> plan.crop(np.array([0]), corner=(5, 5), size=(20, 10))
+        >>> plan.sizes.tolist()
+        [[20, 10], [30, 30]]
     """
 
-    def __init__(self, sizes: np.ndarray, channels: int, rng: np.random.Generator) -> None:
+    planning: Planning
+
+    def __init__(self, sizes: np.ndarray, channels: int, rng: np.random.Generator | Key) -> None:
         self.sizes = sizes.copy()
         self.channels = channels
-        self.rng = rng
         self.stages: list[Stage] = []
-        self.done = 0  # stages before this one have run and take no more steps
+        self.sealed = 0  # stages before this one take no more steps
         self.scale_factors = np.ones(sizes.shape)
+        self.flips: np.ndarray | None = None
+        self.common_size: np.ndarray | None = None
+        self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
+        self.planning = Planning(Facts(sizes, channels), Stream(rng))
         self._cursor = _Cursor()
 
     def __len__(self) -> int:
         return len(self.sizes)
 
+    @property
+    def rng(self) -> np.random.Generator:
+        """The generator of the step that is being planned."""
+        return self.planning.stream.rng
+
+    def apply(self, steps: Iterable[Any], index: np.ndarray) -> None:
+        """Plan the transforms ``steps``, in order. Each draws from a stream of its own."""
+        planning, outer = self.planning, self.planning.stream
+        for step in steps:
+            planning.stream = outer.next_inner()
+            step.plan(self, index)
+            planning.history = extended(planning.history, [step])
+        planning.stream = outer
+
     def branches(self, alternatives: Iterable[T]) -> Iterator[T]:
         """Iterate over alternatives that plan disjoint sets of images, so they share stages."""
-        start = self._cursor
+        start, history = self._cursor, self.planning.history
         ends = [start]
         for alternative in alternatives:
-            self._cursor = start
+            self._cursor, self.planning.history = start, history
             yield alternative
             ends.append(self._cursor)
         last = max(ends).position
         ends = [end for end in ends if end.position == last]
         self._cursor = _Cursor(last, any(e.scaled for e in ends), any(e.padded for e in ends))
+
+    def describe(self, i: int) -> str:
+        """Names image ``i`` in a message."""
+        fields = self.planning.facts.fields
+        return describe(fields[i]) if fields else f'image {i}'
+
+    def values(self, key: str, index: np.ndarray, width: int = 1) -> np.ndarray:
+        """(n, width) the numbers that the samples ``index`` hold under ``key``."""
+        values, fields = np.empty((len(index), width)), self.planning.facts.fields
+        for row, i in zip(values, index.tolist(), strict=True):
+            value = fields[i].get(key) if fields else None
+            try:
+                row[:] = np.asarray(value, dtype=np.float64).reshape(width)
+            except (TypeError, ValueError):
+                row[:] = np.nan
+            if not np.isfinite(row).all():
+                raise UsageError(
+                    f'from_key={key!r} needs {width} finite number(s), but {self.describe(i)} has '
+                    f"{value!r}. The dataset must give the key, and the pack step's meta_keys must "
+                    'list it.'
+                )
+        return values
+
+    def take(self, index: np.ndarray) -> Plan:
+        """A copy for the images ``index``."""
+        taken = copy.copy(self)
+        taken.sizes, taken.scale_factors = self.sizes[index], self.scale_factors[index]
+        taken.stages = [op.take(index) for op in self.stages]
+        taken.flips = None if self.flips is None else self.flips[index]
+        taken.label_swaps = [(swapped[index], pairs) for swapped, pairs in self.label_swaps]
+        return taken
+
+    def seal(self) -> None:
+        """Close the stages so far to further steps, so that they can run.
+
+        A lone resample that only crops, flips and turns stays open: whoever wants a look at the
+        images can join a scaling to a copy of it, and nothing need be written at full size.
+        """
+        fresh = self.stages[self.sealed :]
+        if not (len(fresh) == 1 and isinstance(fresh[0], Resample) and fresh[0].is_view()):
+            self.sealed = len(self.stages)
 
     def crop(self, index: np.ndarray, corner: ArrayLike, size: ArrayLike) -> None:
         """Keep ``size`` pixels from ``corner`` on. The window must lie inside the image."""
@@ -250,7 +342,7 @@ class Plan:
 
     def _resample(self, fresh: bool = False) -> Resample:
         position = self._cursor.position
-        if not fresh and position >= self.done:
+        if not fresh and position >= self.sealed:
             op = self.stages[position]
             if isinstance(op, Resample):
                 return op
@@ -264,7 +356,7 @@ class Plan:
 
     def _stage(self, kind: type[S], *arguments: object) -> S:
         """The first stage of this kind that this branch has not passed, or a new one."""
-        for position in range(max(self._cursor.position + 1, self.done), len(self.stages)):
+        for position in range(max(self._cursor.position + 1, self.sealed), len(self.stages)):
             op = self.stages[position]
             if isinstance(op, kind):
                 self._cursor = _Cursor(position)
@@ -275,3 +367,9 @@ class Plan:
         self._cursor = _Cursor(len(self.stages))
         self.stages.append(op)
         return op
+
+
+def extended(history: tuple | None, steps: Iterable[Any]) -> tuple | None:
+    """A :attr:`Planning.history` after ``steps``."""
+    steps = tuple(steps)
+    return None if history is None or any(step.random for step in steps) else history + steps

@@ -5,7 +5,6 @@ Pairs are (y, x), and colours are in the image's own channel order.
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -60,10 +59,9 @@ class Stage:
 
     def take(self: S, index: np.ndarray) -> S:
         """A copy for the images ``index``, which may repeat."""
-        taken = copy.copy(self)
+        taken = object.__new__(type(self))
         for name, value in vars(self).items():
-            if isinstance(value, np.ndarray):
-                setattr(taken, name, value[index])
+            setattr(taken, name, value[index] if isinstance(value, np.ndarray) else value)
         return taken
 
 
@@ -104,6 +102,11 @@ class Resample(Stage):
         self.scaled[rows] = self.high[rows] = self.size[rows] = size
         self.interp[rows] = interp
         self.antialiased |= interp >= Interp.PILLOW_BILINEAR
+
+    def is_view(self) -> bool:
+        """Whether it only crops, flips and turns, so that a scaling can still join it."""
+        unpadded = (self.low <= 0) & (self.high >= self.size)
+        return bool(((self.scaled == self.length) & unpadded).all())
 
     def matrices(self) -> np.ndarray:
         """(N, 3, 3) maps from input to output (x, y, 1), where pixel i spans [i, i + 1)."""
@@ -168,11 +171,20 @@ class Colour(Stage):
 
     def __init__(self, n: int, channels: int) -> None:
         self.kind = np.zeros(n, dtype=np.int64)
-        self.tables = np.empty((n, channels, 256), dtype=np.uint8)
+        self.tables = np.zeros((n, channels, 256), dtype=np.uint8)
         self.matrix = np.zeros((n, 3, 4), dtype=np.float32)
         self.amount = np.zeros(n)
         self.pillow = np.zeros(n, dtype=bool)
         self.adaptive = False  # whether the recipe can ask for a histogram here
+
+    def __getstate__(self) -> dict:
+        # The tables are most of a Plan's bytes, and few images use theirs.
+        return {**vars(self), 'tables': self.tables[self.kind == ColourKind.TABLE]}
+
+    def __setstate__(self, state: dict) -> None:
+        used = state['tables']
+        vars(self).update(state, tables=np.zeros((len(state['kind']), *used.shape[1:]), np.uint8))
+        self.tables[self.kind == ColourKind.TABLE] = used
 
 
 class Filter(Stage):

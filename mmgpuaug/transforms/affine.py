@@ -8,8 +8,8 @@ import numpy as np
 from mmpretrain.datasets import transforms as stock
 
 from ..errors import UsageError
-from ..structures import Interp
-from .base import BatchPlan, colour, twin, unsupported_filter
+from ..structures import Interp, Plan
+from .base import colour, twin, unsupported_filter
 from .magnitude import Operation
 
 
@@ -20,6 +20,7 @@ class _Affine(Operation):
     """
 
     _value = 'magnitude'
+    from_key: str | None = None
 
     def __init__(self, *args: Any, from_key: str | None = None, **kwargs: Any) -> None:
         if from_key is not None:
@@ -31,16 +32,16 @@ class _Affine(Operation):
             kwargs = {'prob': 1.0, **kwargs, self._value: 0.0}
         super().__init__(*args, **kwargs)
         self.from_key = from_key
-        self._fill = colour(self.pad_val, first_only=isinstance(self, stock.Rotate))
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, values = self.draw(plan, index, getattr(self, self._value))
         if self.from_key is not None:
             values = plan.values(self.from_key, index)[:, 0]
         matrix = np.zeros((len(index), 2, 3))
         matrix[:, 0, 0] = matrix[:, 1, 1] = 1
         self._shape(matrix, values, plan.sizes[index])
-        plan.warp(index, matrix, Interp.named(self.interpolation), self._fill)
+        fill = colour(self.pad_val, first_only=isinstance(self, stock.Rotate))
+        plan.warp(index, matrix, Interp.named(self.interpolation), fill)
 
     def obstacle(self) -> str | None:
         return unsupported_filter(self.interpolation)
@@ -48,6 +49,17 @@ class _Affine(Operation):
 
 @twin
 class Rotate(_Affine, stock.Rotate):
+    """Turn about the centre by ``angle`` degrees, clockwise, keeping the size.
+
+    It takes the arguments of mmpretrain's ``Rotate``, and ``from_key``: the key of the
+    sample that holds the value to use, with its own sign.
+
+    Example:
+        >>> step = Rotate(angle=180, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[200, 100, 0]]
+    """
+
     _value = 'angle'
 
     def _shape(self, matrix: np.ndarray, angle: np.ndarray, sizes: np.ndarray) -> None:
@@ -60,6 +72,17 @@ class Rotate(_Affine, stock.Rotate):
 
 @twin
 class Shear(_Affine, stock.Shear):
+    """Slant along ``direction`` by ``magnitude``, keeping the size.
+
+    It takes the arguments of mmpretrain's ``Shear``, and ``from_key``: the key of the
+    sample that holds the value to use, with its own sign.
+
+    Example:
+        >>> step = Shear(magnitude=1.0, prob=1.0, random_negative_prob=0.0)
+        >>> step(dict(img=np.uint8([[1, 2], [3, 4]])))['img'].tolist()
+        [[1, 2], [128, 3]]
+    """
+
     def _shape(self, matrix: np.ndarray, magnitude: np.ndarray, sizes: np.ndarray) -> None:
         row = int(self.direction == 'vertical')
         matrix[:, row, 1 - row] = magnitude.astype(np.float32)
@@ -67,6 +90,17 @@ class Shear(_Affine, stock.Shear):
 
 @twin
 class Translate(_Affine, stock.Translate):
+    """Shift along ``direction`` by ``magnitude``, a fraction of the side.
+
+    It takes the arguments of mmpretrain's ``Translate``, and ``from_key``: the key of the
+    sample that holds the value to use, with its own sign.
+
+    Example:
+        >>> step = Translate(magnitude=0.34, prob=1.0, random_negative_prob=0.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[128, 0, 100]]
+    """
+
     def _shape(self, matrix: np.ndarray, magnitude: np.ndarray, sizes: np.ndarray) -> None:
         row = int(self.direction == 'vertical')
         matrix[:, row, 2] = (magnitude * sizes[:, 1 - row]).astype(np.float32)

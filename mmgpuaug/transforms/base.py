@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -10,15 +11,15 @@ import torch
 from mmcv.transforms import BaseTransform
 
 from ..errors import UsageError
-from ..kernels import select_kernels
-from ..loading import RawImage, pack_images
-from ..loading.extras import collect_extras
-from ..loading.pack import is_packable, unpackable
+from ..files import Layout, Loaded, is_packable, unpackable
+from ..kernels import Execution, host_buffer, select_kernels
 from ..registry import TRANSFORMS
-from .batch_plan import BatchPlan
-from .targets import move_targets
+from ..structures import Facts, Key, Plan
+from ..targets import collect_extras, metainfo, move_targets, moving_keys
+from .planner import Track, make_plan
 
 T = TypeVar('T', bound=type)
+_HOST = torch.device('cpu')
 
 # Stock class -> its twin. Only these exact classes move: a subclass may mean something else.
 TWINS: dict[type, type[DeviceTransform]] = {}
@@ -27,7 +28,8 @@ TWINS: dict[type, type[DeviceTransform]] = {}
 class DeviceTransform(BaseTransform):
     """A transform that draws parameters for a whole batch and leaves the pixels to the kernels.
 
-    Subclasses write :meth:`plan`. That also makes them ordinary transforms of one image.
+    Subclasses write :meth:`plan`. That also makes them ordinary transforms of one image. A subclass
+    of your own is planned in the training process, so it may read the iteration.
 
     Attributes:
         random: False if the result depends on the image alone. Only then may a later
@@ -42,8 +44,9 @@ class DeviceTransform(BaseTransform):
 
     random = True
     _needs_digest = False
+    _was_stock = False  # see as_twin
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         """Draw parameters from ``plan.rng`` for the images ``index``, which may be none."""
         raise NotImplementedError
 
@@ -66,9 +69,29 @@ class DeviceTransform(BaseTransform):
             if isinstance(child, DeviceTransform):
                 yield from child.walk()
 
+    def sample_keys(self) -> list[str]:
+        """The keys of a sample from which it takes parameters."""
+        key = getattr(self, 'from_key', None)
+        return [key] if isinstance(key, str) else []
+
+    def is_barrier(self) -> bool:
+        """Whether it is planned in the training process, as a user's step or a network is."""
+        return any(not type(step).__module__.startswith(__package__) for step in self.walk())
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments as they stand now, for ``repr``."""
+        inits = (vars(cls).get('__init__') for cls in type(self).__mro__[:-1])
+        names = [name for init in inits if init for name in inspect.signature(init).parameters]
+        values = {name: getattr(self, name) for name in names if hasattr(self, name)}
+        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
+
+    def __repr__(self) -> str:
+        shown = ', '.join(f'{name}={value!r}' for name, value in self.arguments().items())
+        return f'{type(self).__name__}({shown})'
+
     def signature(self) -> str:
         """Text that differs whenever the result can; part of a box cache's key."""
-        settings = {k: v for k, v in vars(self).items() if k != 'transforms'}
+        settings = {k: v for k, v in vars(self).items() if k not in ('transforms', '_was_stock')}
         inner = [child.signature() for child in self.children()]
         return f'{type(self).__name__}{sorted(settings.items())}{inner}'
 
@@ -76,22 +99,25 @@ class DeviceTransform(BaseTransform):
         """Run on one image, on the host."""
         stock = next((cls for cls, twin in TWINS.items() if twin is type(self)), None)
         image: Any = results.get('img')
-        if stock is not None and (self.obstacle() or not is_packable(image)):
+        if stock is not None and (self._was_stock or self.obstacle() or not is_packable(image)):
             return stock.transform(self, results)  # type: ignore[attr-defined]
         if not is_packable(image):
             raise unpackable(results, type(self).__name__)
         digest = any(step._needs_digest for step in self.walk())
         extras = collect_extras(results, image.shape[:2])
-        batch = pack_images([RawImage(np.atleast_3d(image), '', digest, extras)])
-        rng = np.random.default_rng(np.random.randint(1 << 32, size=4, dtype=np.uint32))
-        plan = BatchPlan(batch, [results], select_kernels('cpu', torch.device('cpu')), rng)
+        layout = Layout([Loaded(np.atleast_3d(image), extras, digest)])
+        sources, kernels = layout.write(host_buffer(layout.nbytes)), select_kernels('cpu', _HOST)
+        targets, execution = moving_keys([extras]), Execution(kernels, sources.images)
+        facts = Facts(layout.sizes, layout.channels, [results], sources.digests, targets)
+        key = Key(seed=int(np.random.randint(1 << 63, dtype=np.int64)))
         with torch.no_grad():
-            plan.apply([self], np.arange(1))
-        pixels = plan.run().result().tensor(0).numpy().copy()
+            plan = make_plan([Track('', [self], np.arange(1))], facts, key, pixels=execution)
+            pixels = execution.follow(plan).result().tensor(0).numpy().copy()
         results['img'] = pixels[..., 0] if image.ndim == 2 else pixels
-        results.update({key: values[0] for key, values in plan.metainfo().items()})
-        if plan.target_keys:
-            results.update({key: value.numpy() for key, value in move_targets(plan)[0].items()})
+        results.update({name: values[0] for name, values in metainfo(plan, sources).items()})
+        if targets:
+            moved = move_targets(plan, sources, kernels)[0]
+            results.update({name: value.numpy() for name, value in moved.items()})
         return results
 
 
@@ -102,7 +128,20 @@ def twin(cls: T) -> T:
     return cls
 
 
-def chosen(plan: BatchPlan, index: np.ndarray, probability: float) -> np.ndarray:
+def as_twin(step: Any) -> Any:
+    """Make a built stock transform, and those inside it, its twin. Anything else is left alone.
+
+    It stays the same object, so whoever holds it can still edit it. Called on one image, it still
+    runs stock's code.
+    """
+    if type(step) in TWINS:
+        step.__class__, step._was_stock = TWINS[type(step)], True
+    for child in step.children() if isinstance(step, DeviceTransform) else ():
+        as_twin(child)
+    return step
+
+
+def chosen(plan: Plan, index: np.ndarray, probability: float) -> np.ndarray:
     """Those of ``index`` that a coin with this ``probability`` picks."""
     return index[plan.rng.random(len(index)) < probability] if probability < 1 else index
 

@@ -7,67 +7,127 @@ from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
 from ..kernels.base import GREY_WEIGHTS, NUDGE
-from ..structures import ColourKind
-from .base import BatchPlan, DeviceTransform, between, chosen, twin, unsupported_filter
+from ..structures import ColourKind, Plan
+from .base import DeviceTransform, between, chosen, twin, unsupported_filter
 from .magnitude import Operation
 
 LEVELS = np.arange(256, dtype=np.uint8)
 
 
-def _brightness(plan: BatchPlan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
+def _brightness(plan: Plan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
     plan.table(index, LEVELS * factor.astype(np.float32)[:, None, None])
 
 
-def _contrast(plan: BatchPlan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
+def _contrast(plan: Plan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
     plan.adjust(index, ColourKind.CONTRAST, factor, pillow)
 
 
-def _saturation(plan: BatchPlan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
+def _saturation(plan: Plan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
     grey = np.array([*GREY_WEIGHTS[pillow], 0]) / 65536
     matrix = grey + factor[:, None, None] * (np.eye(3, 4) - grey)
     matrix[..., 3] = NUDGE if pillow else 0.5  # Pillow truncates, and OpenCV rounds
     plan.mix_channels(index, matrix)
 
 
-def _hue(plan: BatchPlan, index: np.ndarray, turn: np.ndarray, pillow: bool) -> None:
+def _hue(plan: Plan, index: np.ndarray, turn: np.ndarray, pillow: bool) -> None:
     plan.adjust(index, ColourKind.HUE, np.trunc(turn * 255), pillow)
 
 
 @twin
 class Invert(DeviceTransform, stock.Invert):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Replace each value by 255 minus it.
+
+    It takes the arguments of mmpretrain's ``Invert``.
+
+    Example:
+        >>> step = Invert(prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[255, 155, 55]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.table(chosen(plan, index, self.prob), 255 - LEVELS)
 
 
 @twin
 class AutoContrast(DeviceTransform, stock.AutoContrast):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Stretch each channel so that it spans 0 to 255.
+
+    It takes the arguments of mmpretrain's ``AutoContrast``.
+
+    Example:
+        >>> step = AutoContrast(prob=1.0)
+        >>> step(dict(img=np.uint8([[10, 27, 95]])))['img'].tolist()
+        [[0, 51, 255]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.adjust(chosen(plan, index, self.prob), ColourKind.AUTOCONTRAST)
 
 
 @twin
 class Equalize(DeviceTransform, stock.Equalize):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Flatten each channel's histogram.
+
+    It takes the arguments of mmpretrain's ``Equalize``.
+
+    Example:
+        >>> step = Equalize(prob=1.0)
+        >>> step(dict(img=np.uint8([[10, 20]] * 255)))['img'][0].tolist()
+        [0, 255]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.adjust(chosen(plan, index, self.prob), ColourKind.EQUALIZE)
 
 
 @twin
 class Solarize(Operation, stock.Solarize):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Invert the values from ``thr`` up.
+
+    It takes the arguments of mmpretrain's ``Solarize``.
+
+    Example:
+        >>> step = Solarize(thr=150, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 100, 55]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, threshold = self.draw(plan, index, self.thr)
         plan.table(index, np.where(threshold[:, None, None] > LEVELS, LEVELS, 255 - LEVELS))
 
 
 @twin
 class SolarizeAdd(Operation, stock.SolarizeAdd):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Add ``magnitude`` to the values below ``thr``.
+
+    It takes the arguments of mmpretrain's ``SolarizeAdd``.
+
+    Example:
+        >>> step = SolarizeAdd(magnitude=9, thr=150, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[9, 109, 200]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, added = self.draw(plan, index, self.magnitude)
         plan.table(index, LEVELS + added[:, None, None] * (float(self.thr) > LEVELS))
 
 
 @twin
 class Posterize(Operation, stock.Posterize):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Keep the top ``bits`` bits of each value.
+
+    It takes the arguments of mmpretrain's ``Posterize``.
+
+    Example:
+        >>> step = Posterize(bits=2, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 64, 192]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, bits = self.draw(plan, index, self.bits)
         kept = (0xFF00 >> np.ceil(bits).astype(np.int64).clip(0, 8)).astype(np.uint8)
         plan.table(index, LEVELS & kept[:, None, None])
@@ -75,28 +135,68 @@ class Posterize(Operation, stock.Posterize):
 
 @twin
 class Brightness(Operation, stock.Brightness):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Multiply each value by ``1 + magnitude``.
+
+    It takes the arguments of mmpretrain's ``Brightness``.
+
+    Example:
+        >>> step = Brightness(magnitude=0.5, prob=1.0, random_negative_prob=0.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 150, 255]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, magnitude = self.draw(plan, index, self.magnitude)
         _brightness(plan, index, 1 + magnitude, pillow=False)
 
 
 @twin
 class Contrast(Operation, stock.Contrast):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Multiply each value's distance from the mean grey by ``1 + magnitude``.
+
+    It takes the arguments of mmpretrain's ``Contrast``.
+
+    Example:
+        >>> step = Contrast(magnitude=0.5, prob=1.0, random_negative_prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[50, 100, 150]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, magnitude = self.draw(plan, index, self.magnitude)
         _contrast(plan, index, 1 + magnitude, pillow=False)
 
 
 @twin
 class ColorTransform(Operation, stock.ColorTransform):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Multiply the saturation by ``1 + magnitude``.
+
+    It takes the arguments of mmpretrain's ``ColorTransform``.
+
+    Example:
+        >>> step = ColorTransform(magnitude=1.0, prob=1.0, random_negative_prob=1.0)
+        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
+        [[[119, 119, 119]]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, magnitude = self.draw(plan, index, self.magnitude)
         _saturation(plan, index, 1 + magnitude, pillow=False)
 
 
 @twin
 class ColorJitter(DeviceTransform, stock.ColorJitter):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Change brightness, contrast, saturation and hue by random amounts, in a random order.
+
+    It takes the arguments of mmpretrain's ``ColorJitter``.
+
+    Example:
+        >>> step = ColorJitter(brightness=(0.5, 0.5))
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 50, 100]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         ranges = (self.brightness, self.contrast, self.saturation, self.hue)
         steps = zip((_brightness, _contrast, _saturation, _hue), ranges, strict=True)
         used = [(step, span) for step, span in steps if span is not None]
@@ -112,7 +212,17 @@ class ColorJitter(DeviceTransform, stock.ColorJitter):
 
 @twin
 class Lighting(DeviceTransform, stock.Lighting):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Add one random colour, drawn along the dataset's principal components, to every pixel.
+
+    It takes the arguments of mmpretrain's ``Lighting``.
+
+    Example:
+        >>> step = Lighting([1.0] * 3, np.eye(3).tolist(), alphastd=0.0, to_rgb=False)
+        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
+        [[[0, 100, 200]]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         if self.to_rgb:  # stock never turns the channels back
             plan.mix_channels(index, [[0, 0, 1, 0.5], [0, 1, 0, 0.5], [1, 0, 0, 0.5]])
         alpha = plan.rng.normal(0, self.alphastd, (len(index), len(self.eigval)))
@@ -125,7 +235,17 @@ class Lighting(DeviceTransform, stock.Lighting):
 
 @twin
 class RandomGrayscale(DeviceTransform, mmcv_stock.RandomGrayscale):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """With probability ``prob``, replace the channels by their weighted mean.
+
+    It takes the arguments of mmcv's ``RandomGrayscale``.
+
+    Example:
+        >>> step = RandomGrayscale(prob=1.0, keep_channels=True)
+        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
+        [[[100, 100, 100]]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         if plan.channels == 3:
             weights = np.divide(self.channel_weights, sum(self.channel_weights))
             plan.mix_channels(chosen(plan, index, self.prob), [*weights, NUDGE])

@@ -6,13 +6,13 @@ import numpy as np
 from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
-from ..structures import Border
-from .base import BatchPlan, DeviceTransform, between, colour, twin
+from ..structures import Border, Plan
+from .base import DeviceTransform, between, colour, twin
 from .pad import Pad
 from .resize import Scaling
 
 
-def random_corner(plan: BatchPlan, slack: np.ndarray) -> np.ndarray:
+def random_corner(plan: Plan, slack: np.ndarray) -> np.ndarray:
     """Uniform whole numbers from 0 to ``slack``, both included."""
     return (plan.rng.random(slack.shape) * (slack + 1)).astype(np.int64)
 
@@ -27,9 +27,19 @@ def _centre_square(sizes: np.ndarray, side: int, padding: int) -> tuple[np.ndarr
 
 @twin
 class CenterCrop(DeviceTransform, mmcv_stock.CenterCrop):
+    """Keep ``crop_size``, a (width, height), from the middle.
+
+    It takes the arguments of mmcv's ``CenterCrop``.
+
+    Example:
+        >>> step = CenterCrop(crop_size=(20, 10))
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (10, 20, 3)
+    """
+
     random = False
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         if self.auto_pad:
             arguments = {key: value for key, value in self.pad_cfg.items() if key != 'type'}
             Pad(**{**arguments, 'size': self.crop_size}).plan(plan, index)
@@ -48,7 +58,17 @@ class CenterCrop(DeviceTransform, mmcv_stock.CenterCrop):
 
 @twin
 class RandomCrop(DeviceTransform, stock.RandomCrop):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Pad if asked, then keep ``crop_size``, a (height, width), from a random place.
+
+    It takes the arguments of mmpretrain's ``RandomCrop``.
+
+    Example:
+        >>> step = RandomCrop(crop_size=(20, 10))
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (20, 10, 3)
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         fill = colour(self.pad_val, first_only=True)
         if self.padding is not None:  # stock pads with a constant here, whatever the mode
             left, top, right, bottom = np.resize(self.padding, 4)
@@ -67,7 +87,7 @@ class RandomCrop(DeviceTransform, stock.RandomCrop):
 class _CropAndScale(Scaling):
     """Tries ``max_attempts`` windows per image, all at once, and takes the first that fits."""
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]
         size = sizes.copy()
         waiting = np.arange(len(index))
@@ -94,6 +114,16 @@ class _CropAndScale(Scaling):
 
 @twin
 class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
+    """Cut a window of random area and shape, and resize it to ``scale``, a (height, width).
+
+    It takes the arguments of mmpretrain's ``RandomResizedCrop``.
+
+    Example:
+        >>> step = RandomResizedCrop(scale=(20, 10))
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (20, 10, 3)
+    """
+
     def _attempt(
         self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -114,6 +144,16 @@ class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
 
 @twin
 class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
+    """EfficientNet's random window, resized to a square of side ``scale``.
+
+    It takes the arguments of mmpretrain's ``EfficientNetRandomCrop``.
+
+    Example:
+        >>> step = EfficientNetRandomCrop(scale=16)
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (16, 16, 3)
+    """
+
     def _attempt(
         self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -136,8 +176,18 @@ class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
 
 @twin
 class EfficientNetCenterCrop(Scaling, stock.EfficientNetCenterCrop):
+    """EfficientNet's central square, resized to a side of ``crop_size``.
+
+    It takes the arguments of mmpretrain's ``EfficientNetCenterCrop``.
+
+    Example:
+        >>> step = EfficientNetCenterCrop(crop_size=16)
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (16, 16, 3)
+    """
+
     random = False
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.crop(index, *_centre_square(plan.sizes[index], self.crop_size, self.crop_padding))
         plan.scale(index, (self.crop_size, self.crop_size), self.interp)

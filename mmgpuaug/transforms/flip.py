@@ -5,14 +5,25 @@ from __future__ import annotations
 import numpy as np
 from mmcv import transforms as stock
 
-from .base import BatchPlan, DeviceTransform, twin
+from ..structures import Plan
+from .base import DeviceTransform, twin
 
 _CODES = {'horizontal': 1, 'vertical': 2, 'diagonal': 3}
 
 
 @twin
 class RandomFlip(DeviceTransform, stock.RandomFlip):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """With probability ``prob``, mirror along ``direction``.
+
+    It takes the arguments of mmcv's ``RandomFlip``.
+
+    Example:
+        >>> step = RandomFlip(prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[200, 100, 0]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         directions = [self.direction] if isinstance(self.direction, str) else self.direction
         shares = self.prob
         if not isinstance(shares, list):
@@ -24,4 +35,5 @@ class RandomFlip(DeviceTransform, stock.RandomFlip):
             plan.flips = np.zeros(len(plan), dtype=np.int64)
         plan.flips[index] ^= codes
         if self.swap_seg_labels:
-            plan.label_swaps.append((index[codes > 0], self.swap_seg_labels))
+            flipped = np.isin(np.arange(len(plan)), index[codes > 0])
+            plan.label_swaps.append((flipped, self.swap_seg_labels))

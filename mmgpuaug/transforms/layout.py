@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mmengine.registry import TRANSFORMS
 
 from ..errors import UsageError, require_choice
-from .base import BatchPlan, DeviceTransform, colour
+from ..structures import Plan
+from .base import DeviceTransform, colour
 from .resize import Scaling, width_height
 
 _POSITIONS = {
@@ -41,7 +43,7 @@ class RotateToPortrait(DeviceTransform):
     def __init__(self, clockwise: bool = True) -> None:
         self.clockwise = clockwise
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         height, width = plan.sizes[index].T
         plan.turn(index[width > height], self.clockwise)
 
@@ -76,7 +78,10 @@ class Letterbox(Scaling):
         self.position = _fractions('Letterbox: position', position)
         self._set_filter(interpolation, backend)
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), 'position': self.position[::-1]}
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         sizes, frame = plan.sizes[index], np.array(self.size[::-1])
         factor = (frame / sizes).min(axis=1, keepdims=True)
         fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)
@@ -124,7 +129,10 @@ class CropWindow(DeviceTransform):
         self.pad_val = colour(pad_val)
         self.random = from_key is not None
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), 'align': self.align[::-1]}
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]
         unit = sizes if self.relative else np.ones_like(sizes)
         points = np.array([self.anchor])
@@ -133,10 +141,11 @@ class CropWindow(DeviceTransform):
         if self.size is None:
             corner = np.floor(points[:, 1::-1] * unit + 0.5).astype(np.int64)
             size = np.floor(points[:, :1:-1] * unit + 0.5).astype(np.int64) - corner
-            for i in index[(size < 1).any(axis=1)]:
+            empty = index[(size < 1).any(axis=1)]
+            if len(empty):
                 raise UsageError(
-                    f'CropWindow: {self.from_key!r} of {plan.describe(i)} is an empty box. It must '
-                    'be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
+                    f'CropWindow: {self.from_key!r} of {plan.describe(empty[0])} is an empty box. '
+                    'It must be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
                 )
         else:
             size = np.array(self.size[::-1])

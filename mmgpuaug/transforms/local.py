@@ -8,27 +8,44 @@ from statistics import NormalDist
 import numpy as np
 from mmpretrain.datasets import transforms as stock
 
-from ..structures import PALETTE_SIZE
-from .base import BatchPlan, DeviceTransform, between, chosen, colour, twin
+from ..structures import PALETTE_SIZE, Plan
+from .base import DeviceTransform, between, chosen, colour, twin
 from .crop import random_corner
 from .magnitude import Operation
 
 
 @twin
 class Sharpness(Operation, stock.Sharpness):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Sharpen by ``magnitude``, or with a negative one smooth.
+
+    It takes the arguments of mmpretrain's ``Sharpness``.
+
+    Example:
+        >>> step = Sharpness(magnitude=1.0, prob=1.0, random_negative_prob=0.0)
+        >>> step(dict(img=np.uint8([[100, 126, 100]])))['img'].tolist()
+        [[88, 138, 88]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, magnitude = self.draw(plan, index, self.magnitude)
         plan.filter(index, 1, centre=4, factor=1 + magnitude, reflect=True)
 
 
 @twin
 class GaussianBlur(Operation, stock.GaussianBlur):
-    """Pillow's blur: three box filters each way, whose fractional radius gives the variance.
+    """Blur with a standard deviation of ``radius`` pixels.
 
-    Gwosdek et al., "Theoretical foundations of Gaussian convolution by extended box filtering".
+    It takes the arguments of mmpretrain's ``GaussianBlur``. As in Pillow, it is three box filters
+    each way, whose fractional radius gives the variance (Gwosdek et al., "Theoretical foundations
+    of Gaussian convolution by extended box filtering").
+
+    Example:
+        >>> step = GaussianBlur(radius=1.0, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[37, 100, 163]]
     """
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, sigma = self.draw(plan, index, self.radius)
         variance = sigma**2 / 3
         whole = np.floor((np.sqrt(12 * variance + 1) - 1) / 2)
@@ -40,7 +57,17 @@ class GaussianBlur(Operation, stock.GaussianBlur):
 
 @twin
 class Cutout(Operation, stock.Cutout):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """Paint a box of ``shape``, at a random place, with ``pad_val``.
+
+    It takes the arguments of mmpretrain's ``Cutout``.
+
+    Example:
+        >>> step = Cutout(shape=9, pad_val=7, prob=1.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[7, 7, 7]]
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         if self.shape is None:
             index, side = self.draw(plan, index, None)
             size = side.astype(np.int64)[:, None]
@@ -54,7 +81,17 @@ class Cutout(Operation, stock.Cutout):
 
 @twin
 class RandomErasing(DeviceTransform, stock.RandomErasing):
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    """With probability ``erase_prob``, paint a box of random size with a colour or with noise.
+
+    It takes the arguments of mmpretrain's ``RandomErasing``.
+
+    Example:
+        >>> step = RandomErasing(erase_prob=1.0, fill_color=7)
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].max().item()
+        7
+    """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         index, rng = chosen(plan, index, self.erase_prob), plan.rng
         sizes = plan.sizes[index]
         aspect = np.exp(between(rng, np.log(self.aspect_range), len(index)))

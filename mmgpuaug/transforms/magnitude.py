@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from .base import BatchPlan, DeviceTransform, chosen
+from ..structures import Plan
+from .base import DeviceTransform, chosen
 
 
 class Operation(DeviceTransform):
     """The device side of mmpretrain's ``BaseAugTransform``."""
 
     def draw(
-        self, plan: BatchPlan, index: np.ndarray, fixed: float | None
+        self, plan: Plan, index: np.ndarray, fixed: float | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The images that the operation applies to, and a signed magnitude for each."""
         index, rng = chosen(plan, index, self.prob), plan.rng

@@ -5,15 +5,25 @@ from __future__ import annotations
 import numpy as np
 from mmcv import transforms as stock
 
-from ..structures import Border
-from .base import BatchPlan, DeviceTransform, colour, twin
+from ..structures import Border, Plan
+from .base import DeviceTransform, colour, twin
 
 
 @twin
 class Pad(DeviceTransform, stock.Pad):
+    """Pad at the bottom and right: to ``size``, a (width, height), to a multiple, or to a square.
+
+    It takes the arguments of mmcv's ``Pad``.
+
+    Example:
+        >>> step = Pad(size_divisor=16)
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (32, 48, 3)
+    """
+
     random = False
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         size = sizes = plan.sizes[index]
         if self.pad_to_square:
             size = sizes.max(axis=1, keepdims=True)

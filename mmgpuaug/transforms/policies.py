@@ -12,7 +12,8 @@ import numpy as np
 from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
-from .base import BatchPlan, DeviceTransform, chosen, twin
+from ..structures import Plan
+from .base import DeviceTransform, chosen, twin
 
 
 def uniform_size(steps: Sequence[Any], before: bool) -> bool:
@@ -47,13 +48,23 @@ class _Container(DeviceTransform):
                 return f'in its {name}, {child.obstacle()}'
         return None
 
-    def _split(self, plan: BatchPlan, index: np.ndarray, picks: np.ndarray) -> None:
+    def _split(self, plan: Plan, index: np.ndarray, picks: np.ndarray) -> None:
         for number, steps in plan.branches(enumerate(self.alternatives())):
             plan.apply(steps, index[picks == number])
 
 
 @twin
 class Compose(_Container, mmcv_stock.Compose):
+    """Apply ``transforms`` in order.
+
+    It takes the arguments of mmcv's ``Compose``.
+
+    Example:
+        >>> step = Compose([dict(type='mmgpuaug.Invert', prob=1.0)])
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[255, 155, 55]]
+    """
+
     def alternatives(self) -> Sequence[Sequence[Any]]:
         return [self.transforms]
 
@@ -61,16 +72,26 @@ class Compose(_Container, mmcv_stock.Compose):
     def random(self) -> bool:  # type: ignore[override]
         return any(step.random for step in self.transforms)
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.apply(self.transforms, index)
 
 
 @twin
 class RandomApply(_Container, mmcv_stock.RandomApply):
+    """With probability ``prob``, apply ``transforms``. Each image has its own draw.
+
+    It takes the arguments of mmcv's ``RandomApply``.
+
+    Example:
+        >>> step = RandomApply([dict(type='mmgpuaug.Invert', prob=1.0)], prob=0.0)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 100, 200]]
+    """
+
     def alternatives(self) -> Sequence[Sequence[Any]]:
         return [self.transforms.transforms, *([[]] if self.prob < 1 else [])]
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.apply(self.transforms.transforms, chosen(plan, index, self.prob))
 
 
@@ -78,25 +99,55 @@ class _Choice(_Container):
     def alternatives(self) -> Sequence[Sequence[Any]]:
         return [branch.transforms for branch in self.transforms]
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         self._split(plan, index, plan.rng.choice(len(self.transforms), len(index), p=self.prob))
 
 
 @twin
 class RandomChoice(_Choice, mmcv_stock.RandomChoice):
-    pass
+    """Apply one of ``transforms``. Each image has its own draw.
+
+    It takes the arguments of mmcv's ``RandomChoice``.
+
+    Example:
+        >>> step = RandomChoice([dict(type='mmgpuaug.Invert', prob=1.0)] * 2)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[255, 155, 55]]
+    """
 
 
 @twin
 class AutoAugment(_Choice, stock.AutoAugment):
-    pass
+    """Apply one of ``policies``, each a list of operations. Each image has its own draw.
+
+    It takes the arguments of mmpretrain's ``AutoAugment``.
+
+    Example:
+        >>> step = AutoAugment([[dict(type='mmgpuaug.Invert', prob=1.0)]])
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[255, 155, 55]]
+    """
+
+    __repr__ = stock.AutoAugment.__repr__  # a line for each policy
 
 
 @twin
 class RandAugment(_Container, stock.RandAugment):
+    """Apply ``num_policies`` operations, drawn from ``policies`` for each image.
+
+    It takes the arguments of mmpretrain's ``RandAugment``.
+
+    Example:
+        >>> step = RandAugment([dict(type='mmgpuaug.Invert', prob=1.0)], 2, 9)
+        >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
+        [[0, 100, 200]]
+    """
+
+    __repr__ = stock.RandAugment.__repr__  # a line for each operation
+
     def alternatives(self) -> Sequence[Sequence[Any]]:
         return [[step] for step in self.transforms]
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         for picks in plan.rng.integers(len(self.transforms), size=(self.num_policies, len(index))):
             self._split(plan, index, picks)

@@ -11,8 +11,8 @@ from mmengine.registry import TRANSFORMS
 from mmpretrain.datasets import transforms as stock
 
 from ..errors import UsageError
-from ..structures import Interp
-from .base import BatchPlan, DeviceTransform, twin, unsupported_filter
+from ..structures import Interp, Plan
+from .base import DeviceTransform, twin, unsupported_filter
 
 
 class Scaling(DeviceTransform):
@@ -60,13 +60,23 @@ def _require_positive(step: Scaling, scale: Any) -> None:
 
 @twin
 class Resize(Scaling, mmcv_stock.Resize):
+    """Resize to ``scale``, a (width, height), or by ``scale_factor``.
+
+    It takes the arguments of mmcv's ``Resize``.
+
+    Example:
+        >>> step = Resize(scale=(20, 10))
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (10, 20, 3)
+    """
+
     random = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _require_positive(self, self.scale or self.scale_factor)
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]
         if self.scale:
             size = np.broadcast_to(self.scale[::-1], sizes.shape)
@@ -86,13 +96,23 @@ class Resize(Scaling, mmcv_stock.Resize):
 
 @twin
 class ResizeEdge(Scaling, stock.ResizeEdge):
+    """Resize so that one ``edge`` has the length ``scale``, keeping the aspect ratio.
+
+    It takes the arguments of mmpretrain's ``ResizeEdge``.
+
+    Example:
+        >>> step = ResizeEdge(scale=15)
+        >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
+        (15, 20, 3)
+    """
+
     random = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _require_positive(self, self.scale)
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         sizes = plan.sizes[index]
         height, width = sizes.T
         by_width = {'short': width < height, 'long': width > height}.get(
@@ -129,7 +149,10 @@ class RandomBatchResize(Scaling):
         self.sizes = [width_height('RandomBatchResize: a size', s)[::-1] for s in sizes or ()]
         self._set_filter(interpolation, backend)
 
-    def plan(self, plan: BatchPlan, index: np.ndarray) -> None:
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), 'sizes': [size[::-1] for size in self.sizes] or None}
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
         if plan.common_size is None:  # pipelines that share a batch share the draw
             sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
             plan.common_size = sizes[plan.rng.integers(len(sizes))]

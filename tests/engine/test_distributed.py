@@ -10,17 +10,14 @@ from hypothesis import strategies as st
 from mmengine.dataset import DefaultSampler
 
 from mmgpuaug.engine import uneven
-from mmgpuaug.transforms.box_cache import BoxCache
+from mmgpuaug.networks.box_cache import BoxCache
 
-from ..conftest import HAS_CUDA, ROOT
+from ..conftest import ROOT
 from ..support import flower_config, free_port, python
 from . import ranks
 
 pytestmark = pytest.mark.xdist_group('ranks')
-ON_CPU = dict(CUDA_VISIBLE_DEVICES='', GLOO_SOCKET_IFNAME='lo')
-TOLERANCE = (
-    dict(rtol=1e-2, atol=1e-2) if HAS_CUDA else dict(rtol=1e-4, atol=1e-5)
-)  # one side is then TF32
+ON_LOOPBACK = dict(GLOO_SOCKET_IFNAME='lo')
 
 
 @pytest.fixture(scope='module')
@@ -36,7 +33,7 @@ def two(data, tmp_path_factory):
         '--master-port',
         free_port(),
     ]
-    python(*launch, '-m', 'tests.engine.ranks', folder, cwd=folder, **ON_CPU)
+    python(*launch, '-m', 'tests.engine.ranks', folder, cwd=folder, **ON_LOOPBACK)
     return folder, [torch.load(folder / f'{rank}.pt') for rank in range(2)]
 
 
@@ -53,7 +50,7 @@ def test_unequal_shares_give_the_gradient_of_the_whole_batch(two, tmp_path):
     ]
     assert sorted(i for batch in one['batches'][:3] for i in batch) == list(range(21))
     for rank in (first, second):
-        torch.testing.assert_close(rank['steps'], one['steps'], **TOLERANCE)
+        torch.testing.assert_close(rank['steps'], one['steps'], rtol=1e-4, atol=1e-5)
 
 
 def test_ranks_share_their_boxes(two):
@@ -80,7 +77,12 @@ def test_dist_train_trains_validates_and_resumes(data, tmp_path):
     def launch(*flags):
         command = [ROOT / 'tools/dist_train.sh', tmp_path / 'a b.py', '2']
         return python(
-            *flags, command=command, cwd=tmp_path, PYTHON=sys.executable, PORT=free_port(), **ON_CPU
+            *flags,
+            command=command,
+            cwd=tmp_path,
+            PYTHON=sys.executable,
+            PORT=free_port(),
+            **ON_LOOPBACK,
         ).stdout
 
     assert 'Epoch(val) [1]' in launch()

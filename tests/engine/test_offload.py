@@ -113,7 +113,7 @@ def test_a_classifier_that_may_choose_its_own_preprocessor_stays_stock():
 def test_targets_that_stock_would_drop_are_dropped():
     result = offload(config(**{'train_dataloader.dataset.type': 'MyBoxesDataset'}))
     pack = TRANSFORMS.build(result.train_dataloader.dataset.pipeline[-1])
-    assert pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['inputs'].extras is None
+    assert pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['inputs'].loaded.extras is None
 
 
 def test_pil_to_float_stays_stock():

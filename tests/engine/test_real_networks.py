@@ -42,7 +42,7 @@ def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
         loader.dataset.pipeline[1].checkpoint = str(tmp_path / 'unet/iter_300.pth')
     runner = build(cfg, watch)
     calls = []
-    runner.model.data_preprocessor.crops[0].network.module.register_forward_hook(
+    runner.train_dataloader.crops()[0].network.module.register_forward_hook(
         lambda *_: calls.append(runner.epoch)
     )
     runner.train()

@@ -14,6 +14,7 @@ from mmpretrain import ImageClassificationInferencer
 
 from mmgpuaug import GpuAugRunner, UsageError, compat, offload
 from mmgpuaug.cli import main
+from mmgpuaug.engine.hooks import crops_of
 
 from ..conftest import ROOT
 from ..support import (
@@ -43,7 +44,9 @@ def both_routes(cfg, action='train'):
     watches = Watch(), Watch()
     runners = build(cfg, watches[0]), build(cfg, watches[1], stock_runner=True)
     results = [getattr(runner, action)() for runner in runners]
-    assert 'GpuDataPreprocessor' in runners[0].cfg.pretty_text
+    assert all(
+        'homography_matrix' in str(one) for _, _, batch in watches[0].batches for one in batch
+    )
     assert_same_inputs(*([inputs for _, inputs, _ in watch.batches] for watch in watches))
     return runners, results, watches
 
@@ -92,7 +95,7 @@ def test_case_05_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path)
     runner = build(cfg)
     runner.train()
     torch.testing.assert_close(network.cpu().state_dict(), before, atol=0, rtol=0)
-    assert {crop.network.module for crop in runner.model.data_preprocessor.crops} == {network}
+    assert {crop.network.module for crop in crops_of(runner)} == {network}
     checkpoint = CheckpointLoader.load_checkpoint(str(tmp_path / 'epoch_1.pth'), 'cpu')
     assert not any(
         'norm' in key or 'preprocessor' in key
@@ -123,8 +126,7 @@ def test_case_01_one_network_with_four_workers_on_large_images(data, tmp_path):
     runner = build(cfg)
     runner.train()
     assert runner.train_dataloader.num_workers == 4 and 'holds a network' not in log_of(runner)
-    assert b'BrightNet' not in pickle.dumps(runner.train_dataloader.dataset.pipeline.transforms[1:])
-    assert len({id(crop.network) for crop in runner.model.data_preprocessor.crops}) == 1
+    assert len({id(crop.network) for crop in crops_of(runner)}) == 1
     assert 'in val: 8 images, 0 through the network' in log_of(runner)
     assert 'accuracy/top1' in log_of(runner)
 
@@ -150,8 +152,8 @@ def test_dataset_wrappers(data, tmp_path):
     cfg.val_dataloader.dataset = dict(
         type='KFoldDataset', dataset=cfg.val_dataloader.dataset, seed=0
     )
-    runners, _, _ = both_routes(cfg)
-    assert list(runners[0].model.data_preprocessor.pipelines) == ['train', 'train_2', 'test']
+    both_routes(cfg)
+    assert list(offload(cfg).data_preprocessor.pipelines) == ['train', 'train_2', 'test']
 
 
 def test_the_hooks_that_reach_into_the_data(data, tmp_path):
@@ -170,13 +172,19 @@ def test_the_hooks_that_reach_into_the_data(data, tmp_path):
 @pytest.mark.parametrize(
     'options', [{}, dict(decode='device'), dict(decode='device', prefetch=False)]
 )
-def test_the_visualization_hook_draws_the_source(data, tmp_path, options):
+def test_the_visualization_hook_draws_what_the_model_saw(data, tmp_path, options):
     hook = dict(type='VisualizationHook', enable=True, interval=4, out_dir=str(tmp_path / 'vis'))
-    cfg, watch = flower_config(data, tmp_path, samples=(8, 8), gpuaug=options), Watch()
+    cfg = flower_config(data, tmp_path, samples=(8, 8), gpuaug=options)
     cfg.visualizer, cfg.default_hooks = dict(type='UniversalVisualizer'), dict(visualization=hook)
-    build(cfg, watch).test()
-    drawn = sorted(mmcv.imread(str(path)).shape[:2] for path in (tmp_path / 'vis').iterdir())
-    assert drawn == sorted(sample.ori_shape for sample in watch.samples(False)[::4])
+    build(cfg).test()
+    cfg.default_hooks.visualization.out_dir = str(tmp_path / 'stock')
+    build(cfg, stock_runner=True).test()
+    drawn = sorted((tmp_path / 'vis').iterdir())
+    assert len(drawn) == 2
+    for path in drawn:
+        assert np.array_equal(
+            *(mmcv.imread(str(one)) for one in (path, tmp_path / 'stock' / path.name))
+        )
 
 
 def test_a_switch_of_batch_augments_takes_effect(data, tmp_path):
@@ -220,7 +228,7 @@ def test_a_retrieval_model(data, tmp_path):
     )
     cfg.test_evaluator = dict(type='RetrievalRecall', topk=1)
     runners, results, _ = both_routes(cfg, 'test')
-    assert runners[0].cfg.model.prototype.dataset.pipeline[-1].type == 'PackRawInputs'
+    assert runners[0].model.prototype.dataset.pipeline[-1].type == 'PackRawInputs'
     assert results[0] == results[1]
 
 
@@ -289,14 +297,8 @@ test_cfg = dict()
     runners, _results, _ = both_routes(cfg, 'test')
     assert type(runners[0].test_evaluator.metrics[0]).__name__ == 'StreamingAccuracy'
     offload(cfg).dump(tmp_path / 'dumped.py')
-    assert (
-        len(
-            GpuAugRunner.from_cfg(Config.fromfile(tmp_path / 'dumped.py'))
-            .model.data_preprocessor.pipelines['test']
-            .steps
-        )
-        == 2
-    )
+    runner = GpuAugRunner.from_cfg(Config.fromfile(tmp_path / 'dumped.py'))
+    assert len(runner.model.data_preprocessor.pipelines['test'].steps) == 2
 
 
 def test_the_inferencer_takes_the_config_as_typed_or_dumped(data, tmp_path):
@@ -399,4 +401,4 @@ def test_our_configs_leave_only_loading_in_the_workers(path):
 def test_images_are_hashed_only_for_a_box_cache(data, tmp_path, crops):
     steps = [bright_crop()] * crops + [dict(type='Resize', scale=32)]
     batch = next(iter(build(flower_config(data, tmp_path, steps)).train_dataloader))
-    assert [digest is not None for digest in batch['inputs'].digests] == [bool(crops)] * 8
+    assert [digest is not None for digest in batch['inputs'].sources.digests] == [bool(crops)] * 8

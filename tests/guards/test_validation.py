@@ -129,7 +129,7 @@ def test_losses_of_the_parts_are_averaged():
 def test_the_last_training_batch_is_freed_before_validation(data, tmp_path, clean):
     class Check(Hook):
         def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-            self.last = weakref.ref(data_batch['inputs'].data)
+            self.last = weakref.ref(data_batch['inputs'].sources.data)
 
         def before_val_iter(self, runner, batch_idx, data_batch=None):
             self.freed = self.last() is None
@@ -179,10 +179,7 @@ except (RuntimeError, MemoryError) as error:
     died = 'alloc' in str(error)
 print(json.dumps([died, ours.val() == expected, 'ran out of memory' in log_of(ours)]))
 """
-    assert (
-        json.loads(python('-c', script, CUDA_VISIBLE_DEVICES='').stdout.splitlines()[-1])
-        == [True] * 3
-    )
+    assert json.loads(python('-c', script).stdout.splitlines()[-1]) == [True] * 3
 
 
 @pytest.mark.gpu

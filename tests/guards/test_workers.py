@@ -72,7 +72,9 @@ def test_case_19_64_mib_of_shared_memory(data, tmp_path):
         loader.update(batch_size=16, persistent_workers=True)
     runner = guarded(cfg, replace(ROOMY, shared_memory=64 * MIB))
     loaders = runner.train_dataloader, runner.val_dataloader
-    batch_bytes = 16 * np.mean([np.prod(one['inputs'].image.shape) for one in loaders[0].dataset])
+    batch_bytes = (
+        16 * 3 * np.mean([np.prod(one['data_samples'].ori_shape) for one in loaders[0].dataset])
+    )
     in_flight = sum(one.num_workers * one.prefetch_factor + 1 for one in loaders if one.num_workers)
     assert 0 < in_flight * batch_bytes < 64 * MIB < 2 * 9 * batch_bytes
     assert 'of /dev/shm, with 64.0 MiB free' in log_of(runner) and "policy='warn'" in log_of(runner)
@@ -252,6 +254,4 @@ def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
         cfg.model.head.update(type='StackedLinearClsHead', mid_channels=[8], dropout_rate=0.5)
         runner = guarded(cfg, ROOMY)
         results.append((runner.model.state_dict(), runner.val()))
-    torch.testing.assert_close(
-        results[0], results[1], rtol=0, atol=1e-3 * torch.cuda.is_available()
-    )
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)

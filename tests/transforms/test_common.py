@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from mmgpuaug.registry import TRANSFORMS
-from mmgpuaug.transforms import build_step
+from mmgpuaug.feed.steps import build_step
+from mmgpuaug.structures import Key
 from mmgpuaug.transforms.base import TWINS
 
 from ..support import error, images_of, photos, plan_for, run, stock
@@ -81,7 +82,8 @@ class _WrappingUint8:
 
 def same_light(transform, image, plan, i):
     """With the drawn weights, and clipped where stock wraps round."""
-    alpha = plan_for([], [image] * len(plan)).rng.normal(0, transform.alphastd, (len(plan), 3))[i]
+    rng = Key(loader='train').generator('steps', 'train', 1)
+    alpha = rng.normal(0, transform.alphastd, (len(plan), 3))[i]
     with mock.patch.object(np.random, 'normal', return_value=alpha):
         yield transform(dict(img=image.astype(np.float32)))['img'].clip(0, 255).astype(np.uint8)
 

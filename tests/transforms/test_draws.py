@@ -1,19 +1,19 @@
 """Random transforms draw their parameters from stock's distributions."""
 
 from collections import Counter
-from unittest import mock
 
 import mmcv
 import numpy as np
 import pytest
+import torch
 from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 from scipy import stats
 
-from mmgpuaug.structures import ColourKind, Plan
-from mmgpuaug.transforms import BatchPlan, build_step
-from mmgpuaug.transforms.mixing import draw_mix
+from mmgpuaug.structures import ColourKind, Key, Plan
+from mmgpuaug.feed.steps import build_step
+from mmgpuaug.preprocessor.mixing import draw_mix
 
-from ..support import batch_of, images_of, noise, run, stock
+from ..support import images_of, noise, run, stock
 
 N = 10_000
 
@@ -24,9 +24,7 @@ def seeded():
 
 
 def planned(config, size=(60, 90)):
-    batch = batch_of([np.zeros((1, 1, 3), np.uint8)])['inputs']
-    plan = BatchPlan(batch, [], None, np.random.default_rng(0))
-    Plan.__init__(plan, np.tile(size, (N, 1)), 3, plan.rng)
+    plan = Plan(np.tile(size, (N, 1)), 3, Key())
     plan.apply([build_step(config)], np.arange(N))
     return plan
 
@@ -153,8 +151,8 @@ def test_cutmix_boxes(options):
 def test_batch_augment_choice_and_mixup_share():
     augments, rng = RandomBatchAugment([Mixup(0.8)], probs=[0.7]), np.random.default_rng(0)
     mixes = [draw_mix(augments, rng, 2, (4, 4), False)[0] for _ in range(N)]
-    with mock.patch.object(
-        Mixup, '__call__', lambda self, *_: (np.random.beta(self.alpha, self.alpha),)
-    ):
-        theirs = [augments(1.0, mock.Mock())[0] for _ in range(N)]
-    assert_same_distribution([mix.weight[0] if mix else 1 for mix in mixes], theirs)
+    torch.manual_seed(0)
+    scores = [augments(torch.zeros(2, 1, 1, 1), torch.eye(2))[1] for _ in range(N)]
+    # Half of the time an image's partner is itself, and it keeps its whole label.
+    ours = [mix.weight[0] if mix and mix.partner[0] else 1 for mix in mixes]
+    assert_same_distribution(ours, [score[0, 0].item() for score in scores])

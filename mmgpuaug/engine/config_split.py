@@ -1,0 +1,88 @@
+"""Splits a pipeline that is still a config, and refuses what cannot work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from mmcv.transforms import TestTimeAug
+
+from ..errors import UsageError
+from ..feed import PackRawInputs
+from ..feed.split import PACKS, Split, Splitter, StaysStockError
+from ..feed.steps import (
+    CannotMoveError,
+    build_step,
+    check_size_is_fixed,
+    device_config,
+    lookup,
+    type_name,
+)
+
+
+class ConfigSplitter(Splitter):
+    """Reads steps as the config's default ``scope`` does.
+
+    Args:
+        existing: The device pipelines that the config already has.
+    """
+
+    def __init__(self, scope: str | None, existing: Mapping[str, Sequence]) -> None:
+        self.scope, self.existing = scope, existing
+
+    def kind(self, step: Any) -> Any:
+        return lookup(step, scope=self.scope)
+
+    def obstacle(self, step: Any, path: str) -> str:
+        try:
+            if not isinstance(step, Mapping):
+                raise CannotMoveError(type_name(step), 'it is an object, not a config')
+            build_step(self.on_device(step))
+        except CannotMoveError as error:
+            return f'{error.name} cannot move: {error.reason}'
+        except UsageError as error:
+            raise UsageError(f'{path}: {error}') from error
+        return ''
+
+    def split(self, steps: Sequence, path: str = '') -> Split:
+        if steps and not isinstance(steps[-1], Mapping):
+            raise StaysStockError(f'it ends with a built {type_name(steps[-1])}, not with a config')
+        result = super().split(steps, path)
+        for moved, pack in result.views:
+            if self.kind(pack) is PackRawInputs:  # --tta on a config that was offloaded before
+                moved[:0] = self.existing.get(pack['pipeline'], ())
+            check_size_is_fixed([build_step(self.on_device(step)) for step in moved], path)
+        return result
+
+    def on_device(self, steps: Any) -> Any:
+        return device_config(steps, self.scope)
+
+    def is_packed_raw(self, steps: Sequence) -> bool:
+        """Whether the pipeline hands over to the device already."""
+        last = steps[-1] if steps else None
+        if self.kind(last) is TestTimeAug and isinstance(last, Mapping):
+            groups = last['transforms']
+            return len(groups) == 1 and all(self.kind(s) is PackRawInputs for s in groups[0])
+        return self.kind(last) is PackRawInputs
+
+    def check_order(self, steps: Sequence, path: str) -> None:
+        for position, step in enumerate(steps):
+            late = self.crops(steps[position + 1 :]) if self.kind(step) in PACKS else None
+            if late:
+                raise UsageError(
+                    f'{path}: {type_name(late[0])} comes after {type_name(step)}, which has '
+                    'already packed the image. Insert it after the load step, before the resize.'
+                )
+
+    def check_workers(self, steps: Sequence, path: str, why: str) -> None:
+        """Refuse to leave a crop network in the workers. A crop with a cache file needs none."""
+        for crop in self.crops(steps):
+            cache = crop.get('cache') if isinstance(crop, Mapping) else crop.cache_file
+            if isinstance(cache, bool | None):
+                name = type_name(crop)
+                raise UsageError(
+                    f'{path}: {name} would have to run its network in the dataloader workers, '
+                    f'because {why}. Put such a step before {name}, or remove it; or give {name} '
+                    "cache='boxes.npz' and fill that with `python -m mmgpuaug crop CONFIG`, after "
+                    'which it crops in the workers without the network.'
+                )

@@ -1,0 +1,221 @@
+"""A worker's job: load the samples of a batch, plan it, and decode it into a slot of the ring."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from mmengine.structures import BaseDataElement
+
+from ..errors import UsageError
+from ..files import BadFileError, Layout, LoadOptions
+from ..structures import Facts, Key, Plan, Sources, global_seed
+from ..targets import metainfo, moving_keys
+from ..transforms import Track, make_plan
+from .batch import PackedBatch
+from .columns import from_columns, set_columns, to_columns
+from .pack import RawImage, tracks_of
+from .pipeline import Deferral
+from .ring import Place, Ring, RingFile, one_off_buffer
+from .split import StaysStockError
+from .tail import Tail
+
+_OWN_KEYS = ('inputs', 'data_samples')
+_MOST_ROUNDS = 100  # of replacing the rows of one batch that cannot be decoded
+_HOST = torch.device('cpu')
+
+
+class Ticket(NamedTuple):
+    """The order for one batch."""
+
+    indices: Sequence[Any]
+    key: Key
+    place: Place | None = None
+
+
+class View(NamedTuple):
+    """A batch's plan and data samples. There are several only under test-time augmentation."""
+
+    plan: Plan
+    tracks: list[Track]
+    samples: Any
+
+
+@dataclass
+class Parcel:
+    """What a worker sends back for a ticket.
+
+    Attributes:
+        sources: Their buffer is None if it is the ticket's slot.
+        obstacle: If the batch was made as stock makes it, why. The parcel is then empty.
+    """
+
+    key: Key
+    place: Place | None
+    sources: Sources | None = None
+    views: list[View] = field(default_factory=list)
+    tta: bool = False
+    obstacle: str = ''
+
+    def pin_memory(self) -> Parcel:
+        if self.sources is not None and self.sources.data is not None:
+            self.sources = self.sources.with_data(self.sources.data.pin_memory())
+        return self
+
+    def open(self, ring: Ring | None) -> dict[str, Any]:
+        """In the training process, the batch's ``inputs`` and ``data_samples``."""
+        sources = self.sources
+        size = 0 if sources is None else int(sources.starts[-1])
+        slot = ring.receive(self.place, size) if ring else None
+        if sources is None:
+            return {}
+        if slot is not None:
+            sources = sources.with_data(slot.view(size), slot)
+        inputs = [PackedBatch(sources, view.tracks, view.plan, self.key) for view in self.views]
+        samples = [from_columns(view.samples) for view in self.views]
+        return dict(
+            zip(_OWN_KEYS, (v if self.tta else v[0] for v in (inputs, samples)), strict=True)
+        )
+
+
+@dataclass
+class Fetcher:
+    """Stands for the dataset in torch's DataLoader, and takes a ticket for an index.
+
+    Attributes:
+        name: That of its loader.
+        tokens: For each tail with a barrier, the token under which the training process keeps it.
+        pin_for: The device of the batch, if one that is made in the training process is to be
+            pinned.
+        obstacle: Once it is set, batches are made as stock makes them, for this reason.
+    """
+
+    name: str
+    dataset: Any
+    collate: Callable[[list], Any]
+    load: LoadOptions
+    tokens: Mapping[str, str] = field(default_factory=dict)
+    ring: RingFile | None = None
+    pin_for: torch.device = _HOST
+    obstacle: str = ''
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
+        """The parcel, and the collated keys of the samples that are not in it."""
+        # Steps that run here draw from the global generators, which must not depend on the worker.
+        seed = ticket.key.number('workers')
+        if not self.obstacle:
+            try:
+                with global_seed(seed, _HOST):
+                    return self._planned(ticket)
+            except StaysStockError as reason:
+                self.obstacle = str(reason)
+        with global_seed(seed, _HOST):
+            batch = self.collate(self.whole(ticket.indices))
+        return Parcel(ticket.key, ticket.place, obstacle=self.obstacle), batch
+
+    def whole(self, indices: Sequence[Any]) -> list:
+        """The samples as stock makes them, once there is an obstacle."""
+        with Deferral({}, self.obstacle).active():
+            return self._get(indices)
+
+    def deferred(self, indices: Sequence[Any]) -> list[dict]:
+        """The samples, with their tails undone. Raises StaysStockError if that cannot be."""
+        together = getattr(self.dataset, '__getitems__', None)
+        samples = []
+        with Deferral(self.tokens).active() as deferral:
+            for group in [indices] if together else ([index] for index in indices):
+                deferral.given.clear()
+                try:
+                    found = self._get(group)
+                except Exception as error:
+                    if not deferral.given:  # it would have failed in stock too
+                        raise
+                    cause = str(error).partition('\n')[0][:200]
+                    raise StaysStockError(
+                        f"the dataset works on its pipeline's result ({type(error).__name__}: "
+                        f'{cause})'
+                    ) from error
+                if deferral.obstacle:
+                    raise StaysStockError(deferral.obstacle)
+                if len(found) != len(deferral.given) or not all(map(_holds, found, deferral.given)):
+                    raise StaysStockError("the dataset does not return its pipeline's one result")
+                samples += found
+        return samples
+
+    def _get(self, indices: Sequence[Any]) -> list:
+        together = getattr(self.dataset, '__getitems__', None)
+        return together(indices) if together else [self.dataset[index] for index in indices]
+
+    def _planned(self, ticket: Ticket) -> tuple[Parcel, Any]:
+        samples = self.deferred(ticket.indices)
+        tta, others = isinstance(samples[0]['inputs'], list), ticket.key.generator('replacements')
+        for _ in range(_MOST_ROUNDS):
+            images, fields = (_by_view(samples, key, tta) for key in _OWN_KEYS)
+            layout = Layout([image.loaded for image in images[0]])
+            views = [_view(*pair, layout, ticket.key) for pair in zip(images, fields, strict=True)]
+            sources, rejected = self._write(layout, ticket.place)
+            if not rejected:
+                break
+            indices = others.integers(len(self.dataset), size=len(rejected)).tolist()
+            for row, sample in zip(rejected, self.deferred(indices), strict=True):
+                samples[row] = sample
+        else:
+            raise UsageError(
+                f'No batch could be filled in {_MOST_ROUNDS} tries, since so many files cannot be '
+                'decoded. `python -m mmgpuaug doctor CONFIG --scan` lists them.'
+            )
+        for view in views:
+            if any(track.steps is not None for track in view.tracks):
+                set_columns(view.samples, {}, metainfo(view.plan, sources))
+        if torch.utils.data.get_worker_info() is not None:
+            views = [view._replace(samples=to_columns(view.samples)) for view in views]
+        rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
+        parcel = Parcel(ticket.key, ticket.place, sources, views, tta)
+        return parcel, self.collate(rest) if rest[0] else {}
+
+    def _write(self, layout: Layout, place: Place | None) -> tuple[Sources, list[int]]:
+        """The batch's buffer, and the rows that could not be decoded and may be replaced."""
+        rejected = []
+
+        def reject(row: int, error: BadFileError) -> None:
+            if not layout.samples[row].image.skippable:  # type: ignore[union-attr]
+                raise error
+            self.load.count_skipped(error)
+            rejected.append(row)
+
+        if self.ring is None or place is None or layout.nbytes > place.size:
+            return layout.write(one_off_buffer(layout.nbytes, self.pin_for), reject), rejected
+        sources = layout.write(self.ring.buffer(place, layout.nbytes), reject)
+        return sources.with_data(None), rejected
+
+
+def _holds(sample: Any, inputs: Any) -> bool:
+    """Whether ``sample`` is still a dict of these ``inputs`` and their data samples."""
+    if not isinstance(sample, dict) or type(sample.get('inputs')) is not type(inputs):
+        return False
+    fields = sample.get('data_samples')
+    if isinstance(inputs, list):
+        return (
+            sample['inputs'] == inputs and isinstance(fields, list) and len(fields) == len(inputs)
+        )
+    return sample['inputs'] is inputs and isinstance(fields, BaseDataElement)
+
+
+def _by_view(samples: list[dict], key: str, tta: bool) -> list[list]:
+    column = [sample[key] for sample in samples]
+    return list(map(list, zip(*column, strict=True))) if tta else [column]
+
+
+def _view(images: list[RawImage], samples: list, layout: Layout, key: Key) -> View:
+    """Plan each track as far as its first barrier."""
+    tracks, ready = tracks_of(images), []
+    for number, track in enumerate(tracks):
+        if isinstance(track.steps, Tail):
+            stop = track.steps.before_barrier
+            ready.append(track._replace(steps=track.steps[:stop]))
+            tracks[number] = track._replace(done=stop)
+    targets = moving_keys(image.loaded.extras for image in images)
+    facts = Facts(layout.sizes, layout.channels, samples, target_keys=targets)
+    return View(make_plan(ready, facts, key), tracks, samples)

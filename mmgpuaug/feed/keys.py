@@ -1,0 +1,53 @@
+"""Gives each batch of a run its random key."""
+
+from __future__ import annotations
+
+import torch
+from mmengine.dist import get_rank
+from mmengine.logging import MessageHub
+
+from ..structures import Key
+
+
+class Keys:
+    """Makes keys from the run's seed, rank, epoch and iteration.
+
+    The training loop's batches are keyed by their iteration, so a resumed run repeats them. Any
+    other use is keyed by when it begins, and by the number of such uses at that moment.
+
+    Args:
+        hub: Where the run reports its progress; by default the current one.
+    """
+
+    def __init__(self, loader: str, hub: MessageHub | None = None) -> None:
+        self._loader, self._hub = loader, hub
+        self._loop_at: int | None = None
+        self._moment, self._uses = Key(), 0
+
+    def expect_loop(self, iteration: int) -> None:
+        """The next pass is the training loop's own, and begins with this iteration's batch."""
+        self._loop_at = iteration
+
+    def for_pass(self) -> Key:
+        """The key of the first batch of a pass over a loader."""
+        start, self._loop_at = self._loop_at, None
+        return self._extra(self._count()) if start is None else self._now()._replace(batch=start)
+
+    def for_batch(self, training: bool) -> Key:
+        """A key for a batch that came with none. In training it is the one that it would have."""
+        uses = self._count()
+        return self._moment if training and uses == 1 else self._extra(uses)
+
+    def _now(self) -> Key:
+        hub = self._hub or MessageHub.get_current_instance()
+        seed, epoch, iteration = (hub.get_info(name) for name in ('seed', 'epoch', 'iter'))
+        seed = torch.initial_seed() if seed is None else seed
+        return Key(int(seed), get_rank(), self._loader, epoch or 0, 0, iteration or 0)
+
+    def _count(self) -> int:
+        now = self._now()
+        self._moment, self._uses = now, self._uses + 1 if now == self._moment else 1
+        return self._uses
+
+    def _extra(self, uses: int) -> Key:
+        return self._moment._replace(sweep=self._moment.batch << 32 | uses, batch=0)

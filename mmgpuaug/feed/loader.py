@@ -1,0 +1,261 @@
+"""The dataloader of GpuAugRunner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import mmcv
+import torch
+from mmengine.dataset import default_collate, pseudo_collate
+from mmengine.logging import MessageHub
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import compat, log
+from ..errors import UsageError
+from ..files import LoadImageFromFile, LoadOptions
+from ..networks import ModelCrop, model_crops
+from .fetch import Fetcher
+from .keys import Keys
+from .pack import PackRawInputs
+from .pipeline import Pipeline, Route, adopt, pipelines_of
+from .prefetch import Prefetcher
+from .ring import Ring
+from .split import Row, Splitter, StaysStockError, format_report
+from .steps import type_name
+from .workers import FeedWorkers, StockWorkers, sampling_options, worker_options
+
+_HOST = torch.device('cpu')
+
+
+@dataclass
+class FeedOptions:
+    """How one loader feeds its model.
+
+    Attributes:
+        name: The phase: it names the loader in messages, and sets its draws apart.
+        prefetch: Whether to upload a batch ahead.
+        hindrance: Why no steps may be left to the preprocessor, unless PackRawInputs asks for it.
+        digest: Whether a PackRawInputs may hash its images, which only a box cache needs.
+        announced: The lines about this loader that the log has had already.
+    """
+
+    name: str = 'train'
+    device: torch.device = _HOST
+    load: LoadOptions = field(default_factory=LoadOptions)
+    prefetch: bool = True
+    hindrance: str = ''
+    digest: bool = True
+    hub: MessageHub | None = None
+    announced: Sequence[Row] | None = None
+
+
+class FeedLoader(DataLoader):
+    """A DataLoader whose workers plan their batches, and which stays one batch ahead on the device.
+
+    It reads the dataset's pipelines whenever workers start, so a hook may edit or replace them as
+    in stock. Where they cannot move, its batches are stock's.
+
+    Args:
+        stock: The loader whose dataset, samplers and options it takes.
+
+    Attributes:
+        discarded: How many batches the consumer is about to throw away; they are not uploaded.
+        obstacles: The reasons that workers have given for making batches as stock does.
+    """
+
+    def __init__(self, stock: DataLoader, options: FeedOptions) -> None:
+        sampling = sampling_options(stock)
+        super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
+        shown = ('sampler', 'batch_size', 'drop_last')
+        compat.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
+        self.options, self.keys, self.ring = options, Keys(options.name, options.hub), Ring()
+        self.discarded, self.obstacles = 0, set[str]()
+
+    def __iter__(self) -> Iterator:  # type: ignore[override]
+        return _Pass(self)
+
+    def routes(self) -> list[Route] | None:
+        """Take over the pipelines as they are now, and split them. None if they stay stock."""
+        pipelines, name = self._adopt(), self.options.name
+        try:
+            if reason := self.out_of_reach():
+                raise StaysStockError(reason)
+            if self.options.hindrance and not all(map(_is_explicit, pipelines)):
+                raise StaysStockError(self.options.hindrance)
+            routes = [Route(pipeline.name, pipeline.transforms, {}) for pipeline in pipelines]
+        except StaysStockError as error:
+            if not any(map(_is_explicit, pipelines)):
+                self._announce([Row(name, 'every step', 'workers', str(error))])
+            self._prepare_crops(pipelines, None)
+            return None
+        if not any(map(_is_explicit, pipelines)):
+            self._announce([row for route in routes for row in Splitter().rows(name, route.split)])
+        self._prepare_crops(pipelines, routes)
+        return routes
+
+    def out_of_reach(self) -> str:
+        """Why no batch of this loader can be planned in a worker, whatever its steps are."""
+        collate, pipelines = self.collate_fn, list(map(adopt, pipelines_of(self.dataset)))
+        if isinstance(collate, partial) and not (collate.args or collate.keywords):
+            collate = collate.func
+        if collate not in (default_collate, pseudo_collate):
+            return f'its dataloader has its own collate_fn, {type_name(collate)}'
+        if isinstance(self.dataset, IterableDataset) or self.batch_sampler is None:
+            return 'its batches are not drawn by index'
+        if not pipelines or not all(isinstance(pipeline, Pipeline) for pipeline in pipelines):
+            return "its dataset's pipeline is no plain Compose"
+        return ''
+
+    def crops(self) -> list[ModelCrop]:
+        """The model-driven crops of its pipelines that run in the training process."""
+        tails = [tail for one in pipelines_of(self.dataset) for tail in _kept(one).values()]
+        return list({id(crop): crop for tail in tails for crop in model_crops(tail)}.values())
+
+    def worker_steps(self) -> list[Any]:
+        """The steps that its workers run."""
+        routes = self.routes()
+        if routes is None:
+            return pipelines_of(self.dataset)
+        return [step for route in routes for step in route.split.head]
+
+    def fetcher(self) -> Fetcher | None:
+        """What makes a batch in a worker. None if the loader stays stock."""
+        if self.routes() is None:
+            return None
+        return Fetcher(self.options.name, self.dataset, self.collate_fn, self.options.load)
+
+    def close(self) -> None:
+        """End the persistent workers, and free the ring. A later pass starts both anew."""
+        compat.reconfigure_loader(self)
+        self.ring.release()
+
+    def _workers(self) -> StockWorkers:
+        """Persistent workers are kept in ``_iterator``, which hooks clear to restart them."""
+        kept: Any = self._iterator
+        if kept is not None and not kept.busy:
+            return kept
+        fetcher, workers = self.fetcher(), None
+        if fetcher is None:
+            workers = StockWorkers(self)
+        else:
+            pin_for, frozen = self.options.device if self.pin_memory else _HOST, {}
+            if self.num_workers:
+                for pipeline in pipelines_of(self.dataset):
+                    frozen.update({n: t.kept(frozen=True) for n, t in _kept(pipeline).items()})
+                fetcher.tokens = {name: str(tail.token) for name, tail in frozen.items()}
+                fetcher.ring, self.ring.device = self.ring.file, pin_for
+            else:
+                fetcher.pin_for = pin_for
+            # With no workers, stock's next batch comes from whatever a hook has put in by then.
+            workers = FeedWorkers(self, fetcher, frozen, None if self.num_workers else self.routes)
+        if kept is None and self.persistent_workers and self.num_workers:
+            self._iterator = workers  # type: ignore[assignment]
+        return workers
+
+    def _adopt(self) -> list[Any]:
+        pipelines, name = pipelines_of(self.dataset), self.options.name
+        for number, pipeline in enumerate(pipelines, 1):
+            if isinstance(adopt(pipeline), Pipeline):
+                pipeline.name = name if number == 1 else f'{name}_{number}'
+            for step in getattr(pipeline, 'transforms', None) or ():
+                if type(step) in (mmcv.LoadImageFromFile, LoadImageFromFile):
+                    step.__class__, step.options = LoadImageFromFile, self.options.load
+                elif isinstance(step, PackRawInputs):
+                    step.digest &= self.options.digest
+        return pipelines
+
+    def _prepare_crops(self, pipelines: list[Any], routes: list[Route] | None) -> None:
+        """Load the networks that run here, and keep those of the others from the workers."""
+        for number, pipeline in enumerate(pipelines):
+            tails = {} if routes is None else routes[number].tails
+            kept = {n: t.kept(frozen=False) for n, t in tails.items() if t and t.has_barrier}
+            if isinstance(pipeline, Pipeline) and kept != pipeline.kept:
+                pipeline.kept = kept
+        for crop in self.crops():
+            crop.load()
+        heads = pipelines if routes is None else [s for route in routes for s in route.split.head]
+        for crop in model_crops(heads) if self.num_workers else ():
+            crop.keep_only_boxes()
+            if not len(crop.store):
+                raise UsageError(
+                    f'{crop.name} stays in the workers of {self.options.name}_dataloader, and its '
+                    f'cache {crop.cache_file or "in memory"} has no boxes. Run `python -m mmgpuaug '
+                    "crop CONFIG` first, with cache='boxes.npz' in the crop."
+                )
+
+    def _announce(self, rows: list[Row]) -> None:
+        """Log the table again if other steps move than it has said."""
+        before, self.options.announced = self.options.announced, rows
+        moved = [{row.step for row in one if row.runs == 'device'} for one in (rows, before or ())]
+        if before is not None and moved[0] != moved[1]:
+            log.info(f'where each step runs now:\n{format_report(rows)}')
+
+
+def _is_explicit(pipeline: Any) -> bool:
+    """Whether it ends in PackRawInputs, or in test-time views that do."""
+    last = list(getattr(pipeline, 'transforms', None) or ())[-1:]
+    views = getattr(last[0], 'subroutines', None) if last else None
+    return any(isinstance(step, PackRawInputs) for step in (views[0] if views else last))
+
+
+def _kept(pipeline: Any) -> Any:
+    return pipeline.kept if isinstance(pipeline, Pipeline) else {}
+
+
+class _Pass:
+    """One pass over a loader.
+
+    Nothing starts before the first batch is wanted. By then the guards have set the workers, and a
+    resume has set the sampler's seed.
+    """
+
+    def __init__(self, loader: FeedLoader) -> None:
+        self._loader, self._count, self._ended = loader, 0, False
+        self._workers: StockWorkers | None = None
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._ended:
+            raise StopIteration
+        if self._workers is None:
+            self._first, workers, options = (
+                loader.keys.for_pass(),
+                loader._workers(),
+                loader.options,
+            )
+            # With no workers nothing is gained by loading ahead, and a hook's edit would come late.
+            self._batches = Prefetcher(
+                workers.start(self._first), options.device, loader.pin_memory
+            )
+            self._batches.ahead = bool(loader.num_workers)
+            self._workers, workers.busy = workers, True
+        try:
+            batch = self._batches.next(stage=loader.options.prefetch and not loader.discarded)
+        except StopIteration:
+            if self._first.sweep == 0:  # an iteration-based loop goes on with another pass
+                loader.keys.expect_loop(self._first.batch + self._count)
+            self.close()
+            raise
+        self._count, loader.discarded = self._count + 1, max(loader.discarded - 1, 0)
+        return batch
+
+    def close(self) -> None:
+        workers, self._workers, self._ended = self._workers, None, True
+        if workers is not None:
+            self._batches.close()
+            workers.busy = False
+            if workers is not self._loader._iterator:
+                workers.stop()
+                if not self._loader.ring.lasting:
+                    self._loader.ring.release()
+
+    __del__ = close

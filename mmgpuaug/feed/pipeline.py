@@ -1,0 +1,199 @@
+"""A dataset's pipeline under GpuAugRunner.
+
+Its steps stay where they were typed. While our loader fetches a batch, the pipeline runs only its
+head, and notes its tail on the sample. Called by anyone else, it runs every step, as stock does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import mmcv
+import mmengine.dataset
+import torch
+
+from .. import compat
+from ..files import LoadImageFromFile, is_packable
+from ..targets import TARGET_KEYS
+from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample
+from .split import Split, Splitter, StaysStockError
+from .steps import type_name
+from .tail import AbsentStep, Tail
+
+
+class Route:
+    """One pipeline as it is split at this moment. Calling it gives a sample with a RawImage.
+
+    Args:
+        tokens: For each tail's name, the token under which the training process keeps it.
+
+    Attributes:
+        tails: By name. That of a PackRawInputs is None: the preprocessor has its steps.
+    """
+
+    def __init__(self, name: str, steps: Sequence[Any], tokens: Mapping[str, str]) -> None:
+        self.split: Split = Splitter().split(steps)
+        self.tails: dict[str, Tail | None] = {}
+        self._views, self._digest, targets = [], False, set()
+        for number, (own, pack) in enumerate(self.split.views, 1):
+            if isinstance(pack, PackRawInputs):
+                if own:
+                    raise StaysStockError('it has test-time steps before a PackRawInputs')
+                view, tail, keys = pack.pipeline, None, []
+                self._digest |= pack.digest
+                targets.add(tuple(pack.targets))
+            else:
+                view = f'{name}, view {number}' if self.split.tta else name
+                tail = Tail(own, tokens.get(view))
+                self._digest, keys = self._digest | tail.needs_digest, tail.sample_keys
+                packed = getattr(pack, 'algorithm_keys', None) or ()
+                targets.add(tuple(key for key in packed if key in TARGET_KEYS))
+            self.tails[view] = tail
+            self._views.append((view, tail, getattr(pack, 'pack_fields', pack), keys))
+        if len(targets) > 1:
+            raise StaysStockError('its test-time views pack different targets')
+        self._targets, self._head = targets.pop(), list(self.split.head)
+        readers = [n for n, step in enumerate(self._head) if type(step) is not mmcv.LoadAnnotations]
+        if readers and type(self._head[readers[-1]]) is LoadImageFromFile:
+            # No later step looks at the pixels, so they can go straight to the batch's buffer.
+            self._head[readers[-1]] = partial(self._head[readers[-1]].transform, defer=True)
+
+    def run_head(self, results: Any) -> Any:
+        for step in self._head:
+            results = step(results)
+            if results is None:
+                break
+        return results
+
+    def pack(self, results: dict) -> dict:
+        """The sample, from what the head gave. Its views share one image."""
+        loaded, views = loaded_of(results, self._targets, self._digest), []
+        for name, tail, pack, keys in self._views:
+            sample = data_sample_of(results, self._targets, pack)
+            for key in (key for key in keys if key in results and key not in sample):
+                sample.set_field(results[key], key, field_type='metainfo')
+            views.append(raw_sample(RawImage(loaded, name, tail), sample))
+        if self.split.tta:
+            return {key: [view[key] for view in views] for key in views[0]}
+        return views[0]
+
+
+class Deferral:
+    """The fetch of one batch, during which pipelines leave their tails undone.
+
+    Args:
+        obstacle: If given, they run whole instead.
+
+    Attributes:
+        given: The ``'inputs'`` that pipelines have returned.
+        obstacle: Why a pipeline has run whole, if one has.
+    """
+
+    def __init__(self, tokens: Mapping[str, str], obstacle: str = '') -> None:
+        self.given: list[Any] = []
+        self.obstacle = obstacle
+        self._tokens = tokens
+        self._routes: dict[int, Route] = {}
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Deferral]:
+        token = _deferral.set(self)
+        try:
+            yield self
+        finally:
+            _deferral.reset(token)
+
+    def run(self, pipeline: Pipeline, results: Any) -> Any:
+        if id(pipeline) not in self._routes and not self.obstacle:
+            try:
+                self._routes[id(pipeline)] = Route(pipeline.name, pipeline.transforms, self._tokens)
+            except StaysStockError as reason:
+                self.obstacle = str(reason)
+        if self.obstacle:
+            return _run(pipeline.transforms, results)
+        route = self._routes[id(pipeline)]
+        results = route.run_head(results)
+        if results is None:
+            return None
+        image = results.get('img')
+        if not is_packable(image):
+            kind = f'{image.dtype} {tuple(image.shape)}' if hasattr(image, 'dtype') else type(image)
+            self.obstacle = f'it has an image that is not uint8 with 1 or 3 channels: {kind}'
+            return _run(pipeline.transforms[len(route.split.head) :], results)
+        sample = route.pack(results)
+        self.given.append(list(sample['inputs']) if route.split.tta else sample['inputs'])
+        return sample
+
+
+_deferral: contextvars.ContextVar[Deferral | None] = contextvars.ContextVar('fetch', default=None)
+
+
+def _run(steps: Sequence[Any], results: Any) -> Any:
+    return mmengine.dataset.Compose(steps)(results)
+
+
+class Pipeline:
+    """What our two ``Compose`` classes add to mmengine's and mmcv's.
+
+    Attributes:
+        name: Sets its draws apart from those of the loader's other pipelines.
+        kept: By name, the tails that have a barrier, if the loader has them planned apart.
+    """
+
+    transforms: list
+    name = ''
+    kept: Mapping[str, Tail] = {}
+
+    def __call__(self, results: dict) -> Any:
+        deferral = _deferral.get()
+        if deferral is not None:
+            return deferral.run(self, results)
+        if not self.kept or torch.utils.data.get_worker_info() is None:
+            return _run(self.transforms, results)
+        # A worker of the user's own DataLoader can run no network either.
+        return Deferral({name: str(t.token) for name, t in self.kept.items()}).run(self, results)
+
+    def __getstate__(self) -> dict:
+        if not compat.is_pickling_for_a_worker():
+            return {**vars(self), 'kept': {}}
+        # A barrier may hold a network on the GPU, or a function that cannot be pickled.
+        away = {id(step) for tail in self.kept.values() for step in tail if step.is_barrier()}
+        steps = [AbsentStep(type_name(s), s) if id(s) in away else s for s in self.transforms]
+        return {**vars(self), 'transforms': steps}
+
+
+class Compose(Pipeline, mmengine.dataset.Compose):
+    """mmengine's ``Compose``. In our loader, its last steps are planned for the whole batch."""
+
+
+class MMCVCompose(Pipeline, mmcv.Compose):
+    """mmcv's ``Compose``. In our loader, its last steps are planned for the whole batch."""
+
+
+_OURS = {mmengine.dataset.Compose: Compose, mmcv.Compose: MMCVCompose}
+
+
+def adopt(pipeline: Any) -> Any:
+    """Make a stock ``Compose`` ours. It stays the same object, so whoever holds it can edit it."""
+    if type(pipeline) in _OURS:
+        pipeline.__class__ = _OURS[type(pipeline)]
+    return pipeline
+
+
+def leaf_datasets(dataset: Any) -> Iterator[Any]:
+    """The datasets that hold a pipeline, inside any wrappers."""
+    members = getattr(dataset, '__dict__', {})  # wrappers may forward attribute lookups
+    if 'pipeline' in members:
+        yield dataset
+    for inner in (*members.get('datasets', ()), members.get('dataset'), members.get('_dataset')):
+        if inner is not None:
+            yield from leaf_datasets(inner)
+
+
+def pipelines_of(dataset: Any) -> list[Any]:
+    """The pipelines inside a dataset, each once."""
+    return list({id(leaf.pipeline): leaf.pipeline for leaf in leaf_datasets(dataset)}.values())

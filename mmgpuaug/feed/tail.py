@@ -1,0 +1,96 @@
+"""The steps that a worker leaves undone, and how the training process finds them again.
+
+Networks and functions never travel with a batch. It carries a token instead, under which the
+training process has kept the steps that its workers started with.
+"""
+
+from __future__ import annotations
+
+import copy
+import uuid
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..structures import Plan
+from ..transforms import DeviceTransform
+from .steps import type_name
+
+_kept: weakref.WeakValueDictionary[str, Tail] = weakref.WeakValueDictionary()
+
+
+class Tail(list):
+    """The device steps at the end of one pipeline, or of one of its test-time views."""
+
+    def __init__(self, steps: Iterable[Any], token: str | None = None) -> None:
+        super().__init__(steps)
+        self.token = token
+
+    @property
+    def before_barrier(self) -> int:
+        """How many steps a worker can plan."""
+        return next((n for n, step in enumerate(self) if step.is_barrier()), len(self))
+
+    @property
+    def has_barrier(self) -> bool:
+        return self.before_barrier < len(self)
+
+    @property
+    def needs_digest(self) -> bool:
+        return any(inner._needs_digest for step in self for inner in step.walk())
+
+    @property
+    def sample_keys(self) -> list[str]:
+        """The keys of a sample from which its steps take parameters."""
+        return [key for step in self for inner in step.walk() for key in inner.sample_keys()]
+
+    def kept(self, frozen: bool) -> Tail:
+        """A copy that batches can refer to, for as long as the caller holds it.
+
+        Args:
+            frozen: Copy the twins too. Workers see no later edit of them, and nor should the part
+                of their pipeline that is planned here. Networks and users' steps are never copied.
+        """
+        shared = {
+            id(inner): inner
+            for step in self
+            for inner in step.walk()
+            if inner.is_barrier() and not inner.children()
+        }
+        tail = Tail(copy.deepcopy(list(self), shared) if frozen else self, uuid.uuid4().hex)
+        _kept[str(tail.token)] = tail
+        return tail
+
+    def __deepcopy__(self, memo: dict) -> Tail:
+        return self
+
+    def __reduce__(self) -> tuple:
+        return _find, (self.token, [type_name(step) for step in self])
+
+
+def _find(token: str | None, names: list[str]) -> Tail:
+    tail = _kept.get(token or '')
+    if tail is not None and [type_name(step) for step in tail] == names:
+        return tail
+    return Tail([AbsentStep(name) for name in names])
+
+
+class AbsentStep(DeviceTransform):
+    """Holds the place of a step that lives in another process."""
+
+    def __init__(self, name: str, step: DeviceTransform | None = None) -> None:
+        self.__name__, inside = name, Tail([step] if step else [])
+        self._needs_digest, self._keys = inside.needs_digest, inside.sample_keys
+
+    def sample_keys(self) -> list[str]:
+        return self._keys
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
+        raise UsageError(
+            f'{self.__name__} must be planned in the training process, but this batch has lost its '
+            'way to that step. Change a pipeline that holds it only from a hook, and leave the '
+            "pipeline's result as it is. Otherwise set num_workers=0."
+        )

@@ -1,0 +1,105 @@
+"""The load step under GpuAugRunner."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from mmcv import transforms as stock
+from mmengine import fileio
+
+from .. import log
+from .decode import BadFileError, EncodedImage, bad_file, decode_as_stock
+from .header import declared_size, jpeg_header
+
+DEFAULT_MAX_PIXELS = 200_000_000
+_LOCAL = fileio.get_file_backend('.')  # fileio.get would look it up for each file
+
+
+@dataclass
+class LoadOptions:
+    """How one dataloader reads its files.
+
+    Attributes:
+        on_device: Leave plain JPEGs encoded.
+        max_pixels: Refuse a larger image from its header.
+        skip: Skip bad files, whatever the stock step's ``ignore_empty`` says.
+        skipped: Counts skipped files, a cell per worker, in shared memory. None where no file may
+            be skipped.
+    """
+
+    on_device: bool = False
+    max_pixels: int = DEFAULT_MAX_PIXELS
+    skip: bool = False
+    skipped: torch.Tensor | None = None
+
+    def count_skipped(self, error: BadFileError) -> None:
+        log.warn_once(f'skipping {error.path}: {error.problem}.')
+        worker = torch.utils.data.get_worker_info()
+        assert self.skipped is not None
+        self.skipped[worker.id % len(self.skipped) if worker else 0] += 1
+
+
+class LoadImageFromFile(stock.LoadImageFromFile):
+    """mmcv's step of this name, with its arguments and its pixels.
+
+    It decodes plain JPEGs sooner, refuses an oversized image from its header, and names the file
+    in every error.
+    """
+
+    options = LoadOptions()
+
+    @property
+    def skips(self) -> bool:
+        """Whether a bad file gives way to another sample."""
+        return self.options.skipped is not None and (self.options.skip or self.ignore_empty)
+
+    def transform(self, results: dict, defer: bool = False) -> dict | None:
+        """With ``defer``, a plain JPEG is only read: ``results['img']`` is an EncodedImage."""
+        try:
+            image = self.load(str(results['img_path']), defer)
+        except BadFileError as error:
+            if not self.skips:
+                raise
+            self.options.count_skipped(error)
+            return None
+        results['img'] = image
+        results['img_shape'] = results['ori_shape'] = image.shape[:2]
+        return results
+
+    def load(self, path: str, defer: bool = False) -> np.ndarray | EncodedImage:
+        data = self._read(path)
+        header = jpeg_header(data)
+        self._check_size(header.size if header else declared_size(data), path)
+        usual = (self.color_type, self.imdecode_backend, self.to_float32) == ('color', 'cv2', False)
+        if header is None or not usual:
+            image = decode_as_stock(data, path, self.color_type, self.imdecode_backend)
+            self._check_size(image.shape[:2], path)
+            return image.astype(np.float32) if self.to_float32 else image
+        encoded = EncodedImage(data, header, path, self.options.on_device, self.skips)
+        # A file with no end marker is likely to be refused, which costs least before it has a place
+        # in a batch.
+        return encoded if defer and data.rfind(b'\xff\xd9') > header.scan else encoded.decode()
+
+    def _read(self, path: str) -> bytes:
+        try:
+            if getattr(self, 'file_client_args', None) is not None:
+                data = fileio.FileClient.infer_client(self.file_client_args, path).get(path)
+            elif self.backend_args is None and '://' not in path:
+                data = _LOCAL.get(path)
+            else:
+                data = fileio.get(path, backend_args=self.backend_args)
+        except OSError as error:
+            raise bad_file(path, error.strerror or str(error)) from error
+        if not data:
+            raise bad_file(path, 'the file is empty')
+        return bytes(data)
+
+    def _check_size(self, size: tuple[int, ...] | None, path: str) -> None:
+        if size is not None and size[0] * size[1] > self.options.max_pixels:
+            raise bad_file(
+                path,
+                f'it has {size[1]} x {size[0]} pixels, and gpuaug.max_pixels is '
+                f'{self.options.max_pixels:,}',
+            )

@@ -1,0 +1,76 @@
+"""Plans what a worker could not: the steps from a barrier on, and the explicit pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..feed import PackedBatch, stage
+from ..feed.steps import DevicePipeline
+from ..kernels import Execution, Kernels
+from ..structures import Facts, Key, Plan, Sources
+from ..targets import moving_keys
+from ..transforms import Track, make_plan
+
+
+@dataclass
+class Job:
+    """A batch on its device, with all that it takes to plan the rest of it and to run it.
+
+    Attributes:
+        tracks: Those of the batch, each with its steps.
+    """
+
+    batch: PackedBatch
+    sources: Sources
+    tracks: list[Track]
+    facts: Facts
+    key: Key
+    kernels: Kernels
+
+    @classmethod
+    def of(
+        cls,
+        batch: PackedBatch,
+        samples: Sequence[Any],
+        pipelines: Mapping[str, DevicePipeline],
+        key: Key,
+        kernels: Kernels,
+    ) -> Job:
+        tracks = [_with_steps(track, pipelines) for track in batch.tracks]
+        sources = stage(batch.sources, kernels.device)
+        images, targets = sources.images, moving_keys(sources.extras)
+        facts = Facts(images.sizes, images.channels, samples, sources.digests, targets)
+        return cls(batch, sources, tracks, facts, key, kernels)
+
+    def complete(self) -> tuple[Plan, Execution]:
+        """The whole plan, and its run, which a crop network may have begun."""
+        plan, facts = self.batch.plan, self.facts
+        execution = self.batch.execution(self.kernels, self.sources)
+        if not self.batch.unplanned:
+            return plan, execution
+        if execution.images is not self.sources.images:  # a hook has edited the pixels
+            plan, facts = plan.take(np.arange(len(plan))), facts._replace(digests=())
+            plan.sealed = execution.done
+        return make_plan(self.tracks, facts, self.key, plan, execution), execution
+
+    def replay(self, stop: int) -> tuple[Plan, Execution]:
+        """As :meth:`complete`, with the same draws, for the first ``stop`` steps of each track."""
+        tracks = [track._replace(steps=track.steps[:stop], done=0) for track in self.tracks]
+        execution = Execution(type(self.kernels)(self.kernels.device), self.sources.images)
+        return make_plan(tracks, self.facts, self.key, pixels=execution), execution
+
+
+def _with_steps(track: Track, pipelines: Mapping[str, DevicePipeline]) -> Track:
+    if track.steps is not None:
+        return track
+    if track.name not in pipelines:
+        raise UsageError(
+            f"PackRawInputs names the pipeline {track.name!r}, and the model's data_preprocessor "
+            f'has {list(pipelines)}. Add it to pipelines, or mend the name.'
+        )
+    return track._replace(steps=pipelines[track.name].steps)

@@ -1,0 +1,56 @@
+"""Turns steps into a Plan. Workers and the training process both plan with this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..structures import Facts, Key, Plan, Planning, Stream
+from ..structures.plan import extended
+
+
+class Track(NamedTuple):
+    """The images of a batch that go through one list of steps.
+
+    Attributes:
+        name: Sets its draws apart from those of other tracks.
+        done: How many of the steps are planned already.
+    """
+
+    name: str
+    steps: Sequence[Any]
+    rows: np.ndarray
+    done: int = 0
+
+
+def make_plan(
+    tracks: Sequence[Track], facts: Facts, key: Key, begun: Plan | None = None, pixels: Any = None
+) -> Plan:
+    """Draw the steps of ``tracks`` that are not planned yet.
+
+    A step's draws follow from the key, its track's name and its position. So they are the same
+    whether a list is planned at once or in parts, and in whichever process.
+
+    Args:
+        begun: The plan of the steps that are done. It is not changed.
+        pixels: The batch's ``Execution``, which a crop network needs.
+
+    Example:
+        >>> from mmgpuaug.transforms.resize import Resize
+        >>> track = Track('test', [Resize(scale=(4, 2))], rows=np.arange(1))
+        >>> make_plan([track], Facts(sizes=np.array([[30, 50]])), Key()).sizes.tolist()
+        [[2, 4]]
+    """
+    if begun is None:
+        plan = Plan(facts.sizes, facts.channels, key)
+    else:
+        plan = begun.take(np.arange(len(begun)))
+    plan.planning = planning = Planning(facts, Stream(key), pixels=pixels)
+    for track in plan.branches(tracks):
+        planning.stream = Stream(key, ('steps', track.name), track.done)
+        planning.history = extended((), track.steps[: track.done])
+        plan.apply(track.steps[track.done :], track.rows)
+    del plan.planning
+    return plan

@@ -1,0 +1,469 @@
+"""CropBySeg and CropByDet."""
+
+import copy
+import warnings
+from fractions import Fraction
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from mmgpuaug import GpuDataPreprocessor, UsageError, log, to_source
+from mmgpuaug.demo.networks import DemoUNet
+from mmgpuaug.kernels import Execution
+from mmgpuaug.networks import CropByDet, CropBySeg
+
+from ..support import (
+    BrightNet,
+    batch_of,
+    bright_crop,
+    images_of,
+    noise,
+    photos,
+    preprocessor_for,
+    python,
+    run,
+)
+
+RESIZE = dict(type='Resize', scale=16)
+
+
+class Fixed(nn.Module):
+    """Returns whatever `make` gives for a batch."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.make = make
+
+    def forward(self, images):
+        return self.make(images)
+
+
+def scene(*boxes, size=(128, 192)):
+    image = np.zeros((*size, 3), np.uint8)
+    for x0, y0, x1, y1 in boxes:
+        image[y0:y1, x0:x1] = 255
+    return image
+
+
+def windows(result):
+    """The window of its source that each output shows."""
+    shown = [[0, 0, *sample.img_shape[::-1]] for sample in result['data_samples']]
+    pairs = zip(result['data_samples'], shown, strict=True)
+    return [
+        to_source(sample, boxes=np.array(box)).round().astype(int).tolist() for sample, box in pairs
+    ]
+
+
+def window(image, kernels=('cpu', 'cpu'), **options):
+    return windows(run([bright_crop(**options), RESIZE], [image], kernels))[0]
+
+
+@pytest.mark.parametrize(
+    'options, expected',
+    [
+        (dict(margin=0), [60, 40, 120, 60]),
+        (dict(), [40, 20, 140, 80]),
+        (dict(margin=0.5), [30, 30, 150, 70]),
+        (dict(margin=0, square=True), [60, 20, 120, 80]),
+        (dict(margin=50, square=True), [10, 0, 170, 128]),
+        (dict(margin=0, resize_shape=(32, 96), backend='cv2'), [60, 40, 120, 60]),
+    ],
+)
+def test_the_window(backend, options, expected):
+    assert window(scene((60, 40, 120, 60)), backend, **options) == expected
+
+
+def test_the_crop_is_cut_from_the_full_resolution_source(backend):
+    image = scene((60, 40, 78, 58))
+    image[40:58, 60:78] -= noise(18, 18, 3) // 16
+    steps = [bright_crop(margin=0), dict(type='CenterCrop', crop_size=18)]
+    assert np.array_equal(images_of(run(steps, [image], backend))[0], image[40:58, 60:78])
+
+
+@pytest.mark.parametrize(
+    'on_empty, fallback', [('full', [0, 0, 192, 128]), ('center', [32, 0, 160, 128])]
+)
+def test_case_03_degenerate_masks(backend, on_empty, fallback, capsys):
+    logits = torch.full((5, 1, 64, 64), -9.0)
+    logits[1, 0, 10, 20], logits[2], logits[3, 0, 60:, :5], logits[4] = 9, 9, 9, float('nan')
+    step = bright_crop(
+        model=Fixed(lambda x: logits.to(x.device)), margin=2, on_empty=on_empty, chunk_size=5
+    )
+    preprocessor = preprocessor_for([step, RESIZE], backend)
+    result = preprocessor(batch_of([noise(128, 192, 3, seed=k) for k in range(5)]))
+    assert windows(result) == [
+        fallback,
+        [58, 18, 65, 24],
+        [0, 0, 192, 128],
+        [0, 118, 17, 128],
+        fallback,
+    ]
+    assert preprocessor.crops[0].counts == dict(seen=5, predicted=5, empty=2)
+
+
+def test_an_empty_mask_can_be_an_error():
+    with pytest.raises(UsageError, match=r'found nothing in sample 0 \(eye.jpg\)'):
+        run([bright_crop(on_empty='error'), RESIZE], [dict(img=scene(), img_path='eye.jpg')])
+
+
+def test_case_04_a_speck_or_text_in_a_corner_is_ignored(backend):
+    text = [(x, 118, x + 6, 126) for x in range(6, 80, 12)]
+    image = scene((90, 40, 120, 60), (186, 0, 192, 4), *text)
+    assert window(image, backend, margin=0) == [90, 40, 120, 60]
+    assert window(image, backend, margin=0, keep='all') == [6, 0, 192, 126]
+
+
+def test_classes_threshold_and_input_convention():
+    image = np.zeros((64, 64, 3), np.uint8)
+    image[8:16, 8:16, 2], image[30:50, 30:50, 1] = 200, 100  # a red square and a larger green one
+    channels = Fixed(lambda x: torch.cat([torch.ones_like(x[:, :1]), x], dim=1))
+    assert window(image, model=channels, margin=0) == [30, 30, 50, 50]
+    assert window(image, model=channels, margin=0, class_id=1) == [8, 8, 16, 16]
+    assert window(image, model=channels, margin=0, class_id=3, to_rgb=False) == [8, 8, 16, 16]
+    options = dict(model=Fixed(lambda x: x.amax(dim=1)), margin=0, mean=50, std=[50, 50, 50])
+    assert window(image, **options) == [30, 30, 50, 50]
+    assert window(image, **options, threshold=0.9) == [8, 8, 16, 16]
+    assert window(
+        image, model=Fixed(lambda x: x * float('nan')), class_id=0, on_empty='center'
+    ) == [0, 0, 64, 64]
+
+
+@pytest.mark.parametrize(
+    'last, threshold, warned',
+    [
+        (torch.sigmoid, 0.5, True),
+        (torch.sigmoid, 0.6225, False),
+        (torch.clone, 0.5, False),
+        (lambda logits: (logits > 0).float(), 0.5, False),
+    ],
+)
+def test_probabilities_in_place_of_logits_are_pointed_out(backend, last, threshold, warned):
+    network = Fixed(lambda x: last((x.mean(dim=1) - 128) / 16))
+    with mock.patch.object(log, 'warn_once') as warn:
+        found = window(
+            scene((60, 40, 120, 60)), backend, model=network, margin=0, threshold=threshold
+        )
+    assert ('threshold=0.6225' in str(warn.call_args_list)) == warned
+    assert found == ([0, 0, 192, 128] if warned else [60, 40, 120, 60])
+
+
+class Traceable(nn.Sequential):
+    def __init__(self, level=0):
+        super().__init__(nn.Conv2d(3, 1, 1))
+        nn.init.constant_(self[0].weight, 1 / 3)
+        nn.init.constant_(self[0].bias, -level)
+
+
+@pytest.mark.parametrize(
+    'way',
+    [
+        'config',
+        'module',
+        'factory',
+        'file',
+        'class',
+        'wrapped',
+        'pt2',
+        'pt2-dynamic',
+        'script',
+        'script-frozen',
+        'script-weights',
+    ],
+)
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
+def test_every_way_of_naming_the_network(way, device, tmp_path):
+    network, weights, example = (
+        Traceable(128).eval(),
+        str(tmp_path / 'w.pth'),
+        (torch.zeros(2, 3, 64, 64),),
+    )
+    torch.save(network.state_dict(), weights)
+    options = dict(model=f'{__name__}:Traceable', checkpoint=weights)
+    if way == 'config':
+        options['model'] = dict(type=f'{__name__}:Traceable', level=3)
+    elif way == 'module':
+        options = dict(model=network)
+    elif way == 'file':
+        (tmp_path / 'my nets.py').write_text(f'from {__name__} import Traceable as Net')
+        options['model'] = f'{tmp_path}/my nets.py:Net'
+    elif way == 'class':
+        options['model'] = Traceable
+    elif way == 'wrapped':
+        torch.save(
+            dict(epoch=3, state_dict={f'module.{k}': v for k, v in network.state_dict().items()}),
+            weights,
+        )
+    elif way.startswith('pt2'):
+        shapes = [{0: torch.export.Dim('n')}] if 'dynamic' in way else None
+        options = dict(model=str(tmp_path / 'net.pt2'))
+        torch.export.save(
+            torch.export.export(network, example, dynamic_shapes=shapes), options['model']
+        )
+    elif way.startswith('script'):
+        options = dict(model=tmp_path / 'net.pt', checkpoint=weights if 'weights' in way else None)
+        with warnings.catch_warnings():
+            warnings.simplefilter('ignore')
+            traced = torch.jit.trace(Traceable(3) if 'weights' in way else network, example)
+            (torch.jit.freeze(traced) if 'frozen' in way else traced).save(options['model'])
+    images = [scene((3 * k, 40, 120, 60)) for k in range(3)]
+    result = run([bright_crop(margin=0, **options), RESIZE], images, ('auto', device))
+    assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
+
+
+def test_a_network_with_no_weights_given_is_pointed_out(tmp_path):
+    torch.save(Traceable().state_dict(), tmp_path / 'w.pth')
+    with mock.patch.object(log, 'warn_once') as warn:
+        CropBySeg(Traceable, tmp_path / 'w.pth').load()
+        CropBySeg(Traceable()).load()
+        assert not warn.called
+        CropBySeg(lambda: Traceable()).load()
+    assert 'Traceable has no checkpoint=' in warn.call_args[0][0]
+
+
+def test_an_object_that_the_safe_loader_refuses_is_named(tmp_path):
+    torch.save(dict(model=Traceable().state_dict(), rate=Fraction(1, 3)), tmp_path / 'w.pth')
+    with pytest.raises(UsageError, match=r'It holds a fractions\.Fraction'):
+        CropBySeg(Traceable, tmp_path / 'w.pth').load()
+
+
+def test_a_threshold_that_would_be_ignored_is_refused():
+    with pytest.raises(UsageError, match='Remove threshold'):
+        window(scene(), model=Fixed(torch.clone), threshold=0.9)
+
+
+def test_a_torchvision_segmentation_model(tmp_path, data):
+    arguments = dict(num_classes=2, weights_backbone=None)
+    torch.manual_seed(0)
+    network = torchvision.models.segmentation.lraspp_mobilenet_v3_large(**arguments)
+    image = photos(data, 1)[0][:96, :96]
+    view = torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1)[None] / 255
+    with torch.no_grad():
+        for _ in range(30):  # gives its BatchNorms statistics, without which the output is flat
+            network(view.expand(2, -1, -1, -1))
+        top = network.eval()(view)['out'].diff(dim=1).flatten().topk(300).values[50:]
+        gap = top.diff().argmin()  # so that no pixel is within rounding of the decision
+        network.classifier.low_classifier.bias[0] += top[gap : gap + 2].mean()
+        y, x = network(view)['out'][0].argmax(dim=0).nonzero().T
+    torch.save(network.state_dict(), tmp_path / 'w.pth')
+    model = dict(type='torchvision.models.segmentation.lraspp_mobilenet_v3_large', **arguments)
+    found = window(
+        image,
+        model=model,
+        checkpoint=tmp_path / 'w.pth',
+        resize_shape=96,
+        std=255,
+        margin=0,
+        keep='all',
+    )
+    assert found == [x.min(), y.min(), x.max() + 1, y.max() + 1] != [0, 0, 96, 96]
+
+
+def test_one_copy_of_the_network_outside_the_module_tree():
+    pipelines = dict(train=[bright_crop(), RESIZE], test=[bright_crop(margin=3), RESIZE])
+    preprocessor = GpuDataPreprocessor(pipelines=pipelines).half()
+    crops = preprocessor.crops + copy.deepcopy(preprocessor).crops
+    assert len({id(crop.network.module) for crop in crops}) == 1
+    assert list(preprocessor.modules()) == [preprocessor] and not preprocessor.state_dict()
+    assert crops[0].network.module.norm.weight.dtype == torch.float32
+
+
+def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
+    first, second = scene((60, 40, 120, 60)), scene((30, 10, 60, 60))
+    pipelines = dict(
+        plain=[bright_crop(), RESIZE],
+        other_margin=[bright_crop(margin=0), RESIZE],
+        cut=[
+            dict(type='CropWindow', size=(96, 128), anchor=(30, 0)),
+            bright_crop(margin=0),
+            RESIZE,
+        ],
+        random=[dict(type='RandomFlip', prob=0.5), bright_crop(), RESIZE],
+        uncached=[bright_crop(cache=False), RESIZE],
+    )
+    preprocessor = GpuDataPreprocessor(pipelines=pipelines)
+
+    def step(name, images):
+        before = BrightNet.seen
+        return windows(preprocessor(batch_of(images, name))), BrightNet.seen - before
+
+    assert step('plain', [first]) == ([[40, 20, 140, 80]], 1)
+    assert step('plain', [second, first]) == ([[10, 0, 80, 80], [40, 20, 140, 80]], 1)
+    assert step('plain', [first.reshape(192, 128, 3)])[1] == 1
+    assert step('other_margin', [first, second]) == ([[60, 40, 120, 60], [30, 10, 60, 60]], 0)
+    assert [step('cut', [first]) for _ in range(2)] == [([[60, 40, 120, 60]], n) for n in (1, 0)]
+    assert [step(name, [first])[1] for name in ('random', 'random', 'uncached')] == [1, 1, 1]
+
+
+def test_the_network_sees_the_steps_before_it(backend):
+    steps = [
+        dict(type='Invert', prob=1.0),
+        dict(type='RandomFlip', prob=1.0),
+        bright_crop(margin=0),
+        RESIZE,
+    ]
+    assert windows(run(steps, [255 - scene((60, 40, 90, 60))], backend)) == [[60, 40, 90, 60]]
+
+
+def test_as_an_ordinary_transform():
+    results = CropBySeg(BrightNet(), resize_shape=64, margin=0)(dict(img=scene((60, 40, 120, 60))))
+    assert results['img'].shape == (20, 60, 3) and results['img'].min() == 255
+    with pytest.raises(UsageError, match='before any step that converts or packs'):
+        CropBySeg(BrightNet())(dict(inputs=torch.zeros(3, 4, 4)))
+
+
+@pytest.mark.parametrize('failure', [torch.OutOfMemoryError('CUDA out of memory'), MemoryError()])
+def test_the_chunk_halves_when_memory_runs_out(failure):
+    chunks = []
+
+    def greedy(images):
+        chunks.append(len(images))
+        if len(images) > 2:
+            raise failure
+        return images[:, :1] - 128
+
+    preprocessor = preprocessor_for(
+        [bright_crop(model=Fixed(greedy), chunk_size=8, margin=0, cache=False), RESIZE]
+    )
+    for _ in range(2):
+        result = preprocessor(batch_of([scene((3 * k, 40, 120, 60)) for k in range(8)]), True)
+        assert windows(result) == [[3 * k, 40, 120, 60] for k in range(8)]
+    assert chunks == [8, 4] + [2] * 8
+
+
+def test_the_chunk_halves_when_the_view_itself_does_not_fit(backend, monkeypatch):
+    finish = Execution.finish
+
+    def greedy(self, op, *args, **kwargs):
+        if op.size == (64, 64) and len(self.images) > 1:
+            raise MemoryError
+        return finish(self, op, *args, **kwargs)
+
+    monkeypatch.setattr(Execution, 'finish', greedy)
+    images = [scene((3 * k, 40, 120, 60)) for k in range(3)]
+    result = run([bright_crop(margin=0, chunk_size=3), RESIZE], images, backend)
+    assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
+
+
+@pytest.mark.parametrize(
+    'steps, message',
+    [
+        ([bright_crop()], 'no later step fixes it'),
+        ([RESIZE, bright_crop(), dict(type='ResizeEdge', scale=8)], 'no later step fixes it'),
+        ([bright_crop(), dict(type='RandomApply', transforms=[RESIZE])], 'no later step fixes it'),
+        ([bright_crop(margn=2), RESIZE], "Did you mean 'margin'"),
+        ([bright_crop(keep='biggest'), RESIZE], 'largest'),
+        ([bright_crop(model=dict(type='Nope')), RESIZE], 'not a registered model'),
+        ([bright_crop(model='no_such_module:Net'), RESIZE], 'Cannot find'),
+        ([bright_crop(model=f'{__name__}:Tracable'), RESIZE], "Did you mean 'Traceable'"),
+        ([bright_crop(margin=20.0), RESIZE], 'For pixels, write a whole number'),
+        ([bright_crop(margin=float('nan')), RESIZE], 'For pixels, write a whole number'),
+        ([bright_crop(model='unet.pth'), RESIZE], 'is no file'),
+        ([bright_crop(checkpoint='unet.pth'), RESIZE], 'is no file'),
+        ([bright_crop(checkpoint=__file__), RESIZE], 'cannot be read as weights'),
+    ],
+)
+def test_mistakes_are_refused_when_the_pipeline_is_built(steps, message):
+    with pytest.raises(UsageError, match=message):
+        preprocessor_for(steps)
+
+
+def test_a_checkpoint_of_another_network_is_refused(tmp_path):
+    torch.save(DemoUNet(width=4).state_dict(), tmp_path / 'w.pth')
+    for model, message in (('DemoUNet', 'of another shape'), ('BrightNet', 'missing')):
+        with pytest.raises(UsageError, match=f'does not fit {model}.*{message}'):
+            preprocessor_for(
+                [bright_crop(model=dict(type=model), checkpoint=tmp_path / 'w.pth'), RESIZE]
+            )
+
+
+@pytest.mark.parametrize(
+    'make',
+    [
+        lambda x: x.mean(dim=(2, 3)),
+        lambda x: x.permute(0, 2, 3, 1),
+        lambda x: {'a': x},
+        lambda x: x > 0,
+    ],
+)
+def test_an_output_of_the_wrong_shape_is_refused(make):
+    with pytest.raises(UsageError, match='N x 1 x h x w'):
+        CropBySeg(Fixed(make), resize_shape=16).probe(torch.device('cpu'))
+    with pytest.raises(UsageError, match='a dict per image'):
+        CropByDet(Fixed(make), resize_shape=16).probe(torch.device('cpu'))
+
+
+@pytest.mark.parametrize('green_only', [True, False])
+def test_the_trial_run_accepts_colour_and_grey_networks(green_only):
+    network, shapes = nn.Conv2d(1, 1, 1), []
+    network.register_forward_pre_hook(lambda _, x: x[0][:, 1:2] if green_only else x)
+    network.register_forward_hook(lambda _, __, out: shapes.append(out.shape))
+    CropBySeg(network, resize_shape=16).probe(torch.device('cpu'))
+    assert shapes == [(1, 1, 16, 16)]
+
+
+DETECTIONS = dict(
+    boxes=torch.tensor([[8, 8, 24, 24], [9, 9, 26, 26], [40, 30, 50, 60], [0, 0, 64, 64.0]]),
+    scores=torch.tensor([0.9, 0.8, 0.7, 0.1]),
+    labels=torch.tensor([1, 1, 2, 1]),
+)
+
+
+@pytest.mark.parametrize(
+    'options, expected',
+    [
+        (dict(), [24, 16, 72, 48]),
+        (dict(keep='union'), [24, 16, 150, 120]),
+        (dict(keep='union', class_id=1), [24, 16, 72, 48]),  # the NMS drops the second box
+        (dict(keep='union', class_id=1, iou_thr=0.9), [24, 16, 78, 52]),
+        (dict(keep='union', max_candidates=2), [24, 16, 72, 48]),
+        (dict(class_id=2), [120, 60, 150, 120]),
+        (dict(score_thr=0.95), [0, 0, 192, 128]),
+    ],
+)
+def test_detections(backend, options, expected):
+    def on(images):
+        return {key: value.to(images.device) for key, value in DETECTIONS.items()}
+
+    for make in (lambda x: [on(x)], lambda x: tuple(value[None] for value in on(x).values())):
+        assert (
+            window(scene(), backend, type='CropByDet', model=Fixed(make), margin=0, **options)
+            == expected
+        )
+
+
+def test_a_torchvision_detector(data):
+    torch.manual_seed(0)
+    detector = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
+        num_classes=3, weights_backbone=None
+    )
+    image = photos(data, 1)[0][:200, :200]
+    with torch.no_grad():
+        best = detector.eval()([torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1) / 255])[
+            0
+        ]
+    found = window(
+        image, type='CropByDet', model=detector, resize_shape=200, score_thr=0.0, margin=0
+    )
+    tied = best['boxes'][best['scores'] == best['scores'][0]]
+    assert (tied - torch.tensor(found)).abs().amax(dim=1).min() <= 1 and found != [0, 0, 200, 200]
+
+
+def test_100000_candidates_stay_within_32_mib():
+    """The bound is a limit on the process, so an N x N overlap matrix, at 40 GB, would fail."""
+    script = """
+import resource, psutil, torch, numpy as np
+from mmgpuaug.networks import CropByDet
+from tests.networks.test_model_crops import Fixed
+corners = torch.rand(100_000, 2) * 500
+found = dict(boxes=torch.cat([corners, corners + 9], 1), scores=torch.rand(100_000) / 2 + 0.5)
+crop = CropByDet(Fixed(lambda x: [found]), keep='union', cache=False)
+CropByDet(Fixed(lambda x: [{k: v[:9] for k, v in found.items()}]))(dict(img=np.zeros((99, 99, 3), 'u1')))
+limit = psutil.Process().memory_info().data + (32 << 20)
+resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+print(crop(dict(img=np.zeros((99, 99, 3), 'u1')))['img_shape'])
+"""
+    assert python('-c', script).stdout.splitlines()[-1] == '(99, 99)'
