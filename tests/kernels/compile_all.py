@@ -57,7 +57,7 @@ def launches(capability):
     return found
 
 
-def resources(launch, capability):
+def compiled(launch, capability):
     names = launch.kernel.arg_names
     constants = {key: value for key, value in launch.options.items() if key in names}
     options = {key: value for key, value in launch.options.items() if key not in names}
@@ -67,13 +67,16 @@ def resources(launch, capability):
     }
     signature |= dict.fromkeys(constants, 'constexpr')
     target = GPUTarget('cuda', capability, 32)
-    built = triton.compile(ASTSource(launch.kernel, signature, constants), target, options)
+    return triton.compile(ASTSource(launch.kernel, signature, constants), target, options)
+
+
+def resources(launch, capability):
     with tempfile.NamedTemporaryFile(suffix='.cubin') as file:
-        file.write(built.asm['cubin'])
+        file.write(compiled(launch, capability).asm['cubin'])
         file.flush()
         usage = subprocess.check_output([CUOBJDUMP, '-res-usage', file.name], text=True)
     numbers = {key: int(re.search(rf'{key}:(\d+)', usage)[1]) for key in ('REG', 'STACK', 'LOCAL')}
-    return dict(kernel=launch.kernel.fn.__name__, constants=constants, **numbers)
+    return dict(kernel=launch.kernel.fn.__name__, options=launch.options, **numbers)
 
 
 if __name__ == '__main__':

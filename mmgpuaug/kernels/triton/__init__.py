@@ -1,4 +1,4 @@
-"""The primitives as Triton kernels. This module lays out their parameters, a row per image."""
+"""The primitives as Triton kernels. This module packs their parameters, a row per image."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from ...structures import (
     Warp,
 )
 from ..base import GREY_WEIGHTS, Kernels
-from . import colour, finish, geometry, local
+from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
+from .layouts import pack
 
 
 class TritonKernels(Kernels):
@@ -48,11 +49,29 @@ class TritonKernels(Kernels):
         for i, axis in np.argwhere(nearest).tolist():
             lookups.append(op.nearest(i, axis))
             where[i, axis], used = used, used + len(lookups[-1])
-        axes = np.stack([op.length, op.scaled, op.first, op.step, op.low, op.high, where], axis=2)
-        rows = _integers(
-            windows.offsets, windows.strides, out.offsets, op.size, op.interp, op.border, op.fill,
-            axes.reshape(len(axes), -1),
-        )  # fmt: skip
+        axes = pack(
+            layouts.AXIS,
+            length=op.length.ravel(),
+            scaled=op.scaled.ravel(),
+            first=op.first.ravel(),
+            step=op.step.ravel(),
+            low=op.low.ravel(),
+            high=op.high.ravel(),
+            lookup=where.ravel(),
+        )
+        rows = pack(
+            layouts.RESAMPLE,
+            source=windows.offsets,
+            strides=windows.strides,
+            out=out.offsets,
+            height=op.size[:, 0],
+            width=op.size[:, 1],
+            interp=op.interp,
+            border=op.border,
+            fill=op.fill,
+            y=axes[0::2],
+            x=axes[1::2],
+        )
         self.queue.add_tiled(
             geometry.resample_kernel,
             op.size.prod(axis=1),
@@ -62,22 +81,40 @@ class TritonKernels(Kernels):
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         on = op.active
-        rows = _integers(source.offsets, out.offsets, source.sizes, op.interp, op.fill)[on]
-        inverse = np.linalg.inv(op.matrix[on])[:, :2]
+        rows = pack(
+            layouts.WARP,
+            source=source.offsets,
+            out=out.offsets,
+            height=source.sizes[:, 0],
+            width=source.sizes[:, 1],
+            interp=op.interp,
+            fill=op.fill,
+        )
+        inverse = np.linalg.inv(op.matrix[on])
         self.queue.add_tiled(
             geometry.warp_kernel,
             source.sizes[on].prod(axis=1),
-            (source.data, rows, inverse),
+            (source.data, rows[on], pack(layouts.INVERSE, x=inverse[:, 0], y=inverse[:, 1])),
             C=source.channels,
         )
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
         on = op.active
-        rows = _integers(source.offsets, out.offsets, source.sizes, op.radius, op.reflect)[on]
+        rows = pack(
+            layouts.FILTER,
+            source=source.offsets,
+            out=out.offsets,
+            height=source.sizes[:, 0],
+            width=source.sizes[:, 1],
+            y_radius=op.radius[:, 0],
+            x_radius=op.radius[:, 1],
+            reflect=op.reflect,
+        )
+        reals = pack(layouts.FILTER_REALS, edge=op.edge, centre=op.centre, factor=op.factor)
         self.queue.add_tiled(
             local.filter_kernel,
             source.sizes[on].prod(axis=1) * source.channels,
-            (source.data, rows, np.column_stack([op.edge, op.centre, op.factor])[on]),
+            (source.data, rows[on], reals[on]),
             C=source.channels,
         )
 
@@ -87,9 +124,21 @@ class TritonKernels(Kernels):
         plain = np.flatnonzero((op.kind != ColourKind.NONE) & (op.kind < ColourKind.AUTOCONTRAST))
         on, channels = np.concatenate([adaptive, plain]), images.channels
         pixels, grey = images.sizes.prod(axis=1), np.array(GREY_WEIGHTS)[op.pillow.astype(int)]
-        rows = _integers(images.offsets, pixels, op.kind, op.pillow, grey)[on]
-        reals = np.column_stack([op.amount, 1 - op.amount, op.matrix.reshape(-1, 12)])
-        reals, tables = reals[on].astype(np.float32), op.tables[on]
+        rows = pack(
+            layouts.COLOUR,
+            image=images.offsets,
+            pixels=pixels,
+            kind=op.kind,
+            pillow=op.pillow,
+            grey=grey,
+        )
+        reals = pack(
+            layouts.COLOUR_REALS,
+            amount=op.amount,
+            complement=1 - op.amount,
+            matrix=op.matrix.reshape(-1, 12),
+        )
+        rows, reals, tables = rows[on], reals[on], op.tables[on]
         if op.adaptive:
             planes = len(adaptive) * channels
             counts = self.empty(max(planes, 1) * CHUNKS * 256 * 4).view(torch.int32)
@@ -112,21 +161,37 @@ class TritonKernels(Kernels):
     def fill(self, images: Images, op: Fill) -> None:
         on = op.active
         corners = images.offsets + (op.box[:, :2] * images.strides[:, :2]).sum(axis=1)
-        rows = _integers(
-            corners, images.strides[:, 0], op.box[:, 2:], op.palette, op.seed, op.colour
-        )[on]
+        rows = pack(
+            layouts.FILL,
+            corner=corners,
+            row_stride=images.strides[:, 0],
+            height=op.box[:, 2],
+            width=op.box[:, 3],
+            palette=op.palette,
+            seed=op.seed,
+            colour=op.colour,
+        )
         palettes = np.array(op.palettes, dtype=np.uint8).reshape(-1, PALETTE_SIZE)
         self.queue.add_tiled(
             local.fill_kernel,
             op.box[on, 2:].prod(axis=1) * images.channels,
-            (images.data, rows, palettes),
+            (images.data, rows[on], palettes),
             C=images.channels,
         )
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
         n, mix = len(images), op.mix or Mix.none(len(images))
-        rows = _integers(images.offsets, images.strides, images.sizes, mix.partner, mix.box)
-        reals = np.concatenate([op.gain, op.bias, [op.pad_value], mix.weight]).astype(np.float32)
+        rows = pack(
+            layouts.FINISH,
+            image=images.offsets,
+            strides=images.strides,
+            height=images.sizes[:, 0],
+            width=images.sizes[:, 1],
+            partner=mix.partner,
+            box=mix.box,
+        )
+        by_column = pack(layouts.NORMALISE, gain=op.gain, bias=op.bias).T
+        reals = np.concatenate([*by_column, [op.pad_value], mix.weight], dtype=np.float32)
         self.queue.add_tiled(
             finish.finish_kernel,
             np.full(n, op.size[0] * op.size[1]),
@@ -134,10 +199,6 @@ class TritonKernels(Kernels):
             C=images.channels,
             CHANNELS_LAST=op.channels_last,
         )
-
-
-def _integers(*columns: np.ndarray) -> np.ndarray:
-    return np.column_stack(columns).astype(np.int64, copy=False)
 
 
 def _two_passes(op: Resample) -> tuple[Resample, Resample]:

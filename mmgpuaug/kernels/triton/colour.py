@@ -1,37 +1,41 @@
-"""Histogram, table and colour kernels.
-
-They share their rows (offset, pixels, kind, pillow, 3 grey weights) and their reals (amount,
-1 - amount, a 3 x 4 matrix).
-"""
+"""Histogram, table and colour kernels. They share their rows and their reals."""
 
 import triton
 import triton.language as tl
 
 from ...structures import ColourKind
 from .common import field, kernel, load_pixel, store_pixel, truncate
+from .layouts import COLOUR, COLOUR_REALS
 
 MATRIX = tl.constexpr(ColourKind.MATRIX.value)
 TABLE = tl.constexpr(ColourKind.TABLE.value)
 AUTOCONTRAST = tl.constexpr(ColourKind.AUTOCONTRAST.value)
 EQUALIZE = tl.constexpr(ColourKind.EQUALIZE.value)
 CONTRAST = tl.constexpr(ColourKind.CONTRAST.value)
-ROW = tl.constexpr(7)
-REALS = tl.constexpr(14)
 
 
 @triton.jit(do_not_specialize=['programs'])
 def histogram_kernel(
-    data, rows, counts, programs, C: tl.constexpr, CHUNKS: tl.constexpr, BLOCK: tl.constexpr
+    data,
+    rows,
+    counts,
+    programs,
+    C: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
 ):
     """Each program writes its own partial counts, so nothing is zeroed or added atomically."""
     program = tl.program_id(0)
     if program >= programs:
         return
-    row, channel = rows + (program // (CHUNKS * C)) * ROW, (program // CHUNKS) % C
-    grey = field(row, 2) == CONTRAST
+    row = rows + (program // (CHUNKS * C)) * COLOUR.COLUMNS
+    channel = (program // CHUNKS) % C
+    grey = field(row, COLOUR.kind) == CONTRAST
     if grey & (channel > 0):
         return
-    image, pixels, level = data + tl.load(row), field(row, 1), tl.arange(0, 256)
+    image, pixels = data + tl.load(row + COLOUR.image), field(row, COLOUR.pixels)
+    level = tl.arange(0, 256)
     total = tl.zeros([256], tl.int32)
     start = (program % CHUNKS) * BLOCK
     while start < pixels:
@@ -41,7 +45,8 @@ def histogram_kernel(
             if grey:
                 g = tl.load(image + pixel * C + 1, mask=pixel < pixels, other=0).to(tl.int32)
                 r = tl.load(image + pixel * C + 2, mask=pixel < pixels, other=0).to(tl.int32)
-                value = value * field(row, 4) + g * field(row, 5) + r * field(row, 6)
+                value = value * field(row, COLOUR.grey) + g * field(row, COLOUR.grey + 1)
+                value += r * field(row, COLOUR.grey + 2)
                 value = (value + 32768) >> 16
         past_end = tl.maximum(start + BLOCK - pixels, 0)  # these were loaded as 0
         total += tl.histogram(value, 256) - tl.where(level == 0, past_end, 0)
@@ -50,13 +55,23 @@ def histogram_kernel(
 
 
 @triton.jit(do_not_specialize=['programs'])
-def table_kernel(rows, reals, counts, tables, programs, C: tl.constexpr, CHUNKS: tl.constexpr):
+def table_kernel(
+    rows,
+    reals,
+    counts,
+    tables,
+    programs,
+    C: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    LAYOUTS: tl.constexpr,
+):
     """One table per program, in the arithmetic of ``reference.colour.adaptive_table``."""
     program = tl.program_id(0)
     if program >= programs:
         return
-    row, real = rows + (program // C) * ROW, reals + (program // C) * REALS
-    kind, pixels, level = field(row, 2), field(row, 1), tl.arange(0, 256)
+    row = rows + (program // C) * COLOUR.COLUMNS
+    real = reals + (program // C) * COLOUR_REALS.COLUMNS
+    kind, pixels, level = field(row, COLOUR.kind), field(row, COLOUR.pixels), tl.arange(0, 256)
     plane = tl.where(kind == CONTRAST, program // C * C, program)
     count = tl.zeros([256], tl.int32)
     for chunk in tl.static_range(CHUNKS):
@@ -76,12 +91,13 @@ def table_kernel(rows, reals, counts, tables, programs, C: tl.constexpr, CHUNKS:
         both = 2 * pixels.to(tl.int64)
         twice = 2 * tl.sum(count.to(tl.int64) * level, 0) + pixels
         mean = twice // both
-        if field(row, 3) != 0:
-            table = mean.to(tl.float32) + tl.load(real) * (level - mean).to(tl.float32)
+        amount = real + COLOUR_REALS.amount
+        if field(row, COLOUR.pillow) != 0:
+            table = mean.to(tl.float32) + tl.load(amount) * (level - mean).to(tl.float32)
         else:
             even = tl.where((twice % both == 0) & (mean % 2 == 1), mean - 1, mean)
-            rest = (even.to(tl.float32) * tl.load(real + 1)).to(tl.float64)
-            table = (level.to(tl.float64) * tl.load(real).to(tl.float64) + rest).to(tl.float32)
+            rest = (even.to(tl.float32) * tl.load(real + COLOUR_REALS.complement)).to(tl.float64)
+            table = (level.to(tl.float64) * tl.load(amount).to(tl.float64) + rest).to(tl.float32)
     tl.store(tables + program * 256 + level, truncate(table))
 
 
@@ -114,13 +130,23 @@ def _shift_hue(b, g, r, shift, pillow):
 
 
 @kernel
-def colour_kernel(data, rows, reals, tables, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
+def colour_kernel(
+    data,
+    rows,
+    reals,
+    tables,
+    tiles,
+    programs,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
+):
     program = tl.program_id(0)
     if program >= programs:
         return
     image = program // tiles
-    row, real = rows + image * ROW, reals + image * REALS
-    pixels, kind = field(row, 1), field(row, 2)
+    row, real = rows + image * COLOUR.COLUMNS, reals + image * COLOUR_REALS.COLUMNS
+    pixels, kind = field(row, COLOUR.pixels), field(row, COLOUR.kind)
     if (program % tiles) * BLOCK >= pixels:
         return
     item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
@@ -128,17 +154,22 @@ def colour_kernel(data, rows, reals, tables, tiles, programs, C: tl.constexpr, B
         # A table treats bytes alone, so this tile's bytes are taken in order, fully coalesced.
         for part in tl.static_range(C):
             byte = ((program % tiles) * C + part) * BLOCK + tl.arange(0, BLOCK)
-            place = data + tl.load(row) + byte
+            place = data + tl.load(row + COLOUR.image) + byte
             level = tl.load(place, mask=byte < pixels * C, other=0).to(tl.int32)
             looked_up = tl.load(tables + (image * C + byte % C) * 256 + level)
             tl.store(place, looked_up, mask=byte < pixels * C)
     else:
-        at = data + tl.load(row) + item * C
+        at = data + tl.load(row + COLOUR.image) + item * C
         b, g, r, _ = load_pixel(at, 1, item < pixels, C)
         if kind == MATRIX:
-            c0, c1, c2 = _dot(real + 2, b, g, r), _dot(real + 6, b, g, r), _dot(real + 10, b, g, r)
+            m = real + COLOUR_REALS.matrix
+            c0, c1, c2 = _dot(m, b, g, r), _dot(m + 4, b, g, r), _dot(m + 8, b, g, r)
         else:
             c0, c1, c2 = _shift_hue(
-                b.to(tl.int32), g.to(tl.int32), r.to(tl.int32), field(real, 0), field(row, 3) != 0
+                b.to(tl.int32),
+                g.to(tl.int32),
+                r.to(tl.int32),
+                field(real, COLOUR_REALS.amount),
+                field(row, COLOUR.pillow) != 0,
             )
         store_pixel(at, c0, c1, c2, c0, item < pixels, C)

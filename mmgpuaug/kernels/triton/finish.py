@@ -4,15 +4,18 @@ import triton
 import triton.language as tl
 
 from .common import field
+from .layouts import FINISH, NORMALISE
 
 
 @triton.jit
 def _normalised(data, row, reals, y, x, channel, wanted, C: tl.constexpr):
-    inside = (y < field(row, 4)) & (x < field(row, 5))
-    at = data + tl.load(row) + (y * field(row, 1) + x * field(row, 2) + channel * field(row, 3))
+    inside = (y < field(row, FINISH.height)) & (x < field(row, FINISH.width))
+    image, strides = data + tl.load(row + FINISH.image), row + FINISH.strides
+    at = image + (y * field(strides, 0) + x * field(strides, 1) + channel * field(strides, 2))
     value = tl.load(at, mask=inside & wanted, other=0).to(tl.float32)
-    value = value * tl.load(reals + channel) + tl.load(reals + C + channel)
-    return tl.where(inside, value, tl.load(reals + 2 * C))
+    value = value * tl.load(reals + NORMALISE.gain * C + channel)
+    value += tl.load(reals + NORMALISE.bias * C + channel)
+    return tl.where(inside, value, tl.load(reals + NORMALISE.COLUMNS * C))
 
 
 @triton.jit(do_not_specialize=['height', 'width', 'tiles', 'programs'])
@@ -28,15 +31,15 @@ def finish_kernel(
     C: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
     BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
 ):
-    """A row: offset, 3 strides, height, width, partner, box. Reals: gains, biases, pad, weights."""
     program = tl.program_id(0)
     if program >= programs:
         return
     image, tile, pixels = program // tiles, program % tiles, height * width
-    row = rows + image * 11
-    partner = rows + field(row, 6) * 11
-    own_weight = tl.load(reals + 2 * C + 1 + image)
+    row = rows + image * FINISH.COLUMNS
+    partner = rows + field(row, FINISH.partner) * FINISH.COLUMNS
+    own_weight = tl.load(reals + NORMALISE.COLUMNS * C + 1 + image)
     # In either layout, neighbouring threads write neighbouring values.
     for part in tl.static_range(C):
         if CHANNELS_LAST:
@@ -46,8 +49,8 @@ def finish_kernel(
             pixel, channel = tile * BLOCK + tl.arange(0, BLOCK), part
             place = part * pixels + pixel
         y, x, valid = pixel // width, pixel % width, pixel < pixels
-        cut = (y >= field(row, 7)) & (x >= field(row, 8))
-        cut = cut & (y < field(row, 9)) & (x < field(row, 10))
+        cut = (y >= field(row, FINISH.box)) & (x >= field(row, FINISH.box + 1))
+        cut = cut & (y < field(row, FINISH.box + 2)) & (x < field(row, FINISH.box + 3))
         weight = tl.where(cut, 0.0, own_weight)
         own = _normalised(data, row, reals, y, x, channel, valid & (weight != 0.0), C)
         other = _normalised(data, partner, reals, y, x, channel, valid & (weight != 1.0), C)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ...structures import Border, Interp
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel
+from .layouts import AXIS, INVERSE, RESAMPLE, WARP
 
 PILLOW_NEAREST = tl.constexpr(Interp.PILLOW_NEAREST.value)
 CV2_BICUBIC = tl.constexpr(Interp.CV2_BICUBIC.value)
@@ -26,20 +27,19 @@ def _weight(distance, interp):
 
 @triton.jit
 def _axis(out, axis, interp, border, lookups):
-    """The taps of output positions ``out``.
+    """The taps of output positions ``out``, along the AXIS row ``axis``.
 
-    ``axis`` holds: length, scaled, first, step, low, high, start of the nearest lookup. Returns
-    the first tap, its distance from the centre, the distance between taps, their count, and
-    whether the position shows the image.
+    Returns the first tap, its distance from the centre, the distance between taps, their count,
+    and whether the position shows the image.
     """
-    length, scaled = field(axis, 0), field(axis, 1)
-    low, high = field(axis, 4), field(axis, 5)
+    length, scaled = field(axis, AXIS.length), field(axis, AXIS.scaled)
+    low, high = field(axis, AXIS.low), field(axis, AXIS.high)
     inside = ((out >= low) & (out < high)) | (border != CONSTANT)
     if border >= REFLECT:
         shown = low + reflect(out - low, high - low, border - REFLECT)
     else:
         shown = low + clamp(out - low, high - low)
-    at = field(axis, 2) + field(axis, 3) * shown
+    at = field(axis, AXIS.first) + field(axis, AXIS.step) * shown
 
     ratio = length.to(tl.float32) / scaled.to(tl.float32)
     stretch = tl.where(interp >= PILLOW_BILINEAR, tl.maximum(ratio, 1.0), 1.0)
@@ -50,7 +50,8 @@ def _axis(out, axis, interp, border, lookups):
 
     lookup = (interp <= PILLOW_NEAREST) & (length != scaled)
     single = lookup | (length == scaled)
-    copied = tl.where(lookup, tl.load(lookups + tl.load(axis + 6) + at, mask=lookup, other=0), at)
+    table = lookups + tl.load(axis + AXIS.lookup)
+    copied = tl.where(lookup, tl.load(table + at, mask=lookup, other=0), at)
     return (
         tl.where(single, copied, start.to(tl.int32)),
         tl.where(single, 0.0, distance),
@@ -69,25 +70,38 @@ def _tap_weight(tap, distance, length, interp):
 
 @kernel
 def resample_kernel(
-    source, out, rows, lookups, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr
+    source,
+    out,
+    rows,
+    lookups,
+    tiles,
+    programs,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
 ):
-    """A row: source, 3 strides, out, height, width, interp, border, 4 fills, 7 per axis."""
     program = tl.program_id(0)
     if program >= programs:
         return
-    row = rows + (program // tiles) * 27
-    width = field(row, 6)
-    pixels = field(row, 5) * width
+    row = rows + (program // tiles) * RESAMPLE.COLUMNS
+    width = field(row, RESAMPLE.width)
+    pixels = field(row, RESAMPLE.height) * width
     if (program % tiles) * BLOCK >= pixels:
         return
     pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
-    interp, border = field(row, 7), field(row, 8)
-    y, y_distance, y_step, y_taps, y_in = _axis(pixel // width, row + 13, interp, border, lookups)
-    x, x_distance, x_step, x_taps, x_in = _axis(pixel % width, row + 20, interp, border, lookups)
+    interp, border = field(row, RESAMPLE.interp), field(row, RESAMPLE.border)
+    y, y_distance, y_step, y_taps, y_in = _axis(
+        pixel // width, row + RESAMPLE.y, interp, border, lookups
+    )
+    x, x_distance, x_step, x_taps, x_in = _axis(
+        pixel % width, row + RESAMPLE.x, interp, border, lookups
+    )
     inside = y_in & x_in & (pixel < pixels)
-    window = source + tl.load(row)
-    y_stride, x_stride, c_stride = field(row, 1), field(row, 2), field(row, 3)
-    y_length, x_length = field(row, 13), field(row, 20)
+    window = source + tl.load(row + RESAMPLE.source)
+    y_stride, x_stride = field(row, RESAMPLE.strides), field(row, RESAMPLE.strides + 1)
+    c_stride = field(row, RESAMPLE.strides + 2)
+    y_length = field(row + RESAMPLE.y, AXIS.length)
+    x_length = field(row + RESAMPLE.x, AXIS.length)
 
     total = tl.zeros([BLOCK], tl.float32)
     s0, s1, s2, s3 = total, total, total, total
@@ -110,24 +124,39 @@ def resample_kernel(
 
     gain = 1.0 / total
     store_pixel(
-        out + tl.load(row + 4) + pixel * C,
-        tl.where(inside, s0 * gain + 0.5, field(row, 9).to(tl.float32)),
-        tl.where(inside, s1 * gain + 0.5, field(row, 10).to(tl.float32)),
-        tl.where(inside, s2 * gain + 0.5, field(row, 11).to(tl.float32)),
-        tl.where(inside, s3 * gain + 0.5, field(row, 12).to(tl.float32)),
+        out + tl.load(row + RESAMPLE.out) + pixel * C,
+        tl.where(inside, s0 * gain + 0.5, field(row, RESAMPLE.fill).to(tl.float32)),
+        tl.where(inside, s1 * gain + 0.5, field(row, RESAMPLE.fill + 1).to(tl.float32)),
+        tl.where(inside, s2 * gain + 0.5, field(row, RESAMPLE.fill + 2).to(tl.float32)),
+        tl.where(inside, s3 * gain + 0.5, field(row, RESAMPLE.fill + 3).to(tl.float32)),
         pixel < pixels,
         C,
     )
 
 
+@triton.jit
+def _affine(weights, x, y):
+    return tl.load(weights) * x + tl.load(weights + 1) * y + tl.load(weights + 2)
+
+
 @kernel
-def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
-    """A row: source, out, height, width, interp, 4 fills. An inverse: 2 x 3."""
+def warp_kernel(
+    data,
+    rows,
+    inverses,
+    tiles,
+    programs,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
+):
     program = tl.program_id(0)
     if program >= programs:
         return
-    row, m = rows + (program // tiles) * 9, inverses + (program // tiles) * 6
-    height, width, interp = field(row, 2), field(row, 3), field(row, 4)
+    row = rows + (program // tiles) * WARP.COLUMNS
+    inverse = inverses + (program // tiles) * INVERSE.COLUMNS
+    height, width = field(row, WARP.height), field(row, WARP.width)
+    interp = field(row, WARP.interp)
     if (program % tiles) * BLOCK >= height * width:
         return
     pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
@@ -136,14 +165,14 @@ def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: t
     out_x, out_y = (pixel % width).to(tl.float64), (pixel // width).to(tl.float64)
     nearest = interp <= PILLOW_NEAREST
     half = tl.where(nearest, 0.5, 0.0).to(tl.float64)
-    exact_x = tl.load(m) * out_x + tl.load(m + 1) * out_y + tl.load(m + 2) + half
-    exact_y = tl.load(m + 3) * out_x + tl.load(m + 4) * out_y + tl.load(m + 5) + half
+    exact_x = _affine(inverse + INVERSE.x, out_x, out_y) + half
+    exact_y = _affine(inverse + INVERSE.y, out_x, out_y) + half
     taps = tl.where(nearest, 1, tl.where(interp == CV2_BICUBIC, 4, 2))
     lead = tl.where(interp == CV2_BICUBIC, 1, 0)
     left, top = tl.floor(exact_x).to(tl.int32) - lead, tl.floor(exact_y).to(tl.int32) - lead
     x = tl.where(nearest, 0.0, (exact_x - left).to(tl.float32))  # counted from the first tap
     y = tl.where(nearest, 0.0, (exact_y - top).to(tl.float32))
-    image = data + tl.load(row)
+    image = data + tl.load(row + WARP.source)
 
     # Taps outside the image load as 0; their share of the weight goes to the fill colour.
     covered = tl.zeros([BLOCK], tl.float32)
@@ -169,11 +198,11 @@ def warp_kernel(data, rows, inverses, tiles, programs, C: tl.constexpr, BLOCK: t
 
     rest = 1.0 - covered
     store_pixel(
-        data + tl.load(row + 1) + pixel * C,
-        s0 + rest * field(row, 5) + 0.5,
-        s1 + rest * field(row, 6) + 0.5,
-        s2 + rest * field(row, 7) + 0.5,
-        s3 + rest * field(row, 8) + 0.5,
+        data + tl.load(row + WARP.out) + pixel * C,
+        s0 + rest * field(row, WARP.fill) + 0.5,
+        s1 + rest * field(row, WARP.fill + 1) + 0.5,
+        s2 + rest * field(row, WARP.fill + 2) + 0.5,
+        s3 + rest * field(row, WARP.fill + 3) + 0.5,
         valid,
         C,
     )

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .layouts import CHECKSUM
+
 # The interpreter pays by the program, so it gets few, large ones.
 _INTERPRETED = os.environ.get('TRITON_INTERPRET') == '1'
 BLOCK = 16384 if _INTERPRETED else 256
@@ -36,6 +38,7 @@ class LaunchQueue:
         A launch with no work still happens, so that every kernel of a recipe is compiled in the
         first step and the sequence of launches never varies.
         """
+        options['LAYOUTS'] = CHECKSUM
         self.launches.append(Launch(kernel, max(programs, 1), (*arguments, programs), options))
 
     def add_tiled(self, kernel: Any, items: np.ndarray, arguments: tuple, **options: Any) -> None:

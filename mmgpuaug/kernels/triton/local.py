@@ -6,6 +6,7 @@ import triton.language as tl
 from ...structures import PALETTE_SIZE
 from .. import base
 from .common import clamp, field, kernel, reflect, truncate
+from .layouts import FILL, FILTER, FILTER_REALS
 
 NUDGE = tl.constexpr(base.NUDGE)
 HASH_FIRST = tl.constexpr(base.HASH[0])
@@ -20,23 +21,26 @@ def _inside(position, length, mirror):
 
 
 @kernel
-def filter_kernel(data, rows, reals, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
-    """A row: source, out, height, width, 2 radii, reflect. Reals: edge, centre, factor."""
+def filter_kernel(
+    data, rows, reals, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr, LAYOUTS: tl.constexpr
+):
     program = tl.program_id(0)
     if program >= programs:
         return
-    row, real = rows + (program // tiles) * 7, reals + (program // tiles) * 3
-    height, width = field(row, 2), field(row, 3)
+    row = rows + (program // tiles) * FILTER.COLUMNS
+    real = reals + (program // tiles) * FILTER_REALS.COLUMNS
+    height, width = field(row, FILTER.height), field(row, FILTER.width)
     if (program % tiles) * BLOCK >= height * width * C:
         return
     byte = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
     valid = byte < height * width * C
     y, x = byte // (width * C), byte // C % width
-    y_radius, x_radius, mirror = field(row, 4), field(row, 5), field(row, 6) != 0
-    image, edge = data + tl.load(row), tl.load(real)
+    y_radius, x_radius = field(row, FILTER.y_radius), field(row, FILTER.x_radius)
+    mirror = field(row, FILTER.reflect) != 0
+    image, edge = data + tl.load(row + FILTER.source), tl.load(real + FILTER_REALS.edge)
     own = tl.load(image + byte, mask=valid, other=0).to(tl.float32)
 
-    total = tl.load(real + 1)
+    total = tl.load(real + FILTER_REALS.centre)
     weighted = own * total
     j = -y_radius
     while j <= y_radius:
@@ -51,25 +55,34 @@ def filter_kernel(data, rows, reals, tiles, programs, C: tl.constexpr, BLOCK: tl
             k += 1
         j += 1
     smooth = tl.floor(weighted / total + 0.5)
-    blended = smooth + tl.load(real + 2) * (own - smooth) + NUDGE
-    tl.store(data + tl.load(row + 1) + byte, truncate(blended), mask=valid)
+    blended = smooth + tl.load(real + FILTER_REALS.factor) * (own - smooth) + NUDGE
+    tl.store(data + tl.load(row + FILTER.out) + byte, truncate(blended), mask=valid)
 
 
 @kernel
-def fill_kernel(data, rows, palettes, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr):
-    """A row: the box's first byte, row stride, height, width, palette, seed, 4 colours."""
+def fill_kernel(
+    data,
+    rows,
+    palettes,
+    tiles,
+    programs,
+    C: tl.constexpr,
+    BLOCK: tl.constexpr,
+    LAYOUTS: tl.constexpr,
+):
     program = tl.program_id(0)
     if program >= programs:
         return
-    row = rows + (program // tiles) * 10
-    line, palette = field(row, 3) * C, field(row, 4)
+    row = rows + (program // tiles) * FILL.COLUMNS
+    line, palette = field(row, FILL.width) * C, field(row, FILL.palette)
     byte = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
-    valid = byte < field(row, 2) * line
+    valid = byte < field(row, FILL.height) * line
     if palette < 0:
-        value = tl.load(row + 6 + byte % C).to(tl.uint8)
+        value = tl.load(row + FILL.colour + byte % C).to(tl.uint8)
     else:
-        state = byte.to(tl.uint32) + tl.load(row + 5).to(tl.uint32)
+        state = byte.to(tl.uint32) + tl.load(row + FILL.seed).to(tl.uint32)
         state = (state ^ (state >> 16)) * tl.full([], HASH_FIRST, tl.uint32)
         state = (state ^ (state >> 15)) * tl.full([], HASH_SECOND, tl.uint32)
         value = tl.load(palettes + (palette * 3 + byte % C) * PALETTE + (state >> 20).to(tl.int32))
-    tl.store(data + tl.load(row) + (byte // line * field(row, 1) + byte % line), value, mask=valid)
+    corner = data + tl.load(row + FILL.corner)
+    tl.store(corner + (byte // line * field(row, FILL.row_stride) + byte % line), value, mask=valid)

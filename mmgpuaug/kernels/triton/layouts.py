@@ -1,0 +1,91 @@
+"""The rows of parameters that the kernels read, one row per image.
+
+The host fills them by name with :func:`pack`. In a kernel, ``WARP.height`` is where that column
+starts in a row, and ``WARP.COLUMNS`` is the length of a row.
+"""
+
+from __future__ import annotations
+
+import zlib
+from types import ModuleType
+
+import numpy as np
+import triton.language as tl
+
+
+def layout(dtype: type[np.generic], /, **widths: int) -> ModuleType:
+    """Declare a row: the names of its columns, in order, and how many values each one holds.
+
+    The result is a module of ``tl.constexpr`` integers, because a module is the only global whose
+    attributes a kernel may read in every version of Triton.
+    """
+    row, places, start = ModuleType('layout'), {}, 0
+    for name, width in widths.items():
+        setattr(row, name, tl.constexpr(start))
+        places[name] = (start, ()) if width == 1 else (slice(start, start + width), (width,))
+        start += width
+    vars(row).update(COLUMNS=tl.constexpr(start), DTYPE=dtype, PLACES=places)
+    return row
+
+
+def pack(row: ModuleType, /, **columns: np.ndarray) -> np.ndarray:
+    """N rows of the layout ``row``. Each column is (N,), or (N, width) if it is wider than one."""
+    if columns.keys() != row.PLACES.keys():
+        raise ValueError(f'The row has the columns {list(row.PLACES)}, not {list(columns)}.')
+    n = len(next(iter(columns.values())))
+    rows = np.empty((n, row.COLUMNS.value), dtype=row.DTYPE)
+    for name, (place, shape) in row.PLACES.items():
+        values = columns[name]
+        if values.shape != (n, *shape):
+            raise ValueError(f'The column {name} has the shape {values.shape}, not {(n, *shape)}.')
+        rows[:, place] = values
+    return rows
+
+
+# Names are those of the records in structures/stages.py. `source`, `out`, `image` and `corner`
+# are offsets in bytes, and strides go from one row, column and channel to the next.
+
+# One axis of a resample. `lookup` is where its table of nearest pixels starts.
+AXIS = layout(np.int64, length=1, scaled=1, first=1, step=1, low=1, high=1, lookup=1)
+RESAMPLE = layout(
+    np.int64,
+    source=1,
+    strides=3,
+    out=1,
+    height=1,
+    width=1,
+    interp=1,
+    border=1,
+    fill=4,
+    y=AXIS.COLUMNS.value,
+    x=AXIS.COLUMNS.value,
+)
+
+WARP = layout(np.int64, source=1, out=1, height=1, width=1, interp=1, fill=4)
+# Each source coordinate, as weights of the output's (x, y, 1).
+INVERSE = layout(np.float64, x=3, y=3)
+
+FILTER = layout(np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radius=1, reflect=1)
+FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1)
+
+# `grey` weighs B, G and R. `complement` is 1 - amount, and `matrix` is 3 x 4.
+COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3)
+COLOUR_REALS = layout(np.float32, amount=1, complement=1, matrix=12)
+
+FILL = layout(np.int64, corner=1, row_stride=1, height=1, width=1, palette=1, seed=1, colour=4)
+
+# `box` is y0, x0, y1, x1.
+FINISH = layout(np.int64, image=1, strides=3, height=1, width=1, partner=1, box=4)
+# A row per channel, stored a column at a time. The pad value follows, then each image's weight.
+NORMALISE = layout(np.float32, gain=1, bias=1)
+
+
+def checksum(names: dict[str, object]) -> int:
+    """A number that changes with any of the layouts among ``names``."""
+    found = {name: row.PLACES for name, row in names.items() if hasattr(row, 'PLACES')}
+    return zlib.crc32(repr(found).encode())
+
+
+# Triton's disk cache does not notice a change to a module's attribute, but it does tell constexpr
+# arguments apart. So every kernel takes this as its argument LAYOUTS, and never reads it.
+CHECKSUM = checksum(globals())
