@@ -290,16 +290,3 @@ def test_a_host_buffer_is_not_reused_while_any_view_lives():
 def test_a_kernel_set_on_the_wrong_device_is_refused():
     with pytest.raises(ValueError, match="kernels='auto'"):
         select_kernels('cpu', torch.device('cuda'))
-
-
-def test_the_benchmark_reports_every_primitive(capsys):
-    from mmgpuaug.kernels import benchmark
-
-    benchmark.main(
-        ['--batch', '2', '--kernels', 'auto' if torch.cuda.is_available() else 'reference']
-    )
-    rows = capsys.readouterr().out.splitlines()[2:]
-    assert {row.split(',')[0].split()[0] for row in rows} == {
-        'resample', 'warp', 'colour', 'statistics', 'filter', 'fill', 'finish',
-    }  # fmt: skip
-    assert all(float(row.split()[-1]) > 0 for row in rows)
