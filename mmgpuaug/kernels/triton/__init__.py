@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 import torch
 
@@ -22,6 +24,8 @@ from ..base import GREY_WEIGHTS, Kernels
 from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
 from .layouts import pack
+
+_GREY = np.array(GREY_WEIGHTS)
 
 
 class TritonKernels(Kernels):
@@ -45,7 +49,7 @@ class TritonKernels(Kernels):
     def _resample_pass(self, source: Images, op: Resample, out: Images) -> None:
         windows = source.window(op)
         lookups, where, used = [np.zeros(1, dtype=np.int64)], np.zeros_like(op.size), 1
-        nearest = (op.interp <= Interp.PILLOW_NEAREST)[:, None] & (op.length != op.scaled)
+        nearest = (op.interp <= Interp.PILLOW_NEAREST.value)[:, None] & (op.length != op.scaled)
         for i, axis in np.argwhere(nearest).tolist():
             lookups.append(op.nearest(i, axis))
             where[i, axis], used = used, used + len(lookups[-1])
@@ -74,7 +78,7 @@ class TritonKernels(Kernels):
         )
         self.queue.add_tiled(
             geometry.resample_kernel,
-            op.size.prod(axis=1),
+            _areas(op.size),
             (source.data, out.data, rows, np.concatenate(lookups).astype(np.int32)),
             C=source.channels,
         )
@@ -93,7 +97,7 @@ class TritonKernels(Kernels):
         inverse = np.linalg.inv(op.matrix[on])
         self.queue.add_tiled(
             geometry.warp_kernel,
-            source.sizes[on].prod(axis=1),
+            _areas(source.sizes)[on],
             (source.data, rows[on], pack(layouts.INVERSE, x=inverse[:, 0], y=inverse[:, 1])),
             C=source.channels,
         )
@@ -113,17 +117,18 @@ class TritonKernels(Kernels):
         reals = pack(layouts.FILTER_REALS, edge=op.edge, centre=op.centre, factor=op.factor)
         self.queue.add_tiled(
             local.filter_kernel,
-            source.sizes[on].prod(axis=1) * source.channels,
+            _areas(source.sizes)[on] * source.channels,
             (source.data, rows[on], reals[on]),
             C=source.channels,
         )
 
     def colour(self, images: Images, op: Colour) -> None:
         # The images that need a histogram come first, so that three kernels share the rows.
-        adaptive = np.flatnonzero(op.kind >= ColourKind.AUTOCONTRAST)
-        plain = np.flatnonzero((op.kind != ColourKind.NONE) & (op.kind < ColourKind.AUTOCONTRAST))
+        counted = op.kind >= ColourKind.AUTOCONTRAST.value
+        adaptive = np.flatnonzero(counted)
+        plain = np.flatnonzero((op.kind != ColourKind.NONE.value) & ~counted)
         on, channels = np.concatenate([adaptive, plain]), images.channels
-        pixels, grey = images.sizes.prod(axis=1), np.array(GREY_WEIGHTS)[op.pillow.astype(int)]
+        pixels, grey = _areas(images.sizes), _GREY.take(op.pillow, axis=0)
         rows = pack(
             layouts.COLOUR,
             image=images.offsets,
@@ -174,7 +179,7 @@ class TritonKernels(Kernels):
         palettes = np.array(op.palettes, dtype=np.uint8).reshape(-1, PALETTE_SIZE)
         self.queue.add_tiled(
             local.fill_kernel,
-            op.box[on, 2:].prod(axis=1) * images.channels,
+            _areas(op.box[:, 2:])[on] * images.channels,
             (images.data, rows[on], palettes),
             C=images.channels,
         )
@@ -201,19 +206,22 @@ class TritonKernels(Kernels):
         )
 
 
+def _areas(sizes: np.ndarray) -> np.ndarray:
+    return sizes[:, 0] * sizes[:, 1]  # several times quicker than prod(axis=1)
+
+
 def _two_passes(op: Resample) -> tuple[Resample, Resample]:
     """Split antialiased scaling into a pass across and a pass down, as Pillow does.
 
     That rounds where Pillow rounds, and costs the sum of the two axes' taps, not their product.
     Images with another filter are finished by the first pass and copied by the second.
     """
-    split = op.interp >= Interp.PILLOW_BILINEAR
-    across, unchanged = op.take(np.arange(len(split))), Resample(op.length)
-    along_y = ('scaled', 'first', 'step', 'low', 'high', 'size')
-    for name in along_y:
-        getattr(across, name)[split, 0] = getattr(unchanged, name)[split, 0]
-    down = Resample(across.size)
-    for name in along_y:
-        getattr(down, name)[split, 0] = getattr(op, name)[split, 0]
+    split = np.zeros(op.size.shape, dtype=bool)  # the axes that are left to the second pass
+    split[:, 0] = op.interp >= Interp.PILLOW_BILINEAR.value
+    across, down = copy.copy(op), Resample(np.where(split, op.length, op.size))
+    for name in ('scaled', 'first', 'step', 'low', 'high', 'size'):
+        whole, unchanged = getattr(op, name), getattr(down, name)
+        setattr(across, name, np.where(split, unchanged, whole))
+        setattr(down, name, np.where(split, whole, unchanged))
     down.interp, down.border, down.fill = op.interp, op.border, op.fill
     return across, down

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from typing import Any, NamedTuple
 
@@ -51,26 +52,29 @@ class LaunchQueue:
         if not launches:
             return
         arrays = {id(a): a for one in launches for a in one.arguments if isinstance(a, np.ndarray)}
-        uploaded = dict(zip(arrays, self._upload(list(arrays.values())), strict=True))
         real = self.device.type == 'cuda' and torch.cuda.is_available()
+        uploaded = dict(zip(arrays, self._upload(list(arrays.values()), pin=real), strict=True))
         with torch.cuda.device(self.device) if real else contextlib.nullcontext():
-            for one in launches:
-                arguments = tuple(uploaded.get(id(a), a) for a in one.arguments)
-                self.issue(one._replace(arguments=arguments))
+            for kernel, programs, arguments, options in launches:
+                on_device = tuple([uploaded.get(id(a), a) for a in arguments])
+                self.issue(Launch(kernel, programs, on_device, options))
 
     def issue(self, launch: Launch) -> None:
         launch.kernel[(launch.programs,)](*launch.arguments, **launch.options)
 
-    def _upload(self, arrays: list[np.ndarray]) -> list[torch.Tensor]:
+    def _upload(self, arrays: list[np.ndarray], pin: bool) -> list[torch.Tensor]:
         lengths = [(array.nbytes // _ALIGNMENT + 1) * _ALIGNMENT for array in arrays]
-        pin = self.device.type == 'cuda' and torch.cuda.is_available()
         host = torch.empty(sum(lengths), dtype=torch.uint8, pin_memory=pin)
         staging, start = host.numpy(), 0
         for array, length in zip(arrays, lengths, strict=True):
             staging[start : start + array.nbytes] = array.ravel().view(np.uint8)
             start += length
-        parts = host.to(self.device, non_blocking=True).split(lengths)
+        parts = host.to(self.device, non_blocking=True).split_with_sizes(lengths)
         return [
-            part.view(getattr(torch, array.dtype.name))
-            for part, array in zip(parts, arrays, strict=True)
+            part.view(_torch_dtype(array.dtype)) for part, array in zip(parts, arrays, strict=True)
         ]
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)  # NumPy works the name out anew each time
