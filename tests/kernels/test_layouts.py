@@ -39,6 +39,8 @@ def test_columns_that_do_not_match_the_layout_are_refused(columns, message):
 
 def test_a_changed_layout_is_compiled_anew_and_not_read_from_the_disk_cache(tmp_path):
     script = """
+import sys
+sys.modules.update(dict.fromkeys(['mmengine', 'mmcv', 'mmpretrain']))  # slow to import
 from tests.kernels.compile_all import compiled, launches
 warp = next(one for one in launches(90) if one.kernel.fn.__name__ == 'warp_kernel')
 print(compiled(warp, 90).asm['ttir'])
