@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from ..loading.staging import device_decoder
-from .timing import Clock, Route
+from mmgpuaug.bench.timing import Clock, Route
+from mmgpuaug.loading.staging import device_decoder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLASSES = 1000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmengine import Config
 
-from .. import compat
+from mmgpuaug import compat
 
 RECIPES = {
     'light': 'resnet/resnet50_8xb32_in1k.py',

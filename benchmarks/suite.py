@@ -8,13 +8,14 @@ import operator
 from collections.abc import Sequence
 from pathlib import Path
 
-from .. import log
+from mmgpuaug import log
+from mmgpuaug.bench.report import machine, plot, stage_table
+from mmgpuaug.bench.routes import WORKER, config_routes
+from mmgpuaug.bench.timing import Result, compare
+
 from . import costs
 from .peers import peer_routes
 from .recipes import RECIPES, recipe
-from .report import machine, plot, stage_table
-from .routes import WORKER, config_routes
-from .timing import Result, compare
 
 _SPEED_UPS = {
     'light': {'stock': 2, 'DALI': 1.3},

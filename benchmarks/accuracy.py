@@ -10,9 +10,10 @@ from statistics import mean, stdev
 from mmengine import Config
 from mmengine.runner import Runner
 
-from .. import log
-from ..engine import GpuAugRunner
-from ..engine.inspection import quiet_runner
+from mmgpuaug import log
+from mmgpuaug.engine import GpuAugRunner
+from mmgpuaug.engine.inspection import quiet_runner
+
 from .recipes import recipe
 
 

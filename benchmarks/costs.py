@@ -20,15 +20,16 @@ from mmengine import Config
 from mmengine.runner import Runner
 from mmpretrain.structures import DataSample
 
-from ..demo.networks import DemoUNet
-from ..engine import GpuAugRunner
-from ..engine.inspection import quiet_runner
-from ..kernels import Execution, select_kernels
-from ..kernels.memory import release_host_buffers
-from ..loading import stage
+from mmgpuaug.bench.routes import ConfigRoute
+from mmgpuaug.bench.timing import Clock, Result, Route, compare, synchronize, threads
+from mmgpuaug.demo.networks import DemoUNet
+from mmgpuaug.engine import GpuAugRunner
+from mmgpuaug.engine.inspection import quiet_runner
+from mmgpuaug.kernels import Execution, select_kernels
+from mmgpuaug.kernels.memory import release_host_buffers
+from mmgpuaug.loading import stage
+
 from .recipes import recipe
-from .routes import ConfigRoute
-from .timing import Clock, Result, Route, compare, synchronize, threads
 
 CPU = torch.device('cpu')
 
