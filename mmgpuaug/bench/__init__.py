@@ -1,1 +1,1 @@
-"""Benchmarks. Every figure is meant as a ratio to another from the same run."""
+"""What `python -m mmgpuaug bench` measures. Compare a figure only with others of the same run."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .. import log
 from ..guards.limits import Limits
+from .routes import STOCK
+from .stopwatch import Speed
 from .timing import Result
 
 
@@ -22,12 +25,36 @@ def machine() -> str:
     return f'{cpu}, {Limits.read().cores} core(s); {gpu}; torch {torch.__version__}'
 
 
+def speed_table(speeds: Mapping[str, Speed], phase: str = 'train') -> str:
+    rows = [
+        (
+            name,
+            f'{speed.rate:.0f}',
+            f'{speed.rate / speeds[STOCK].rate:.2f}x',
+            f'{speed.process_cpu:.1f}',
+            f'{speed.workers_cpu:.1f}' if speed.workers else '',
+            speed.workers or '',
+        )
+        for name, speed in speeds.items()
+    ]
+    run = {'train': 'training', 'val': 'validation', 'test': 'test'}[phase]
+    header = (
+        run,
+        'images/s',
+        'speed-up',
+        f'CPU ms a batch: {run} process',
+        'in workers',
+        'workers',
+    )
+    return log.table(header, rows)
+
+
 def _stages(results: Mapping[str, Result]) -> list[str]:
     by_detail = sorted(results.values(), key=lambda result: -len(result.stages))
     return list(dict.fromkeys(stage for result in by_detail for stage in result.stages))
 
 
-def stage_table(results: Mapping[str, Result], rates: Mapping[str, float]) -> str:
+def stage_table(results: Mapping[str, Result]) -> str:
     """Times in ms an image. The first route is the one that the others are compared with."""
     stages, base = _stages(results), next(iter(results.values()))
     rows = [
@@ -37,27 +64,43 @@ def stage_table(results: Mapping[str, Result], rates: Mapping[str, float]) -> st
             f'{result.cpu:.2f}',
             f'{base.cpu / result.cpu:.2f}x',
             f'{result.wall:.2f}',
-            f'{rates[name]:.0f}' if name in rates else '',
         )
         for name, result in results.items()
     ]
-    header = ('ms an image', *stages, 'CPU total', 'speed-up', 'wall', 'images/s with workers')
+    header = ('ms an image', *stages, 'CPU total', 'speed-up', 'wall')
     return log.table(header, rows)
 
 
-def plot(recipes: Mapping[str, Mapping[str, Result]], path: Path) -> None:
-    figure = Figure((6.5 * len(recipes), 3.4), layout='constrained')
-    panels = figure.subplots(1, len(recipes), squeeze=False)[0]
-    for axes, (title, results) in zip(panels, recipes.items(), strict=True):
-        left = np.zeros(len(results))
-        for stage in _stages(results):
-            widths = [result.stages.get(stage, 0) for result in results.values()]
-            bars = axes.barh(list(results), widths, left=left, label=stage)
-            left += widths
-        axes.bar_label(bars, [f'{total:.2f}' for total in left], padding=3)
-        axes.set(xlabel='CPU ms an image (less is better)', xlim=(0, 1.12 * left.max()))
-        axes.set_title(title, parse_math=False)
-        axes.invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc='outside lower center', ncols=4)
+def plot(
+    rates: Mapping[str, Mapping[str, Speed]], stages: Mapping[str, Mapping[str, Result]], path: Path
+) -> None:
+    """A row of panels for the images a second, and one for the stages. Keys are the titles."""
+    rows: list[tuple[Mapping, Callable]] = [(rates, _draw_rates), (stages, _draw_stages)]
+    rows = [row for row in rows if row[0]]
+    figure = Figure((6.5 * max(len(rates), len(stages)), 3.2 * len(rows)), layout='constrained')
+    strips = figure.subfigures(len(rows), squeeze=False)[:, 0]
+    for strip, (tables, draw) in zip(strips, rows, strict=True):
+        panels = strip.subplots(1, len(tables), squeeze=False)[0]
+        for axes, (title, table) in zip(panels, tables.items(), strict=True):
+            draw(axes, table)
+            axes.set_title(title, parse_math=False)
+            axes.invert_yaxis()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=90)
+
+
+def _draw_rates(axes: Axes, speeds: Mapping[str, Speed]) -> None:
+    rates = [speed.rate for speed in speeds.values()]
+    axes.bar_label(axes.barh(list(speeds), rates, color='C4'), fmt='%.0f', padding=3)
+    axes.set(xlabel='images a second (more is better)', xlim=(0, 1.12 * max(rates)))
+
+
+def _draw_stages(axes: Axes, results: Mapping[str, Result]) -> None:
+    left = np.zeros(len(results))
+    for stage in _stages(results):
+        widths = [result.stages.get(stage, 0) for result in results.values()]
+        bars = axes.barh(list(results), widths, left=left, label=stage)
+        left += widths
+    axes.bar_label(bars, [f'{total:.2f}' for total in left], padding=3)
+    axes.set(xlabel='CPU ms an image (less is better)', xlim=(0, 1.12 * left.max()))
+    axes.legend()

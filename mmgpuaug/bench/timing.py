@@ -39,8 +39,8 @@ class Result(NamedTuple):
         return sum(self.stages.values())
 
 
-# A route does one epoch, and yields after each batch.
-Route = Callable[[Clock], Iterator[None]]
+# Does one epoch of a route, and yields after each batch.
+Epoch = Callable[[Clock], Iterator[None]]
 
 
 def synchronize() -> None:
@@ -58,21 +58,31 @@ def threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def compare(routes: Mapping[str, Route], rounds: int) -> dict[str, Result]:
+@contextlib.contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Keeps a collection of all the imported modules from landing on whichever route is running."""
+    already = gc.get_freeze_count()
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not already:
+            gc.unfreeze()
+
+
+def compare(routes: Mapping[str, Epoch], rounds: int) -> dict[str, Result]:
     """Medians over ``rounds``, on one thread, after a round that warms up."""
     runs = [{name: Clock() for name in routes} for _ in range(rounds + 1)]
-    gc.collect()
-    gc.freeze()  # or a collection of all the imported modules lands on whichever route is running
-    with threads(1):
+    with frozen_heap(), threads(1):
         for clocks in runs:
             epochs = [_timed(route, clocks[name]) for name, route in routes.items()]
             for _ in zip(*epochs, strict=True):
                 pass
-    gc.unfreeze()
     return {name: _summary([clocks[name] for clocks in runs[1:]]) for name in routes}
 
 
-def _timed(route: Route, clock: Clock) -> Iterator[None]:
+def _timed(route: Epoch, clock: Clock) -> Iterator[None]:
     start = time.perf_counter()
     for _ in route(clock):
         synchronize()
