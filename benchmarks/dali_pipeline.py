@@ -16,12 +16,16 @@ def build(
     device: torch.device,
     mean: Sequence[float],
     std: Sequence[float],
+    threads: int | None = None,
 ) -> Any:
+    """A pipeline of images and labels. With ``threads`` it shuffles and runs ahead, to train."""
     cuda = device.type == 'cuda'
 
     @pipeline_def(enable_conditionals=True)
     def recipe() -> Any:
-        jpegs, _ = fn.readers.file(files=files, labels=[0] * len(files))
+        jpegs, labels = fn.readers.file(
+            files=files, labels=[0] * len(files), shuffle_after_epoch=bool(threads)
+        )
         images = fn.decoders.image_random_crop(  # decodes only the crop
             jpegs,
             device='mixed' if cuda else 'cpu',
@@ -37,23 +41,28 @@ def build(
             if fn.random.coin_flip(probability=0.25, dtype=types.BOOL):
                 corner = fn.random.uniform(range=[0, 130], shape=[2])
                 images = fn.erase(images, anchor=corner, shape=[94, 94], fill_value=128)
-        return fn.crop_mirror_normalize(
+        images = fn.crop_mirror_normalize(
             images,
             mirror=fn.random.coin_flip(),
             mean=[255 * value for value in mean],
             std=[255 * value for value in std],
             output_layout='CHW',
         )
+        return images, labels
 
-    # On the CPU it must not run ahead, or its work would be counted against another route.
-    serial = {} if cuda else dict(exec_async=False, exec_pipelined=False, exec_dynamic=False)
-    warnings.filterwarnings('ignore', '.*nvidia.dali.fn.experimental')  # in its own rand_augment
-    pipeline = recipe(
-        batch_size=batch_size,
-        num_threads=1,
-        device_id=(device.index or 0) if cuda else None,
-        seed=0,
-        **serial,
-    )
-    pipeline.build()
+    # Taking turns on the CPU, it must not run ahead: its work would count against another route.
+    serial = dict(exec_async=False, exec_pipelined=False, exec_dynamic=False)
+    # DALI's own rand_augment calls operators that it has deprecated, and overrides any filter.
+    with warnings.catch_warnings(record=True) as caught:
+        pipeline = recipe(
+            batch_size=batch_size,
+            num_threads=threads or 1,
+            device_id=(device.index or 0) if cuda else None,
+            seed=0,
+            **({} if cuda or threads else serial),
+        )
+        pipeline.build()
+    for warning in caught:
+        if 'nvidia.dali.fn.experimental' not in str(warning.message):
+            warnings.warn(warning.message, stacklevel=2)
     return pipeline

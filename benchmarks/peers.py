@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.runner import Runner
+from mmpretrain.structures import DataSample
 from torchvision.transforms import v2
 
-from mmgpuaug.bench.timing import Clock, Route
+from mmgpuaug.bench.timing import Clock, Epoch
 from mmgpuaug.loading.staging import device_decoder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -23,19 +25,45 @@ CLASSES = 1000
 Batches = Sequence[Sequence[str]]
 
 
-def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str, Route]:
+def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str, Epoch]:
     """The peers that are installed."""
     makers: dict[str, Any] = {}
     if device_decoder() is not None:
         makers['torchvision v2'] = _torchvision
         makers['kornia'] = find_spec('kornia') and _kornia
-    makers['DALI'] = find_spec('nvidia') and find_spec('nvidia.dali') and _dali
+    makers['DALI'] = has_dali() and _dali
     return {
         name: _route(make(batches, heavy, device), batches) for name, make in makers.items() if make
     }
 
 
-def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> Route:
+def has_dali() -> bool:
+    return bool(find_spec('nvidia') and find_spec('nvidia.dali'))
+
+
+def dali_feed(
+    files: list[str], heavy: bool, threads: int, runner: Runner, phase: str
+) -> Iterator[dict]:
+    """DALI's batches as the runner's model takes them: mixed as its config says, with samples."""
+    from nvidia.dali.plugin.pytorch import DALIGenericIterator
+
+    from . import dali_pipeline
+
+    preprocessor = runner.model.data_preprocessor
+    size, device = runner.cfg[f'{phase}_dataloader']['batch_size'], preprocessor.device
+    pipeline = dali_pipeline.build(files, size, heavy, device, MEAN, STD, threads)
+    for (batch,) in DALIGenericIterator(pipeline, ['inputs', 'labels']):
+        inputs, labels = batch['inputs'], batch['labels'].long().to(device, non_blocking=True)
+        samples = [DataSample(gt_label=label) for label in labels]
+        if preprocessor.batch_augments is not None:
+            scores = torch.zeros(size, CLASSES, device=device).scatter_(1, labels, 1)
+            inputs, scores = preprocessor.batch_augments(inputs, scores)
+            for sample, score in zip(samples, scores, strict=True):
+                sample.gt_score = score
+        yield dict(inputs=inputs, data_samples=samples)
+
+
+def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> Epoch:
     def route(clock: Clock) -> Iterator[None]:
         for paths in batches:
             with clock.stage('all'):

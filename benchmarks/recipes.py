@@ -7,6 +7,8 @@ from pathlib import Path
 from mmengine import Config
 
 from mmgpuaug import compat
+from mmgpuaug.bench.routes import Route, config_routes
+from mmgpuaug.engine.options import Options
 
 RECIPES = {
     'light': 'resnet/resnet50_8xb32_in1k.py',
@@ -14,15 +16,31 @@ RECIPES = {
 }
 
 
-def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
-    """The stock config, reading ``folder``'s train and val, with a small model in its place."""
+def stock_recipe(name: str, folder: Path, batch_size: int) -> Config:
+    """The stock config, reading ``folder``'s train and val."""
     cfg = Config.fromfile(compat.stock_folder('configs') / RECIPES[name])
-    cfg.model.backbone = dict(type='ResNet', depth=18, stem_channels=16, base_channels=16)
-    cfg.model.head.in_channels = 128
-    cfg.model.pop('init_cfg', None)
     for phase, part in (('train', 'train'), ('val', 'val'), ('test', 'val')):
         loader = cfg[f'{phase}_dataloader']
         pipeline = loader.dataset.pipeline
         loader.dataset = dict(type='CustomDataset', data_root=str(folder / part), pipeline=pipeline)
         loader.batch_size = batch_size
     return cfg
+
+
+def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
+    """The stock config, reading ``folder``'s train and val, with a small model in its place."""
+    cfg = stock_recipe(name, folder, batch_size)
+    set_backbone(cfg, dict(type='ResNet', depth=18, stem_channels=16, base_channels=16), 128)
+    return cfg
+
+
+def set_backbone(cfg: Config, backbone: dict, channels: int) -> None:
+    cfg.model.backbone, cfg.model.head.in_channels = backbone, channels
+    cfg.model.pop('init_cfg', None)
+
+
+def routes_of(cfg: Config, workers: int | None = None) -> dict[str, Route]:
+    """The training routes. The few photographs stand for a set that no image cache would hold."""
+    routes = config_routes(cfg, 'train', workers)
+    options = dict(cache=False) if hasattr(Options, 'cache') else {}
+    return {name: route.with_options(**options) for name, route in routes.items()}

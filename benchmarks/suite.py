@@ -1,88 +1,169 @@
-"""`make bench`: both recipes against stock and the peers, then each target beside its figure."""
+"""`make bench`: real training by each route, the costs behind it, and each target's figure."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import operator
+import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from mmgpuaug import log
-from mmgpuaug.bench.report import machine, plot, stage_table
-from mmgpuaug.bench.routes import WORKER, config_routes
+from mmgpuaug.bench.cores import limited_cores
+from mmgpuaug.bench.report import machine, plot, speed_table, stage_table
+from mmgpuaug.bench.routes import ON_DEVICE, OURS, STOCK
+from mmgpuaug.bench.stages import WORKER, StagedEpoch
+from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.timing import Result, compare
+from mmgpuaug.cli.common import positive
+from mmgpuaug.errors import UsageError
+from mmgpuaug.guards.limits import Limits
 
-from . import costs
+from .crops import CACHED, DECODING, crop_epochs
+from .guards import guard_share
+from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
-from .recipes import RECIPES, recipe
+from .recipes import RECIPES, recipe, routes_of
+from .scaling import scaling
+from .training import training_speeds
 
+SECTIONS = ('training', 'host', 'small', 'stages', 'scaling', 'crops', 'guards')
+_MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
-    'light': {'stock': 2, 'DALI': 1.3},
-    'heavy': {'stock': 2.5, 'DALI': 1.5, 'torchvision v2': 1.4, 'kornia': 4},
+    'light': {STOCK: 2, 'DALI': 1.3},
+    'heavy': {STOCK: 2.5, 'DALI': 1.5, 'torchvision v2': 1.4, 'kornia': 4},
 }
-_WORKER_CUTS = {'mmgpuaug': 3.5, "mmgpuaug, decode='device'": 15}
-Target = tuple[str, float, str, float]
+_WORKER_CUTS = {OURS: 3.5, ON_DEVICE: 15}
+_HOLDS = {'>=': operator.ge, '<=': operator.le}
+
+
+class Suite:
+    """Each of SECTIONS is a method, which prints its tables and adds its targets."""
+
+    def __init__(self, data: Path, rounds: int) -> None:
+        self.flowers, self.fundus, self.rounds = data / 'flowers', data / 'fundus', rounds
+        self.targets: list[tuple[str, str, str, str]] = []
+        self.rates: dict[str, dict[str, Speed]] = {}
+        self.stage_times: dict[str, dict[str, Result]] = {}
+
+    def target(self, name: str, value: float, sign: str, bound: float) -> None:
+        verdict = 'met' if _HOLDS[sign](value, bound) else 'MISSED'
+        self.targets.append((name, f'{value:.2f}', f'{sign} {bound}', verdict))
+
+    def training(self) -> None:
+        for title, speeds in training_speeds(self.flowers, self.rounds):
+            self.rates[title] = speeds
+            _show(title, speed_table(speeds))
+
+    def host(self) -> None:
+        if not find_spec('triton'):
+            print('\nThe host section is left out: it needs Triton, though no GPU.')
+            return
+        for name in RECIPES:
+            results = host_work(name, self.flowers, self.rounds)
+            rows = [
+                (route, *(f'{BATCH_SIZE * ms:.2f}' for ms in (*one.stages.values(), one.cpu)))
+                for route, one in results.items()
+            ]
+            header = (f'CPU ms a batch of {BATCH_SIZE}', *results[STOCK].stages, 'total')
+            title = f'The training process without kernels and upload, {name} recipe'
+            _show(title, log.table(header, rows))
+            ratio = results[OURS].cpu / results[STOCK].cpu
+            self.target(f'{name}, in the training process: ours / stock', ratio, '<=', 0.25)
+
+    def small(self) -> None:
+        speeds = small_image_steps(self.flowers, self.rounds)
+        _show(f'Images of 8 x 8 and an idle backbone, batch {BATCH_SIZE}', speed_table(speeds))
+        ratio = speeds[OURS].process_cpu / speeds[STOCK].process_cpu
+        self.target('8 x 8, a step in the training process: ours / stock', ratio, '<=', 0.7)
+
+    def stages(self) -> None:
+        for name, bounds in _SPEED_UPS.items():
+            title = f'From file to normalised batch, {name} recipe'
+            results = self.stage_times[title] = self._stage_times(name)
+            _show(title, stage_table(results))
+            for other, bound in bounds.items():
+                if other in results:
+                    ratio = results[other].cpu / results[OURS].cpu
+                    self.target(f'{name}: {other} / ours', ratio, '>=', bound)
+                else:
+                    print(f'{other} is not installed: pip install -r requirements/peers.txt')
+            for route, bound in _WORKER_CUTS.items():
+                if name == 'heavy' and route in results:
+                    ratio = results[STOCK].stages[WORKER] / results[route].stages[WORKER]
+                    self.target(f'heavy, in the workers: stock / {route}', ratio, '>=', bound)
+
+    def _stage_times(self, name: str) -> dict[str, Result]:
+        with contextlib.ExitStack() as stack:
+            routes = routes_of(recipe(name, self.flowers))
+            epochs = {key: StagedEpoch(stack, one, 'train', 2) for key, one in routes.items()}
+            loader, device = epochs[STOCK].loader, epochs[STOCK].preprocessor.device
+            info = loader.dataset.get_data_info
+            paths = [[info(i)['img_path'] for i in batch] for batch in loader.batch_sampler]
+            return compare({**epochs, **peer_routes(paths, name == 'heavy', device)}, self.rounds)
+
+    def scaling(self) -> None:
+        for name in RECIPES:
+            ratios = scaling(name, self.flowers, 2 * self.rounds + 1)
+            if Limits.read().cores > 1:
+                title = f'{name}: two threads / one (two processes: {ratios["ceiling"]:.2f})'
+                self.target(title, ratios['threads'], '>=', 1.6)
+            for what in ('time', 'memory'):
+                self.target(f'{name}: {what} at 10 times the batch', ratios[what], '<=', 10)
+
+    def crops(self) -> None:
+        epochs = crop_epochs(self.fundus, self.flowers, min(self.rounds, 2))
+        _show('Fundus photographs', stage_table(epochs))
+        ratio = epochs[CACHED].cpu / epochs[DECODING].cpu
+        self.target('cached CropBySeg epoch / decoding alone', ratio, '<=', 1.2)
+
+    def guards(self) -> None:
+        spent, total = guard_share(recipe('light', self.flowers))
+        self.target(f'guards, % of a {total:.0f} s run', 100 * spent / total, '<=', 2)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('data', type=Path, help='the folder that holds flowers/ and fundus/')
-    parser.add_argument('--rounds', type=int, default=7)
+    parser.add_argument('--rounds', type=positive, default=3)
+    parser.add_argument('--cores', type=positive, help='use this many cores, and as many workers')
+    parser.add_argument(
+        '--only', type=_sections, default=SECTIONS, help=f'some of {",".join(SECTIONS)}'
+    )
     parser.add_argument('--out', type=Path, default=Path('work_dirs/bench.png'))
     args = parser.parse_args(arguments)
-    flowers = args.data / 'flowers'
-    if not (flowers / 'train').is_dir():
-        parser.error(f'{flowers}/train is no folder. docs/development.md describes the data.')
-    print(machine())
-    targets: list[Target] = []
-    results = {name: _recipe(name, flowers, args.rounds, targets) for name in RECIPES}
-    plot(results, args.out)
-
-    epochs = costs.crop_epochs(args.data / 'fundus', flowers, min(args.rounds, 3))
-    print(f'\nFundus photographs\n{stage_table(epochs, {})}')
-    cached = epochs['CropBySeg, cached'].cpu / epochs['decoding alone (stock)'].cpu
-    targets.append(('cached CropBySeg epoch / decoding alone', cached, '<=', 1.2))
-    spent, total = costs.guard_share(recipe('light', flowers))
-    targets.append((f'guards, % of a {total:.0f} s run', 100 * spent / total, '<=', 2))
-
-    holds = {'>=': operator.ge, '<=': operator.le}
-    rows = [
-        (name, f'{value:.2f}', f'{sign} {bound}', 'met' if holds[sign](value, bound) else 'MISSED')
-        for name, value, sign, bound in targets
-    ]
-    print(f'\n{log.table(("ratio", "measured", "target", ""), rows)}\n\nWrote {args.out}')
+    suite = Suite(args.data, args.rounds)
+    if not (suite.flowers / 'train').is_dir():
+        parser.error(f'{suite.flowers}/train is no folder. docs/development.md describes the data.')
+    try:
+        with limited_cores(args.cores):
+            print(machine(), _malloc_settings(), sep='\n', flush=True)
+            for section in args.only:
+                getattr(suite, section)()
+    except UsageError as error:
+        parser.error(str(error))
+    if suite.targets:
+        _show('Targets', log.table(('ratio', 'measured', 'target', ''), suite.targets))
+    if suite.rates or suite.stage_times:
+        plot(suite.rates, suite.stage_times, args.out)
+        print(f'\nWrote {args.out}')
 
 
-def _recipe(name: str, flowers: Path, rounds: int, targets: list[Target]) -> dict[str, Result]:
-    with contextlib.ExitStack() as stack:
-        routes = config_routes(stack, recipe(name, flowers), 'train', batches=6)
-        ours = routes['mmgpuaug']
-        info = ours.loader.dataset.get_data_info
-        paths = [[info(i)['img_path'] for i in batch] for batch in ours.indices]
-        peers = peer_routes(paths, name == 'heavy', ours.preprocessor.device)
-        results = compare({**routes, **peers}, rounds)
-        rates = {key: route.throughput(rounds) for key, route in routes.items()}
-        print(f'\n{name.capitalize()} recipe\n{stage_table(results, rates)}')
+def _sections(text: str) -> list[str]:
+    names = text.split(',')
+    if not set(names) <= set(SECTIONS):
+        raise argparse.ArgumentTypeError(f'{text!r} must list some of {",".join(SECTIONS)}')
+    return names
 
-        for other, bound in _SPEED_UPS[name].items():
-            if other in results:
-                ratio = results[other].cpu / results['mmgpuaug'].cpu
-                targets.append((f'{name}: {other} / ours', ratio, '>=', bound))
-            else:
-                print(f'{other} is not installed: pip install -r requirements/peers.txt')
-        work = costs.python_work(routes['stock'], ours)
-        title = f'{name}: Python work, {work["ours"]:.2f} ms / stock {work["stock"]:.2f} ms'
-        targets.append((title, work['ours'] / work['stock'], '<=', 2))
-        if name == 'heavy':
-            for route in (route for route in _WORKER_CUTS if route in results):
-                ratio = results['stock'].stages[WORKER] / results[route].stages[WORKER]
-                targets.append(
-                    (f'heavy, in the workers: stock / {route}', ratio, '>=', _WORKER_CUTS[route])
-                )
-        ratios = costs.scaling(ours)
-        title = f'{name}: two threads / one (two processes: {ratios["ceiling"]:.2f})'
-        targets.append((title, ratios['threads'], '>=', 1.6))
-        for what in ('time', 'memory'):
-            targets.append((f'{name}: {what} at 10 times the batch', ratios[what], '<=', 10))
-    return results
+
+def _malloc_settings() -> str:
+    found = ', '.join(f'{name}={os.environ.get(name, "(not set)")}' for name in _MALLOC_VARIABLES)
+    if all(name in os.environ for name in _MALLOC_VARIABLES):
+        return found
+    return f"{found}. Page faults may double some of stock's times; `make bench` sets both."
+
+
+def _show(title: str, table: str) -> None:
+    print(f'\n{title}\n{table}', flush=True)
