@@ -6,7 +6,7 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-gpu bench accuracy
+.PHONY: demo test test-fast lint test-gpu bench accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
@@ -14,17 +14,25 @@ demo: $(call installed,optional)
 test: lint
 	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu'
 
+test-fast: $(call installed,tests)
+	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow'
+
 lint: $(call installed,tests)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'from importlinter import cli; cli.lint_imports_command()' --no-logo
 
 test-gpu: $(call installed,tests)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("No CUDA device.")'
 	$(PYTHON) -m pytest -m gpu
 
+# Without these, malloc returns each freed batch to the system, and page faults double some of
+# stock's times. Other flags go in ARGS: make bench ARGS='--cores 4 --only training'
+bench: export MALLOC_MMAP_THRESHOLD_ = 2000000000
+bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: $(call installed,peers)
-	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)'
+	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)' $(ARGS)
 	$(PYTHON) -m mmgpuaug.kernels.benchmark
 
 accuracy: $(call installed,optional)

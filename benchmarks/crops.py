@@ -9,12 +9,12 @@ from pathlib import Path
 import mmcv
 import torch
 
-from mmgpuaug.bench.routes import OURS, STOCK, Route
+from mmgpuaug.bench.routes import OURS, STOCK, Route, config_routes
 from mmgpuaug.bench.stages import WORKER, StagedEpoch
 from mmgpuaug.bench.timing import Clock, Epoch, Result, compare
 from mmgpuaug.demo.networks import DemoUNet
 
-from .recipes import recipe, routes_of
+from .recipes import recipe
 
 CACHED, DECODING = 'CropBySeg, cached', 'decoding alone (stock)'
 _BATCH_SIZE = 4
@@ -34,7 +34,7 @@ def crop_epochs(fundus: Path, flowers: Path, rounds: int) -> dict[str, Result]:
             with_label=False,
             pipeline=[load, dict(type='CropBySeg', model=network, std=255, cache=cache), *rest],
         )
-        return routes_of(cfg)
+        return config_routes(cfg, 'train')
 
     def decode_only(clock: Clock) -> Iterator[None]:
         for batch in range(batches):

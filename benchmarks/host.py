@@ -11,15 +11,17 @@ from unittest import mock
 
 import torch
 
-from mmgpuaug.bench.routes import OURS, STOCK, Route
+from mmgpuaug.bench.routes import OURS, STOCK, Route, config_routes
 from mmgpuaug.bench.sampling import batches_of
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.timing import Clock, Epoch, Result, compare, threads
 from mmgpuaug.bench.training import speeds
 from mmgpuaug.engine.inspection import loader_of, quiet_runner
+from mmgpuaug.guards import WorkerGuardHook
+from mmgpuaug.guards.limits import Limits
 
 from . import parts
-from .recipes import recipe, routes_of, set_backbone
+from .recipes import recipe, set_backbone
 
 BATCH_SIZE = 256
 _BATCHES = 2  # in a round
@@ -27,12 +29,13 @@ _BATCHES = 2  # in a round
 
 def bytes_to_pin(batch: dict) -> torch.Tensor | None:
     """The buffer of one of our batches that pinning would copy; None if it needs no copy."""
-    return batch['inputs'].data
+    sources = batch['inputs'].sources
+    return sources.data if sources.slot is None else None
 
 
 def host_work(name: str, flowers: Path, rounds: int, size: int = BATCH_SIZE) -> dict[str, Result]:
     """CPU time by stage, with everything that a GPU would do left out. It uses no GPU."""
-    routes = routes_of(recipe(name, flowers), workers=1)
+    routes = config_routes(recipe(name, flowers), 'train', workers=1)
     ours = routes[OURS].with_options(kernels='triton', decode='worker')
     with _launches_left_out(), contextlib.ExitStack() as stack:
         epochs = {
@@ -51,7 +54,7 @@ def small_image_steps(flowers: Path, rounds: int) -> dict[str, Speed]:
     cfg.train_dataloader.dataset = dict(
         type=parts.SmallArrays.__name__, data_root='unused', split='train', pipeline=steps
     )
-    routes = routes_of(cfg, workers=1)
+    routes = config_routes(cfg, 'train', workers=1)
     with threads(1):  # idle threads spin, and that would count
         return speeds({key: routes[key] for key in (STOCK, OURS)}, 'train', 40, rounds)
 
@@ -77,7 +80,10 @@ def _from_a_worker(route: Route, stock: bool, size: int, rounds: int) -> Iterato
     with quiet_runner(route.cfg, route.runner_class) as runner:
         preprocessor = runner.model.cpu().data_preprocessor
         changes = batches_of(size, _BATCHES * (rounds + 1))
-        source: Any = iter(loader_of(runner, 'train', persistent_workers=False, **changes))
+        loader = loader_of(runner, 'train', persistent_workers=False, **changes)
+        if not stock:  # as in a run, where it sizes the ring
+            WorkerGuardHook().guard({'train': loader}, Limits.read())
+        source: Any = iter(loader)
         pinned = torch.empty(0, dtype=torch.uint8)
 
         def epoch(clock: Clock) -> Iterator[None]:

@@ -18,7 +18,7 @@ from mmpretrain.structures import DataSample
 from torchvision.transforms import v2
 
 from mmgpuaug.bench.timing import Clock, Epoch
-from mmgpuaug.loading.staging import device_decoder
+from mmgpuaug.feed.upload import device_decoder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLASSES = 1000

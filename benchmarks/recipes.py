@@ -7,8 +7,6 @@ from pathlib import Path
 from mmengine import Config
 
 from mmgpuaug import compat
-from mmgpuaug.bench.routes import Route, config_routes
-from mmgpuaug.engine.options import Options
 
 RECIPES = {
     'light': 'resnet/resnet50_8xb32_in1k.py',
@@ -37,10 +35,3 @@ def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
 def set_backbone(cfg: Config, backbone: dict, channels: int) -> None:
     cfg.model.backbone, cfg.model.head.in_channels = backbone, channels
     cfg.model.pop('init_cfg', None)
-
-
-def routes_of(cfg: Config, workers: int | None = None) -> dict[str, Route]:
-    """The training routes. The few photographs stand for a set that no image cache would hold."""
-    routes = config_routes(cfg, 'train', workers)
-    options = dict(cache=False) if hasattr(Options, 'cache') else {}
-    return {name: route.with_options(**options) for name, route in routes.items()}

@@ -13,14 +13,14 @@ from unittest import mock
 
 import torch
 
-from mmgpuaug.bench.routes import OURS
+from mmgpuaug.bench.routes import OURS, config_routes
 from mmgpuaug.bench.sampling import sampler_of
 from mmgpuaug.bench.timing import threads
 from mmgpuaug.engine.inspection import loader_of, quiet_runner
 from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.kernels.memory import release_host_buffers
 
-from .recipes import recipe, routes_of
+from .recipes import recipe
 
 _IMAGES = 320  # in one timing, whatever the size of a batch
 Job = Callable[[], float]
@@ -31,7 +31,7 @@ def scaling(name: str, flowers: Path, rounds: int) -> dict[str, float]:
 
     ``ceiling`` is what two processes gain on the same work: the hardware's limit, with no GIL.
     """
-    route = routes_of(recipe(name, flowers))[OURS]
+    route = config_routes(recipe(name, flowers), 'train')[OURS]
     cfg = route.with_options(kernels='cpu', decode='worker', prefetch=False).cfg
     with quiet_runner(cfg) as runner:
         runner.model.cpu()

@@ -13,7 +13,7 @@ from pathlib import Path
 from mmgpuaug import log
 from mmgpuaug.bench.cores import limited_cores
 from mmgpuaug.bench.report import machine, plot, speed_table, stage_table
-from mmgpuaug.bench.routes import ON_DEVICE, OURS, STOCK
+from mmgpuaug.bench.routes import ON_DEVICE, OURS, STOCK, config_routes
 from mmgpuaug.bench.stages import WORKER, StagedEpoch
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.timing import Result, compare
@@ -25,7 +25,7 @@ from .crops import CACHED, DECODING, crop_epochs
 from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
-from .recipes import RECIPES, recipe, routes_of
+from .recipes import RECIPES, recipe
 from .scaling import scaling
 from .training import training_speeds
 
@@ -97,7 +97,7 @@ class Suite:
 
     def _stage_times(self, name: str) -> dict[str, Result]:
         with contextlib.ExitStack() as stack:
-            routes = routes_of(recipe(name, self.flowers))
+            routes = config_routes(recipe(name, self.flowers), 'train')
             epochs = {key: StagedEpoch(stack, one, 'train', 2) for key, one in routes.items()}
             loader, device = epochs[STOCK].loader, epochs[STOCK].preprocessor.device
             info = loader.dataset.get_data_info

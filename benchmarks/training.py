@@ -11,13 +11,13 @@ from mmengine import Config
 from mmpretrain.datasets import CustomDataset
 from PIL import Image
 
-from mmgpuaug.bench.routes import STOCK
+from mmgpuaug.bench.routes import STOCK, config_routes
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.training import speeds, with_model_alone
 from mmgpuaug.guards.limits import Limits
 
 from . import parts, peers
-from .recipes import RECIPES, routes_of, set_backbone, stock_recipe
+from .recipes import RECIPES, set_backbone, stock_recipe
 
 _NETWORKS = {'light': 'ResNet-50', 'heavy': 'Swin-T'}
 _SHORTEST_SIDE = 300  # the flowers of this size or more weigh about as much as ImageNet's files
@@ -36,7 +36,7 @@ def training_speeds(flowers: Path, rounds: int) -> Iterator[tuple[str, dict[str,
                 set_backbone(cfg, dict(type=parts.TinyBackbone.__name__), 32)
             if gpu:
                 _set_up_for_a_gpu(cfg)
-            routes = with_model_alone(routes_of(cfg, workers))
+            routes = with_model_alone(config_routes(cfg, 'train', workers))
             if peers.has_dali():
                 files = list(photographs.values())
                 feed = functools.partial(peers.dali_feed, files, name == 'heavy', workers)

@@ -186,11 +186,6 @@ def built_loop(runner: Any, phase: str) -> BaseLoop | None:
     return loop if isinstance(loop, BaseLoop) else None
 
 
-def loop_iterator(loop: Any) -> Any:
-    """The loader's iterator that an iteration-based loop keeps, or None."""
-    return getattr(getattr(loop, 'dataloader_iterator', None), '_iterator', None)
-
-
 def field_names(sample: BaseDataElement) -> tuple[set[str], set[str]]:
     """A data sample's own two sets of names, of its data fields and of its metainfo."""
     return sample._data_fields, sample._metainfo_fields
@@ -200,10 +195,17 @@ def new_samples(
     cls: type, fields: Mapping[str, Sequence], metainfo: Mapping[str, Sequence], count: int
 ) -> list:
     """Data samples from columns. ``set_field`` is so slow that it would cost more than the rest."""
-    names = [*fields, *metainfo, '_data_fields', '_metainfo_fields']
-    sets = [map(set, itertools.repeat(set(group), count)) for group in (fields, metainfo)]
     samples: list = list(map(object.__new__, itertools.repeat(cls, count)))
-    rows = zip(*fields.values(), *metainfo.values(), *sets, strict=True)
-    for sample, row in zip(samples, rows, strict=True):
-        vars(sample).update(zip(names, row, strict=False))
+    columns: dict[str, Any] = {**fields, **metainfo}
+    for key, group in (('_data_fields', fields), ('_metainfo_fields', metainfo)):
+        columns[key] = map(set.copy, itertools.repeat(set(group), count))
+    states: list = list(map(vars, samples))
+    for key, column in columns.items():
+        for state, value in zip(states, column, strict=True):
+            state[key] = value
     return samples
+
+
+def split_labels(flat: torch.Tensor, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
+    """Views that autograd does not track, which takes a third off their cost."""
+    return flat.unsafe_split_with_sizes(lengths)

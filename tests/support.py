@@ -166,12 +166,19 @@ def flower_config(data, work_dir, train=None, test=None, workers=0, samples=(24,
     return cfg
 
 
+class StopWorkers(Hook):
+    """Left to the cycle collector, each of stock's persistent workers takes five seconds to stop."""
+
+    def after_train(self, runner):
+        runner.train_dataloader._iterator = None
+
+
 def build(cfg, *hooks, stock_runner=False):
     cfg = cfg.copy()
     cfg.experiment_name = uuid.uuid4().hex  # loggers and hubs are global, by name
     cfg.runner_type = 'Runner' if stock_runner else 'GpuAugRunner'
     runner = RUNNERS.build(cfg)
-    for hook in hooks:
+    for hook in (*hooks, *[StopWorkers()] * stock_runner):
         runner.register_hook(hook)
     # Runners that start within one second share a log file.
     runner.log = io.StringIO()

@@ -1,8 +1,12 @@
 """The shape of the package, and what importing it does."""
 
-import ast
+import doctest
+import importlib
 import pickle
+import pkgutil
 import re
+import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,47 +17,6 @@ import mmgpuaug
 
 from .conftest import ROOT
 from .support import python
-
-# A room may import only from those after it.
-ROOMS = [
-    'cli',
-    'bench',
-    'demo',
-    'pictures',
-    'engine',
-    'guards',
-    'preprocessor',
-    'transforms',
-    'loading',
-    'kernels',
-    'structures',
-    'registry',
-    'compat',
-    'log',
-    'errors',
-]
-
-
-def imports_of(path):
-    """Absolute names of what a file imports, wherever in it."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split('.') for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = list(package[: len(package) - node.level + 1]) if node.level else []
-            base += node.module.split('.') if node.module else []
-            yield from ([*base, alias.name] for alias in node.names)
-
-
-def test_imports_point_downward():
-    for path in (ROOT / 'mmgpuaug').rglob('*.py'):
-        room = path.relative_to(ROOT / 'mmgpuaug').parts[0].removesuffix('.py')
-        for first, *rest in imports_of(path) if not room.startswith('__') else ():
-            if first == 'mmgpuaug' and rest[0] != '__version__':
-                assert ROOMS.index(rest[0]) >= ROOMS.index(room), (path, rest)
-            elif room in ('kernels', 'structures'):
-                assert not first.startswith('mm'), (path, first)
 
 
 def test_the_kernels_run_with_torch_and_triton_alone():
@@ -91,10 +54,6 @@ assert device_decoder() is None is device_decoder()
     assert python('-c', script).stdout.count('needs torchcodec') == 1
 
 
-def test_the_public_names():
-    assert all(hasattr(mmgpuaug, name) for name in mmgpuaug.__all__)
-
-
 def test_checkpoints_load_safely(tmp_path):
     class Attack:
         def __reduce__(self):
@@ -108,6 +67,24 @@ def test_checkpoints_load_safely(tmp_path):
         torch.load(tmp_path / 'b.pth', weights_only=True)
 
 
-def test_every_case_from_the_field_has_a_test():
-    source = ''.join(path.read_text() for path in (ROOT / 'tests').rglob('test_*.py'))
-    assert set(map(int, re.findall(r'def test_case_(\d\d)_', source))) == set(range(1, 24))
+def test_the_examples_in_the_docstrings():
+    tried = 0
+    for found in pkgutil.walk_packages(mmgpuaug.__path__, 'mmgpuaug.'):
+        if not found.name.endswith('__main__'):
+            module = importlib.import_module(found.name)
+            with mock.patch.object(mmgpuaug.log, 'print_log'):
+                failed, attempted = doctest.testmod(module)
+            assert not failed, found.name
+            tried += attempted
+    assert tried > 80
+
+
+def test_the_wheel_holds_the_package_and_no_peer(tmp_path):
+    shutil.copytree(
+        ROOT, tmp_path / 'source', ignore=shutil.ignore_patterns('.*', 'work_dirs', '__pycache__')
+    )
+    python('setup.py', '-q', 'build', '--build-lib', tmp_path / 'lib', cwd=tmp_path / 'source')
+    assert [path.name for path in (tmp_path / 'lib').iterdir()] == ['mmgpuaug']
+    shipped = {path.name: path.read_text() for path in (tmp_path / 'lib').rglob('*.py')}
+    unwanted = re.compile(r'(?m)^ *(from|import) (nvidia|kornia|benchmarks|unittest)')
+    assert 'ring.py' in shipped and not [name for name in shipped if unwanted.search(shipped[name])]

@@ -13,9 +13,9 @@ from ..engine import GpuAugRunner
 from ..engine.config_tree import detached
 from ..engine.inspection import phases_of
 from ..errors import UsageError
+from ..feed.upload import device_decoder
 from ..guards.limits import Limits
-from ..loading.staging import device_decoder
-from ..transforms import ModelCrop
+from ..networks import ModelCrop
 
 STOCK, OURS, ON_DEVICE = 'stock', 'mmgpuaug', "mmgpuaug, decode='device'"
 

@@ -74,7 +74,8 @@ def _turn(route: Route, phase: str, batches: int) -> Speed:
 
 def _stop_workers(loop: Any) -> None:
     """Left to the cycle collector, each worker takes five seconds to stop."""
-    loop.dataloader._iterator = loop.dataloader_iterator = None
+    compat.reconfigure_loader(loop.dataloader)
+    loop.dataloader_iterator = None
 
 
 def _only(cfg: Config, phase: str) -> Config:
@@ -102,7 +103,7 @@ def _set_loader(loader: Any, batches: int, loads: bool) -> None:
     if not loads:
         loader['batch_sampler'] = dict(type='BenchEmptyBatches', drop_last=False)
         loader.update(num_workers=0, drop_last=False, collate_fn=dict(type='bench_empty_collate'))
-    compat.settle_worker_options(loader)
+    compat.drop_idle_worker_options(loader)
 
 
 def _one_batch(cfg: Config, runner: Runner, phase: str) -> Iterator[dict]:

@@ -175,8 +175,9 @@ class GpuAugRunner(Runner):
             phase,
             device_of(self),
             load,
-            options.prefetch,
-            hindrance,
+            kernels=getattr(preprocessor, 'new_kernels', None),
+            prefetch=options.prefetch,
+            hindrance=hindrance,
             digest=bool(getattr(preprocessor, 'crops', None)),
             hub=self.message_hub,
             announced=setup.rows_of(phase) if setup else (),
@@ -194,8 +195,6 @@ class GpuAugRunner(Runner):
         Left to the cycle collector, each worker takes five seconds to stop.
         """
         for loop in (compat.built_loop(self, phase) for phase in ('train', 'val')):
-            if hasattr(compat.loop_iterator(loop), 'close'):
-                compat.loop_iterator(loop).close()
             loader = getattr(loop, 'dataloader', None)
             if isinstance(loader, FeedLoader):
                 loader.close()

@@ -30,12 +30,14 @@ class PackedBatch:
         tracks: The steps of each sample. Those of an explicit pipeline are None here.
         plan: The steps that are planned already.
         key: None if the batch was not made by a FeedLoader.
+        recording: What the kernels' ``record`` has made of the plan, if it is whole.
     """
 
     sources: Sources
     tracks: list[Track]
     plan: Plan
     key: Key | None = None
+    recording: Any = None
 
     def __post_init__(self) -> None:
         self._handed: Pixels | None = None  # what hooks were given of ``plan``'s result

@@ -19,7 +19,7 @@ class _Vectors(NamedTuple):
     lengths: list[int]
 
     def values(self) -> Sequence[torch.Tensor]:
-        return torch.from_numpy(self.flat).split_with_sizes(self.lengths)
+        return compat.split_labels(torch.from_numpy(self.flat), self.lengths)
 
 
 class _Stacked(NamedTuple):

@@ -11,7 +11,8 @@ from mmengine.structures import BaseDataElement
 
 from ..errors import UsageError
 from ..files import BadFileError, Layout, LoadOptions
-from ..structures import Facts, Key, Plan, Sources, global_seed
+from ..kernels import Kernels
+from ..structures import Facts, Images, Key, Plan, Sources, global_seed
 from ..targets import metainfo, moving_keys
 from ..transforms import Track, make_plan
 from .batch import PackedBatch
@@ -41,6 +42,7 @@ class View(NamedTuple):
     plan: Plan
     tracks: list[Track]
     samples: Any
+    recording: Any = None
 
 
 @dataclass
@@ -73,7 +75,10 @@ class Parcel:
             return {}
         if slot is not None:
             sources = sources.with_data(slot.view(size), slot)
-        inputs = [PackedBatch(sources, view.tracks, view.plan, self.key) for view in self.views]
+        inputs = [
+            PackedBatch(sources, view.tracks, view.plan, self.key, view.recording)
+            for view in self.views
+        ]
         samples = [from_columns(view.samples) for view in self.views]
         return dict(
             zip(_OWN_KEYS, (v if self.tta else v[0] for v in (inputs, samples)), strict=True)
@@ -89,6 +94,7 @@ class Fetcher:
         tokens: For each tail with a barrier, the token under which the training process keeps it.
         pin_for: The device of the batch, if one that is made in the training process is to be
             pinned.
+        record: The ``record`` of the preprocessor's kernels.
         obstacle: Once it is set, batches are made as stock makes them, for this reason.
     """
 
@@ -99,6 +105,7 @@ class Fetcher:
     tokens: Mapping[str, str] = field(default_factory=dict)
     ring: RingFile | None = None
     pin_for: torch.device = _HOST
+    record: Callable[[Plan, Images], Any] = Kernels.record
     obstacle: str = ''
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
@@ -170,10 +177,21 @@ class Fetcher:
             if any(track.steps is not None for track in view.tracks):
                 set_columns(view.samples, {}, metainfo(view.plan, sources))
         if torch.utils.data.get_worker_info() is not None:
-            views = [view._replace(samples=to_columns(view.samples)) for view in views]
+            views = [self._for_sending(view, sources) for view in views]
         rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
         parcel = Parcel(ticket.key, ticket.place, sources, views, tta)
         return parcel, self.collate(rest) if rest[0] else {}
+
+    def _for_sending(self, view: View, sources: Sources) -> View:
+        """Do here all that the training process need not do."""
+        whole = all(t.steps is not None and t.done == len(t.steps) for t in view.tracks)
+        # Where the device decodes, the images' places are not known yet.
+        recording = (
+            self.record(view.plan, sources.images) if whole and not any(sources.jpegs) else None
+        )
+        if recording is not None:
+            view.plan.fold()
+        return view._replace(samples=to_columns(view.samples), recording=recording)
 
     def _write(self, layout: Layout, place: Place | None) -> tuple[Sources, list[int]]:
         """The batch's buffer, and the rows that could not be decoded and may be replaced."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from .. import compat, log
 from ..errors import UsageError
 from ..files import LoadImageFromFile, LoadOptions
+from ..kernels import Kernels
 from ..networks import ModelCrop, model_crops
 from .fetch import Fetcher
 from .keys import Keys
@@ -36,6 +38,7 @@ class FeedOptions:
 
     Attributes:
         name: The phase: it names the loader in messages, and sets its draws apart.
+        kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
         prefetch: Whether to upload a batch ahead.
         hindrance: Why no steps may be left to the preprocessor, unless PackRawInputs asks for it.
         digest: Whether a PackRawInputs may hash its images, which only a box cache needs.
@@ -45,6 +48,7 @@ class FeedOptions:
     name: str = 'train'
     device: torch.device = _HOST
     load: LoadOptions = field(default_factory=LoadOptions)
+    kernels: Callable[[], Kernels] | None = None
     prefetch: bool = True
     hindrance: str = ''
     digest: bool = True
@@ -73,9 +77,12 @@ class FeedLoader(DataLoader):
         compat.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
         self.options, self.keys, self.ring = options, Keys(options.name, options.hub), Ring()
         self.discarded, self.obstacles = 0, set[str]()
+        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator:  # type: ignore[override]
-        return _Pass(self)
+        started = _Pass(self)
+        self._passes.add(started)
+        return started
 
     def routes(self) -> list[Route] | None:
         """Take over the pipelines as they are now, and split them. None if they stay stock."""
@@ -128,7 +135,9 @@ class FeedLoader(DataLoader):
         return Fetcher(self.options.name, self.dataset, self.collate_fn, self.options.load)
 
     def close(self) -> None:
-        """End the persistent workers, and free the ring. A later pass starts both anew."""
+        """End its passes and workers, and free the ring. A later pass starts them anew."""
+        for started in list(self._passes):
+            started.close()
         compat.reconfigure_loader(self)
         self.ring.release()
 
@@ -147,6 +156,8 @@ class FeedLoader(DataLoader):
                     frozen.update({n: t.kept(frozen=True) for n, t in _kept(pipeline).items()})
                 fetcher.tokens = {name: str(tail.token) for name, tail in frozen.items()}
                 fetcher.ring, self.ring.device = self.ring.file, pin_for
+                if self.options.kernels is not None:
+                    fetcher.record = self.options.kernels().record
             else:
                 fetcher.pin_for = pin_for
             # With no workers, stock's next batch comes from whatever a hook has put in by then.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from typing import Any
 
 import psutil
@@ -13,6 +14,8 @@ from mmengine.registry import HOOKS
 
 from .. import log
 from .limits import available_memory
+
+_HOST_INTERVAL = 0.2  # seconds; reading the host's figure is a noticeable part of a short step
 
 
 def unwrapped(runner: Any) -> Any:
@@ -114,12 +117,15 @@ class MemoryLogHook(Hook):
 
     def __init__(self) -> None:
         self._host = self._device = 0
+        self._read_at = 0.0
 
     def before_run(self, runner: Any) -> None:
         self._process, self._where = psutil.Process(), device_of(runner)
 
     def _after_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
-        self._host = max(self._host, self._process.memory_info().rss)
+        if not self._host or time.monotonic() - self._read_at > _HOST_INTERVAL:
+            self._host = max(self._host, self._process.memory_info().rss)
+            self._read_at = time.monotonic()
         if self._where.type == 'cuda':
             self._device = max(self._device, torch.cuda.max_memory_allocated(self._where))
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import UsageError
-from ..structures import Colour, Fill, Filter, Finish, Images, Resample, Warp
+from ..structures import Colour, Fill, Filter, Finish, Images, Plan, Resample, Warp
 
 # Kernels count bytes within an image in 32 bits, and bytes between images in 64.
 MAX_IMAGE_BYTES = (1 << 31) - (1 << 20)
@@ -57,6 +58,18 @@ class Kernels(ABC):
 
     def flush(self) -> None:  # noqa: B027
         """Issue whatever has been queued."""
+
+    @staticmethod
+    def record(plan: Plan, images: Images) -> Any:
+        """The host's share of running ``plan``, if this set can do that ahead with no device.
+
+        It reads no pixel, so a worker can do it. The plan must hold no function.
+        """
+        return None
+
+    def replay(self, recording: Any, source: torch.Tensor) -> Images | None:
+        """Queue what :meth:`record` gave, on the images in ``source``. None if this set cannot."""
+        return None
 
     def empty(self, size: int) -> torch.Tensor:
         """Uninitialised bytes on the device."""

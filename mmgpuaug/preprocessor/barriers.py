@@ -58,6 +58,16 @@ class Job:
             plan.sealed = execution.done
         return make_plan(self.tracks, facts, self.key, plan, execution), execution
 
+    def run(self) -> tuple[Plan, Execution]:
+        """The whole plan, with all of its stages queued."""
+        batch = self.batch
+        if batch.recording is not None and not batch.edited:
+            images = self.kernels.replay(batch.recording, self.sources.data)
+            if images is not None:
+                return batch.plan, Execution(self.kernels, images)
+        plan, execution = self.complete()
+        return plan, execution.follow(plan)
+
     def replay(self, stop: int) -> tuple[Plan, Execution]:
         """As :meth:`complete`, with the same draws, for the first ``stop`` steps of each track."""
         tracks = [track._replace(steps=track.steps[:stop], done=0) for track in self.tracks]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import compat
 from ..errors import UsageError, describe
 from ..kernels import upload
 from ..structures import Mix
@@ -28,10 +30,13 @@ class Labels:
 
     def __init__(self, samples: Sequence[Any]) -> None:
         self.samples = samples
-        labels = _field(samples, 'gt_label')
-        self.counts = [label.numel() for label in labels]
-        flat = torch.cat(labels)
+        self._labels = _field(samples, 'gt_label')
+        flat = torch.cat(self._labels)
         self.flat, self.device = flat.cpu(), flat.device
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [label.numel() for label in self._labels]
 
     def check(self, num_classes: int, allow_ignore: bool) -> None:
         """Refuse a label that would trip an assertion in a kernel, which names no sample."""
@@ -50,7 +55,7 @@ class Labels:
 
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
         """Each sample's labels, as views of one upload."""
-        return upload(self.flat, device).split_with_sizes(self.counts)
+        return compat.split_labels(upload(self.flat, device), self.counts)
 
     def one_hot(self, num_classes: int, mix: Mix | None, device: torch.device) -> torch.Tensor:
         """N x num_classes. The mixing is worked out on the few cells that are not zero."""

@@ -18,7 +18,7 @@ from ..feed import Keys, PackedBatch
 from ..feed.columns import set_columns
 from ..feed.pack import RawImage, pack_images
 from ..feed.steps import DevicePipeline
-from ..kernels import KERNEL_SETS, Execution, select_kernels
+from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
 from ..networks import ModelCrop
 from ..structures import Finish, Mix, Plan, global_seed
 from ..targets import metainfo, move_targets
@@ -125,9 +125,11 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
     def job(self, batch: PackedBatch, samples: Sequence[Any], training: bool = False) -> Job:
         """Bring a batch to the device. One that has no random key gets it here."""
         key = batch.key or self._keys.for_batch(training)
-        return Job.of(
-            batch, samples, self.pipelines, key, select_kernels(self.kernels, self.device)
-        )
+        return Job.of(batch, samples, self.pipelines, key, self.new_kernels())
+
+    def new_kernels(self) -> Kernels:
+        """An instance of its kernel set, for one batch."""
+        return select_kernels(self.kernels, self.device)
 
     def _run(self, batch: PackedBatch, given: Any, training: bool, dtype: torch.dtype) -> dict:
         samples = [DataSample() for _ in range(len(batch))] if given is None else given
@@ -139,7 +141,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         if isinstance(samples[0], MultiTaskDataSample):
             samples = self.cast_data(samples)
         job = self.job(batch, samples, training)
-        (plan, execution), targets = job.complete(), job.facts.target_keys
+        (plan, execution), targets = job.run(), job.facts.target_keys
         divisor = self.pad_size_divisor
         height, width = (-(-plan.sizes.max(axis=0) // divisor) * divisor).tolist()
 
@@ -152,7 +154,6 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
                 self.batch_augments, rng, len(batch), (height, width), self.mix_per_image
             )
         fields, scores = self._labels(samples, mix, training)
-        execution.follow(plan)
         inputs = self._finish(execution, (height, width), mix, torch.float32 if augment else dtype)
         if augment is not None:
             with global_seed(job.key.number('batch augment'), self.device):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import pickle
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -86,7 +89,7 @@ class Plan:
     def __init__(self, sizes: np.ndarray, channels: int, rng: np.random.Generator | Key) -> None:
         self.sizes = sizes.copy()
         self.channels = channels
-        self.stages: list[Stage] = []
+        self.stages = []
         self.sealed = 0  # stages before this one take no more steps
         self.scale_factors = np.ones(sizes.shape)
         self.flips: np.ndarray | None = None
@@ -97,6 +100,16 @@ class Plan:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """What will happen to the images, in order."""
+        return pickle.loads(zlib.decompress(self._folded))
+
+    def fold(self) -> None:
+        """Keep the stages as a few bytes until they are next read, which they may never be."""
+        self._folded = zlib.compress(pickle.dumps(self.stages), level=1)
+        del self.stages
 
     @property
     def rng(self) -> np.random.Generator:

@@ -177,15 +177,6 @@ class Colour(Stage):
         self.pillow = np.zeros(n, dtype=bool)
         self.adaptive = False  # whether the recipe can ask for a histogram here
 
-    def __getstate__(self) -> dict:
-        # The tables are most of a Plan's bytes, and few images use theirs.
-        return {**vars(self), 'tables': self.tables[self.kind == ColourKind.TABLE]}
-
-    def __setstate__(self, state: dict) -> None:
-        used = state['tables']
-        vars(self).update(state, tables=np.zeros((len(state['kind']), *used.shape[1:]), np.uint8))
-        self.tables[self.kind == ColourKind.TABLE] = used
-
 
 class Filter(Stage):
     """A box filter, then a blend: ``smooth + factor * (image - smooth)``.

@@ -34,4 +34,6 @@ def metainfo(plan: Plan, sources: Sources) -> dict[str, list]:
 
 
 def _pairs(array: np.ndarray) -> list[tuple]:
-    return list(zip(*array.T.tolist(), strict=True))
+    """Equal rows become one object, which is then sent, made and freed once."""
+    distinct: dict[tuple, tuple] = {}
+    return [distinct.setdefault(pair, pair) for pair in zip(*array.T.tolist(), strict=True)]

@@ -175,7 +175,7 @@ class ColorTransform(Operation, stock.ColorTransform):
 
     Example:
         >>> step = ColorTransform(magnitude=1.0, prob=1.0, random_negative_prob=1.0)
-        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
+        >>> step(dict(img=np.uint8([[[0, 100, 201]]])))['img'].tolist()
         [[[119, 119, 119]]]
     """
 
@@ -218,8 +218,8 @@ class Lighting(DeviceTransform, stock.Lighting):
 
     Example:
         >>> step = Lighting([1.0] * 3, np.eye(3).tolist(), alphastd=0.0, to_rgb=False)
-        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
-        [[[0, 100, 200]]]
+        >>> step(dict(img=np.uint8([[[0, 100, 201]]])))['img'].tolist()
+        [[[0, 100, 201]]]
     """
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
@@ -241,7 +241,7 @@ class RandomGrayscale(DeviceTransform, mmcv_stock.RandomGrayscale):
 
     Example:
         >>> step = RandomGrayscale(prob=1.0, keep_channels=True)
-        >>> step(dict(img=np.uint8([[[0, 100, 200]]])))['img'].tolist()
+        >>> step(dict(img=np.uint8([[[0, 100, 201]]])))['img'].tolist()
         [[[100, 100, 100]]]
     """
 

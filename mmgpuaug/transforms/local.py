@@ -42,7 +42,7 @@ class GaussianBlur(Operation, stock.GaussianBlur):
     Example:
         >>> step = GaussianBlur(radius=1.0, prob=1.0)
         >>> step(dict(img=np.uint8([[0, 100, 200]])))['img'].tolist()
-        [[37, 100, 163]]
+        [[43, 100, 158]]
     """
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:

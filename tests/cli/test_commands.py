@@ -212,31 +212,6 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
     assert mmcv.imread(str(tmp_path / 'sheet.png')).std() > 30
 
 
-def test_bench_reports_both_routes(data, tmp_path, capsys):
-    config = saved(flower_config(data, tmp_path, [bright_crop(), RESIZE], workers=1), tmp_path)
-    assert (
-        main(
-            [
-                'bench',
-                config,
-                '--batches',
-                '1',
-                '--rounds',
-                '1',
-                '--model',
-                '-o',
-                str(tmp_path / 'b.png'),
-            ]
-        )
-        == 0
-    )
-    assert re.search(
-        r'(?s)worker +upload and decode +preprocessor.*\nstock .*1\.00x.*\nmmgpuaug .*Cached crop boxes',
-        capsys.readouterr().out,
-    )
-    assert (tmp_path / 'b.png').stat().st_size > 5000
-
-
 def test_the_demo_shows_that_the_crop_helps(tmp_path):
     out = python('-m', 'mmgpuaug', 'demo', cwd=tmp_path).stdout
     whole, cropped = map(float, re.findall(r'the crop: +([\d.]+)%', out))

@@ -8,8 +8,8 @@ import torch
 from mmengine import Config
 from torch.fx.experimental.optimization import fuse
 
+from benchmarks.recipes import recipe
 from mmgpuaug import to_source
-from mmgpuaug.bench.recipes import recipe
 
 from ..conftest import ROOT, missing
 from ..support import Watch, build, log_of

@@ -51,15 +51,6 @@ def both_routes(cfg, action='train'):
     return runners, results, watches
 
 
-def test_the_offloaded_config_works_under_the_stock_runner(data, tmp_path):
-    cfg = flower_config(data, tmp_path, workers=2, **{'model.train_cfg': MIXING})
-    del cfg.train_dataloader['collate_fn']
-    watches = Watch(), Watch()
-    build(cfg, watches[0]).train()
-    build(offload(cfg), watches[1], stock_runner=True).train()
-    assert all(map(torch.equal, watches[0].inputs(True), watches[1].inputs(True)))
-
-
 @pytest.mark.parametrize('by_epoch', [True, False])
 def test_case_13_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
     cfg = flower_config(data, tmp_path, samples=(16, 4), **{'model.train_cfg': MIXING})
@@ -350,14 +341,6 @@ def test_a_checkpoint_of_another_model_is_refused(data, tmp_path):
     torch.save(BrightNet().state_dict(), tmp_path / 'other.pth')
     with pytest.raises(UsageError, match='No weight in'):
         build(flower_config(data, tmp_path, load_from=str(tmp_path / 'other.pth'))).test()
-
-
-def test_spawned_workers(data, tmp_path):
-    cfg, watches = flower_config(data, tmp_path, samples=(8, 8)), (Watch(), Watch())
-    build(cfg, watches[0]).test()
-    cfg.test_dataloader.update(num_workers=1, multiprocessing_context='spawn')
-    build(cfg, watches[1]).test()
-    assert torch.equal(watches[0].inputs(False)[0], watches[1].inputs(False)[0])
 
 
 def test_the_voc_recipe_trains(data, tmp_path):

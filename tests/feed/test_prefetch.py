@@ -105,9 +105,10 @@ def test_case_21_forty_epochs_with_a_slow_consumer_then_a_break(calls):
 
 @pytest.mark.parametrize('workers', [0, 1])
 def test_a_workers_error_comes_after_the_batches_before_it(calls, workers):
-    seen = []
+    seen, loader = [], loader_of(Images(broken=6), num_workers=workers)
     with pytest.raises(KeyError, match='sample is broken'):
-        seen.extend(indices(batch)[0] for batch in loader_of(Images(broken=6), num_workers=workers))
+        seen.extend(indices(batch)[0] for batch in loader)
+    loader.close()
     assert seen == [0, 2, 4] and not prefetch_threads()
 
 

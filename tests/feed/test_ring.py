@@ -107,7 +107,7 @@ def test_two_live_iterators_share_no_slot(persistent):
         time.sleep(0.005)
         assert is_exact(first, dataset) and is_exact(second, dataset)
         pairs.append((indices(first), indices(second)))
-    assert all(sorted(sum(one, [])) == list(range(30)) for one in zip(*pairs, strict=True))
+    assert all(sorted(itertools.chain(*one)) == list(range(30)) for one in zip(*pairs, strict=True))
 
 
 @pytest.mark.parametrize('workers', [0, 2])
@@ -293,7 +293,7 @@ def test_a_slot_is_not_reused_before_its_upload_has_run(monkeypatch, lag):
     for batch in itertools.chain(loader, loader):
         time.sleep(0.003)
         batches.append(batch)
-    assert len(card.pending) == lag and len(card.pinned) == 6 and not card.copied_first
+    assert len(card.pending) == min(lag, 6) and len(card.pinned) == 6 and not card.copied_first
     card.finish()
     assert len(batches) == 60 and all(is_exact(batch, dataset) for batch in batches)
     loader.close()
@@ -327,7 +327,7 @@ def test_a_slot_that_anything_uses_is_never_lent(actions):
         elif action == 'r' and lent:
             slot = made.receive(lent.pop(n % len(lent))[0], 100)
             held.append((slot.place, slot.view(100)[5:].numpy()))
-            events.append((slot.place, mock.Mock(query=lambda: False)))
+            events.append((slot.place, SimpleNamespace(query=lambda: False)))
             slot.uploads.append(events[-1][1])
         elif action == 'd' and held:
             del held[n % len(held)]

@@ -184,12 +184,21 @@ print(json.dumps([died, ours.val() == expected, 'ran out of memory' in log_of(ou
 
 @pytest.mark.gpu
 def test_on_a_gpu_a_real_out_of_memory_is_survived(data, tmp_path):
-    cfg = flower_config(data, tmp_path, test=[dict(type='Resize', scale=2048)], samples=(8, 32))
-    cfg.val_dataloader.batch_size = 32
-    expected, runner = build(cfg).val(), build(cfg)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
-    try:
-        assert runner.val() == expected and 'ran out of memory' in log_of(runner)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    """In a new process: the limit does not bind blocks that earlier tests left in torch's cache."""
+    script = f"""
+import json, torch
+from pathlib import Path
+from tests.support import build, flower_config, log_of
+cfg = flower_config(Path({str(DATA)!r}), {str(tmp_path)!r}, test=[dict(type='Resize', scale=2048)], samples=(8, 32))
+cfg.val_dataloader.batch_size = 32  # the model's input alone is 1.5 GiB
+torch.cuda.set_per_process_memory_fraction((1 << 30) / torch.cuda.mem_get_info()[1])
+try:
+    died = not build(cfg, stock_runner=True).val()
+except torch.OutOfMemoryError:
+    died = True
+ours = build(cfg)
+result, log = ours.val(), log_of(ours)
+torch.cuda.set_per_process_memory_fraction(1.0)
+print(json.dumps([died, 'ran out of memory' in log, result == build(cfg).val()]))
+"""
+    assert json.loads(python('-c', script).stdout.splitlines()[-1]) == [True] * 3

@@ -5,18 +5,18 @@ import pytest
 import torch
 from mmpretrain.structures import DataSample
 
+from benchmarks.recipes import recipe
 from mmgpuaug import GpuDataPreprocessor
-from mmgpuaug.bench.recipes import recipe
 from mmgpuaug.engine import offload
 from mmgpuaug.guards import batches
 from mmgpuaug.guards.batches import to_host
 
 from ..conftest import DATA
 from ..fake_cuda import CUDA, fake_cuda
-from ..support import batch_of, bright_crop, noise, preprocessor_for, set_moment
-from ..transforms.test_common import CASES
 from ..networks.test_model_crops import Fixed
+from ..support import batch_of, bright_crop, noise, preprocessor_for, set_moment
 from ..targets.test_targets import marked
+from ..transforms.test_common import CASES
 
 NEEDS_FULL_FAKES = pytest.mark.skipif(
     torch.__version__ < '2.7',

@@ -11,8 +11,8 @@ import mmcv
 import numpy as np
 import pytest
 
-from mmgpuaug.registry import TRANSFORMS
 from mmgpuaug.feed.steps import build_step
+from mmgpuaug.registry import TRANSFORMS
 from mmgpuaug.structures import Key
 from mmgpuaug.transforms.base import TWINS
 

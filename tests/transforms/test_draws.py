@@ -9,9 +9,9 @@ import torch
 from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 from scipy import stats
 
-from mmgpuaug.structures import ColourKind, Key, Plan
 from mmgpuaug.feed.steps import build_step
 from mmgpuaug.preprocessor.mixing import draw_mix
+from mmgpuaug.structures import ColourKind, Key, Plan
 
 from ..support import images_of, noise, run, stock
 

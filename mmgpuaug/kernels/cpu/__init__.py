@@ -45,6 +45,10 @@ class CpuKernels(Kernels):
         for_each(work, range(0, n, group))
 
     def resample(self, source: Images, op: Resample, out: Images) -> None:
+        if geometry.can_gather(source, op):
+            self.flush()
+            geometry.gather(source.window(op), op, out)
+            return
         step = geometry.resampler(source.window(op).arrays(), op, out.arrays())
         self._queue.append((step, [True] * len(source)))
 

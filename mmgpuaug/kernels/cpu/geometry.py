@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from ...structures import Border, Interp, Resample, Warp
+from ...structures import Border, Images, Interp, Resample, Warp
 from ..reference import geometry as reference
 
 _CV2: dict[int, int] = {
@@ -19,6 +19,7 @@ _CV2: dict[int, int] = {
 }
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
 _IDENTITY = np.eye(2)
+_GATHERED_PIXELS = 32 * 32  # in an image; up to here, a call for each costs more than its work
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
@@ -38,6 +39,36 @@ def by_rows(view: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         return view
     out[...] = view
     return out
+
+
+def can_gather(source: Images, op: Resample) -> bool:
+    """Whether the results are small and of one size, and each pixel a copy or a constant."""
+    height, width = op.size[0].tolist()
+    plain = (op.size == op.size[0]).all() and (op.scaled == op.length).all()
+    return bool(
+        height * width <= _GATHERED_PIXELS
+        and plain
+        and (op.border == Border.CONSTANT).all()
+        and (source.strides[:, 2] == 1).all()
+    )
+
+
+def gather(windows: Images, op: Resample, out: Images) -> None:
+    """Resample the whole batch in one call, if :func:`can_gather`."""
+    (height, width), channels = op.size[0].tolist(), out.channels
+    at = np.arange(max(height, width))
+    inside = (at >= op.low[..., None]) & (at < op.high[..., None])  # by image, axis and position
+    steps = (op.first[..., None] + op.step[..., None] * at) * inside * windows.strides[:, :2, None]
+    places = (windows.offsets[:, None] + steps[:, 0, :height])[..., None] + steps[
+        :, 1, None, :width
+    ]
+    source = windows.data.numpy()
+    result = out.data.numpy()[: places.size * channels].reshape(*places.shape, channels)
+    for channel in range(channels):
+        result[..., channel] = source[channel:].take(places, mode='clip')
+    if (op.low > 0).any() or (op.high < op.size).any():
+        padding = ~(inside[:, 0, :height, None] & inside[:, 1, None, :width])
+        result[padding] = op.fill[:, :channels].repeat(padding.sum(axis=(1, 2)), axis=0)
 
 
 def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -> Callable:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +19,16 @@ from ...structures import (
     Images,
     Interp,
     Mix,
+    Plan,
     Resample,
     Warp,
 )
 from ..base import GREY_WEIGHTS, Kernels
+from ..execution import Execution
 from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
 from .layouts import pack
+from .recording import Buffer, Recording
 
 _GREY = np.array(GREY_WEIGHTS)
 
@@ -37,6 +42,18 @@ class TritonKernels(Kernels):
 
     def flush(self) -> None:
         self.queue.flush()
+
+    @staticmethod
+    def record(plan: Plan, images: Images) -> Recording:
+        recorder = _Recorder()
+        images = replace(images, data=Buffer(0))  # type: ignore[arg-type]
+        result = Execution(recorder, images).follow(plan).images
+        return Recording.of(recorder.queue.launches, recorder.sizes, result)
+
+    def replay(self, recording: Any, source: torch.Tensor) -> Images | None:
+        launches, images = recording.bind(source, self.empty)
+        self.queue.launches += launches
+        return images
 
     def resample(self, source: Images, op: Resample, out: Images) -> None:
         if op.antialiased:
@@ -204,6 +221,18 @@ class TritonKernels(Kernels):
             C=images.channels,
             CHANNELS_LAST=op.channels_last,
         )
+
+
+class _Recorder(TritonKernels):
+    """Queues launches on buffers that do not exist yet."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device('meta'))
+        self.sizes: list[int] = []
+
+    def empty(self, size: int) -> Any:
+        self.sizes.append(size)
+        return Buffer(len(self.sizes))
 
 
 def _areas(sizes: np.ndarray) -> np.ndarray:

@@ -1,0 +1,441 @@
+"""Code round the pipeline finds what it finds in stock: hooks, datasets, samplers and tools."""
+
+import copy
+import re
+
+import mmcv
+import numpy as np
+import pytest
+import torch
+from mmcv.transforms import BaseTransform
+from mmengine.dataset import Compose, default_collate
+from mmengine.hooks import Hook
+from mmengine.registry import DATA_SAMPLERS, DATASETS, FUNCTIONS, TRANSFORMS
+from mmpretrain.datasets import CustomDataset, PackInputs, RandomResizedCrop
+from mmpretrain.structures import DataSample
+from torch.utils.data import BatchSampler, DataLoader
+
+from mmgpuaug import DeviceTransform, UsageError
+from mmgpuaug.feed import PackedBatch
+
+from ..support import LOAD, PACK, Watch, bright_crop, build, flower_config, log_of
+from .test_runner import INVERT, RESIZE, assert_same_inputs
+
+TWO_EPOCHS = {'train_cfg.max_epochs': 2}
+
+
+def hook(**methods):
+    """A hook whose methods are functions of the runner and, in an iteration, of the batch."""
+
+    def method(function):
+        return lambda self, runner, batch_idx=None, data_batch=None, outputs=None: (
+            function(runner) if data_batch is None else function(runner, data_batch)
+        )
+
+    return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
+
+
+def config(data, tmp_path, train=(RESIZE,), **options):
+    changes = dict(val_cfg=None, val_dataloader=None, val_evaluator=None, samples=(16, 4))
+    return flower_config(data, tmp_path, list(train), **{**changes, **options})
+
+
+def as_in_stock(cfg, packed=True, **methods):
+    """Trains by both routes with the hook. Returns our runner, and what our model received."""
+    watches, kinds = (Watch(), Watch()), set()
+    census = hook(before_train_iter=lambda _, batch: kinds.add(type(batch['inputs'])))
+    ours = build(cfg, census, hook(**methods), watches[0])
+    ours.train()
+    build(cfg, hook(**methods), watches[1], stock_runner=True).train()
+    assert_same_inputs(*(watch.inputs(True) for watch in watches))
+    for a, b in zip(*(watch.samples(True) for watch in watches), strict=True):
+        assert a.gt_label.tolist() == b.gt_label.tolist() and a.img_shape == b.img_shape[:2]
+    assert packed is None or (kinds == {PackedBatch}) == packed
+    return ours, watches[0]
+
+
+def steps_of(runner):
+    return runner.train_dataloader.dataset.pipeline.transforms
+
+
+@pytest.mark.parametrize(
+    'workers, persistent, barrier, sizes',
+    [
+        (0, False, [], [32, 48, 64]),
+        (2, False, [], [32, 48, 64]),
+        (2, False, [bright_crop()], [32, 48, 64]),
+        (1, True, [], [32, 32, 32]),  # stock's persistent workers never see an edit
+        (1, True, [bright_crop()], [32, 32, 32]),
+    ],
+)
+def test_a_hook_that_edits_a_step_each_epoch(data, tmp_path, workers, persistent, barrier, sizes):
+    def grow(runner):
+        crop = next(step for step in steps_of(runner) if isinstance(step, RandomResizedCrop))
+        assert type(crop).__name__ == 'RandomResizedCrop'
+        crop.scale = (32 + 16 * runner.epoch,) * 2
+
+    steps = [*barrier, dict(type='RandomResizedCrop', scale=16)]
+    cfg = config(
+        data, tmp_path, steps, workers=workers, samples=(8, 4), **{'train_cfg.max_epochs': 3}
+    )
+    cfg.train_dataloader.persistent_workers = persistent
+    for stock_runner in (False,) if barrier else (False, True):
+        watch = Watch()
+        build(cfg, hook(before_train_epoch=grow), watch, stock_runner=stock_runner).train()
+        assert [inputs.shape[-1] for inputs in watch.inputs(True)] == sizes
+
+
+@TRANSFORMS.register_module()
+class DarkLeftHalf(BaseTransform):
+    def transform(self, results):
+        results['img'] = results['img'].copy()
+        results['img'][:, : results['scale'][0] // 2] = 0  # only stock's Resize writes this key
+        return results
+
+
+def edit(change):
+    def before_train_epoch(runner):
+        if runner.epoch == 1:
+            change(runner.train_dataloader.dataset)
+            runner.train_dataloader._iterator = None
+
+    return before_train_epoch
+
+
+EDITS = dict(
+    add_a_stock_step=lambda d: d.pipeline.transforms.insert(-1, mmcv.RandomFlip(prob=1.0)),
+    add_a_step_with_no_twin=lambda d: d.pipeline.transforms.insert(-1, DarkLeftHalf()),
+    remove_a_step=lambda d: d.pipeline.transforms.pop(1),
+    give_an_argument_with_no_kernel=lambda d: setattr(d.pipeline.transforms[2], 'interpolation', 'area'),
+    replace_the_list=lambda d: setattr(d.pipeline, 'transforms', [d.pipeline.transforms[i] for i in (0, 2, 3)]),
+    replace_the_pipeline=lambda d: setattr(d, 'pipeline', Compose([LOAD, dict(type='CenterCrop', crop_size=24), PACK])),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+@pytest.mark.parametrize('name', EDITS)
+def test_a_hook_that_changes_the_pipeline(data, tmp_path, name, workers):
+    cfg = config(data, tmp_path, [INVERT, RESIZE], workers=workers, samples=(8, 4), **TWO_EPOCHS)
+    cfg.train_dataloader.persistent_workers = bool(workers)
+    runner, _ = as_in_stock(cfg, before_train_epoch=edit(EDITS[name]))
+    assert log_of(runner).count('where each step runs now') == 1
+
+
+def test_a_hook_that_makes_the_images_float(data, tmp_path):
+    change = edit(lambda dataset: setattr(dataset.pipeline.transforms[0], 'to_float32', True))
+    runner, _ = as_in_stock(config(data, tmp_path, **TWO_EPOCHS), False, before_train_epoch=change)
+    assert re.search('every step +workers +LoadImageFromFile makes float', log_of(runner))
+
+
+def test_without_workers_an_edit_counts_from_the_next_batch(data, tmp_path):
+    def change(runner, _):
+        runner.train_dataloader.dataset.pipeline = Compose([LOAD, INVERT, RESIZE, PACK])
+
+    as_in_stock(config(data, tmp_path), after_train_iter=change)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+@pytest.mark.parametrize('decode', ['worker', 'device'])
+def test_a_hook_reads_stocks_batch(data, tmp_path, workers, decode):
+    seen = []
+
+    def read(_, batch):
+        inputs, samples = batch['inputs'], batch['data_samples']
+        assert type(samples) is list and type(samples[0]) is DataSample
+        facts = (
+            inputs.shape,
+            inputs.size(0),
+            inputs.dtype,
+            samples[0].img_shape[:2],
+            samples[0].flip,
+        )
+        values = inputs[0], inputs.float(), inputs / 255, torch.flip(inputs, [1]), inputs[:2, 1]
+        seen.append(
+            (facts, [*values, torch.stack(list(inputs)), torch.from_numpy(np.asarray(inputs))])
+        )
+
+    steps = [dict(type='CenterCrop', crop_size=(40, 32)), INVERT, dict(type='RandomFlip', prob=1.0)]
+    cfg = config(data, tmp_path, steps, workers=workers, gpuaug=dict(decode=decode))
+    as_in_stock(cfg, before_train_iter=read)
+    for ours, theirs in zip(seen[:2], seen[2:], strict=True):
+        assert ours[0] == theirs[0] and all(map(torch.equal, ours[1], theirs[1]))
+
+
+def blank_a_corner(_, batch):
+    batch['inputs'][1][:, :9, :9] = 0
+
+
+def blank_through_numpy(_, batch):
+    batch['inputs'][2].numpy()[0] = 0
+
+
+def swap_an_image(_, batch):
+    batch['inputs'][0] = batch['inputs'][3].flip(2)
+
+
+def halve(_, batch):
+    batch['inputs'] //= 2
+
+
+def replace_the_inputs(_, batch):
+    batch['inputs'] = batch['inputs'].float().roll(1, 0)
+
+
+def edit_the_labels(_, batch):
+    batch['data_samples'][0].gt_label += 1
+    batch['data_samples'][0].gt_label %= 5
+    batch['data_samples'][1] = DataSample(metainfo=dict(img_shape=(1, 1))).set_gt_label(4)
+
+
+def drop_samples(_, batch):
+    batch.update(inputs=batch['inputs'][:5], data_samples=batch['data_samples'][:5])
+
+
+@pytest.mark.parametrize(
+    'change',
+    [blank_a_corner, blank_through_numpy, swap_an_image, halve, replace_the_inputs, edit_the_labels, drop_samples],
+)  # fmt: skip
+def test_a_hooks_edit_of_the_batch_reaches_the_model(data, tmp_path, change, either_device):
+    as_in_stock(config(data, tmp_path, [RESIZE, INVERT], workers=1), before_train_iter=change)
+
+
+def test_a_hook_before_and_after_a_barrier(data, tmp_path):
+    seen, watch = [], Watch()
+
+    def before(_, batch):
+        assert batch['inputs'][0].shape == (3, 48, 48)
+        with pytest.raises(UsageError, match='offload=False'):
+            batch['inputs'].float()
+        batch['inputs'][0][:] = 0
+        batch['inputs'][0][:, 8:24, 8:24] = 200
+
+    steps = [dict(type='Resize', scale=48), bright_crop(margin=0, resize_shape=48), RESIZE]
+    cfg = config(data, tmp_path, steps, workers=1, data_preprocessor=dict(_delete_=True))
+    after = hook(
+        before_train_iter=before, after_train_iter=lambda _, b: seen.append(b['inputs'].float())
+    )
+    runner = build(cfg, after, watch)
+    runner.train()
+    assert all(map(torch.equal, seen, watch.inputs(True)))
+    assert all((inputs[0] == 200).all() for inputs in seen) and len(seen) == 2
+    assert not len(runner.train_dataloader.crops()[0].store), 'a box of edited pixels was kept'
+
+
+@DATASETS.register_module()
+class Reworks(CustomDataset):
+    """Does something with what its pipeline returns."""
+
+    def __init__(self, how, **arguments):
+        self.how = how
+        super().__init__(**arguments)
+
+    def prepare_data(self, idx):
+        sample = super().prepare_data(idx)
+        if self.how == 'two crops' or (self.how == 'one sample' and idx == 11):
+            both = torch.cat([sample['inputs'], super().prepare_data(0)['inputs']], dim=2)
+            sample['inputs'] = both[..., 16:48]
+        elif self.how == 'a choice':
+            sample = [sample, super().prepare_data(0)][idx % 2]
+        elif self.how == 'a copy':
+            sample = copy.deepcopy(sample)
+        elif self.how == 'more keys':
+            sample['data_samples'].set_gt_label(idx % 3)
+            sample = dict(sample, weight=idx)
+        return sample
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+@pytest.mark.parametrize('how', ['two crops', 'one sample', 'a choice', 'a copy'])
+def test_a_dataset_that_works_on_its_pipelines_result_stays_stock(data, tmp_path, how, workers):
+    cfg = config(data, tmp_path, workers=workers, **TWO_EPOCHS)
+    cfg.train_dataloader.dataset.update(type='Reworks', how=how)
+    runner, _ = as_in_stock(cfg, packed=False)
+    assert len(re.findall("train_dataloader stays stock.*its pipeline's", log_of(runner))) == 1
+
+
+def test_a_dataset_may_add_to_its_pipelines_result(data, tmp_path):
+    def check(_, batch):
+        assert batch['weight'].tolist() == [sample.sample_idx for sample in batch['data_samples']]
+
+    cfg = config(data, tmp_path, workers=1)
+    cfg.train_dataloader.dataset.update(type='Reworks', how='more keys')
+    as_in_stock(cfg, before_train_iter=check)
+
+
+@DATA_SAMPLERS.register_module()
+class Backwards(torch.utils.data.Sampler):
+    def __init__(self, dataset, seed):
+        self.length = len(dataset)
+
+    def __iter__(self):
+        return iter(np.arange(self.length)[::-1])
+
+    def __len__(self):
+        return self.length
+
+
+@DATA_SAMPLERS.register_module()
+class Growing(BatchSampler):
+    def __iter__(self):
+        indices = list(self.sampler)
+        return iter([tuple(indices[:2]), tuple(indices[2:7]), tuple(indices[7:])])
+
+
+@FUNCTIONS.register_module()
+def mirroring_collate(samples):
+    return default_collate([{**one, 'inputs': one['inputs'].flip(2)} for one in samples])
+
+
+@FUNCTIONS.register_module()
+def marking_worker_init(worker_id):
+    torch.utils.data.get_worker_info().dataset.pipeline.transforms.insert(
+        -1, mmcv.RandomFlip(prob=1.0)
+    )
+
+
+@DATASETS.register_module()
+class Together(torch.utils.data.Subset):
+    """A wrapper that fetches a batch at once, through `__getitems__`."""
+
+    def __init__(self, dataset):
+        super().__init__(DATASETS.build(dataset), range(1, 14))
+
+
+@DATASETS.register_module()
+class OwnLoop(torch.utils.data.Dataset):
+    """Keeps its steps where no loader can find them."""
+
+    def __init__(self, pipeline, **arguments):
+        self.files, self.steps = CustomDataset(**arguments), [TRANSFORMS.build(s) for s in pipeline]
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return Compose(self.steps)(self.files.get_data_info(index))
+
+
+@DATASETS.register_module()
+class Streamed(torch.utils.data.IterableDataset):
+    def __init__(self, pipeline, **arguments):
+        self.files, self.pipeline = CustomDataset(**arguments), Compose(pipeline)
+
+    def __len__(self):
+        return len(self.files)
+
+    def __iter__(self):
+        return (self.pipeline(self.files.get_data_info(i)) for i in range(len(self)))
+
+
+@pytest.mark.parametrize(
+    'changes',
+    [
+        dict(sampler=dict(type='Backwards', _delete_=True), drop_last=True, batch_size=6),
+        dict(batch_sampler=dict(type='Growing', drop_last=False)),
+        dict(collate_fn=dict(type='mirroring_collate')),
+        dict(collate_fn=dict(type='pseudo_collate')),
+        dict(worker_init_fn=dict(type='marking_worker_init')),
+        dict(num_batch_per_epoch=1),
+        dict(dataset=dict(type='OwnLoop')),
+        dict(dataset=dict(type='Streamed'), sampler=None),
+        'Together',
+        'RepeatDataset',
+    ],
+    ids=str,
+)
+def test_a_users_own_parts_of_the_dataloader(data, tmp_path, changes):
+    cfg = config(data, tmp_path, workers=1)
+    if isinstance(changes, str):
+        times = dict(times=2) if changes == 'RepeatDataset' else {}
+        cfg.train_dataloader.dataset = dict(
+            type=changes, dataset=cfg.train_dataloader.dataset, **times
+        )
+    else:
+        cfg.merge_from_dict(dict(train_dataloader=changes))
+    runner, _ = as_in_stock(cfg, packed='mirroring' not in str(changes))
+    ours, theirs = runner.train_dataloader, build(cfg, stock_runner=True).train_dataloader
+    assert isinstance(ours, DataLoader)
+    for name in ('batch_size', 'drop_last', 'num_workers', 'sampler', 'batch_sampler'):
+        a, b = getattr(ours, name), getattr(theirs, name)
+        assert a == b if isinstance(b, int | None) else type(a) is type(b)
+    assert len(ours) == len(theirs)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_the_dataset_by_hand_and_in_a_dataloader_of_the_users(data, tmp_path, workers):
+    runner = build(config(data, tmp_path, [bright_crop(), INVERT, RESIZE]))
+    runner.train_dataloader.sampler.shuffle = False
+    dataset, preprocessor = runner.train_dataloader.dataset, runner.model.data_preprocessor
+    own = DataLoader(dataset, 8, num_workers=workers, collate_fn=default_collate)
+    assert dataset[0]['inputs'].shape == (3, 32, 32)
+    assert_same_inputs(
+        *([preprocessor(b)['inputs'] for b in one] for one in (own, runner.train_dataloader))
+    )
+
+
+@TRANSFORMS.register_module()
+class DarkerEachStep(DeviceTransform):
+    def __init__(self):
+        self.iteration = lambda: 0  # no worker may need it: it cannot be pickled
+
+    def plan(self, plan, index):
+        plan.table(index, np.minimum(np.arange(256), 100 - self.iteration()))
+
+
+def test_a_users_planner_reads_the_iteration_that_it_is_for(data, tmp_path):
+    cfg, watch = (
+        config(data, tmp_path, [dict(type='DarkerEachStep'), RESIZE], workers=2, **TWO_EPOCHS),
+        Watch(),
+    )
+    cfg.data_preprocessor = {}
+    runner = build(cfg, watch)
+    steps_of(runner)[1].iteration = lambda: runner.iter
+    runner.train()
+    assert [inputs.max() for inputs in watch.inputs(True)] == [100, 99, 98, 97]
+
+
+@pytest.mark.parametrize('method', ['spawn', 'forkserver'])
+def test_workers_that_are_not_forked_use_the_ring_and_get_no_barrier(data, tmp_path, method):
+    steps = [dict(type='RandomFlip', prob=0.5), dict(type='DarkerEachStep'), bright_crop(), RESIZE]
+    cfg, watches, slots = config(data, tmp_path, steps), (Watch(), Watch()), []
+    build(cfg, watches[0]).train()
+    cfg.train_dataloader.update(num_workers=1, multiprocessing_context=method)
+    cfg.gpuaug = dict(workers=False)  # its probe would start one more Python
+    runner = build(
+        cfg, watches[1], hook(before_train_iter=lambda _, b: slots.append(b['inputs'].sources.slot))
+    )
+    runner.train_dataloader.ring.slot_bytes = 16 << 20
+    runner.train()
+    assert (
+        all(map(torch.equal, *(watch.inputs(True) for watch in watches)))
+        and len(slots) == 2
+        and all(slots)
+    )
+
+
+def test_a_parameter_from_the_sample_in_a_typed_pipeline(data, tmp_path):
+    turn = dict(type='RandomApply', prob=1.0, transforms=[dict(type='Rotate', from_key='tilt')])
+    cfg, watches = config(data, tmp_path, [RESIZE, turn], workers=1), (Watch(), Watch())
+    runner = build(cfg, watches[0])
+    steps_of(runner).insert(0, lambda results: {**results, 'tilt': 180})
+    runner.train()
+    build(config(data, tmp_path), watches[1], stock_runner=True).train()
+    assert_same_inputs(
+        [inputs.flip(2, 3) for inputs in watches[0].inputs(True)], watches[1].inputs(True)
+    )
+
+
+def test_the_pipeline_prints_its_steps_with_their_arguments(data, tmp_path):
+    steps = [
+        bright_crop(margin=7),
+        dict(type='RandomResizedCrop', scale=24),
+        dict(type='Letterbox', size=32),
+    ]
+    pipeline = build(config(data, tmp_path, steps)).train_dataloader.dataset.pipeline
+    assert re.fullmatch(
+        r"Compose\(\n +LoadImageFromFile\(.*color_type='color'.*\n +CropBySeg\(.*BrightNet.*margin=7.*\n"
+        r' +RandomResizedCrop\(scale=\(24, 24\).*\n +Letterbox\(size=\(32, 32\).*\n +PackInputs\(.*\n\)',
+        str(pipeline),
+    )
+    assert all(isinstance(step, DeviceTransform) for step in pipeline.transforms[1:-1])
+    assert type(pipeline.transforms[-1]) is PackInputs
