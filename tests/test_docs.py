@@ -59,7 +59,7 @@ def test_an_example(name, data, users_folder):
             cfg.train_dataloader.dataset.pipeline = names['train_pipeline']
     assert offload(cfg).train_dataloader.dataset.pipeline[-1].type == 'PackRawInputs'
     if not code.startswith('# '):
-        runner = build(cfg, stock_runner='custom_hooks' in code)
+        runner = build(cfg, stock_runner='WorkerGuardHook' in code)
         runner.train()
         assert runner.iter == 1
 
