@@ -89,6 +89,7 @@ def test_mmpretrains_tools_do_the_same_with_the_dumped_config(data, tmp_path, mo
 
 def test_the_dumped_config_and_checkpoint_need_no_mmgpuaug(data, tmp_path):
     cfg = flower_config(data, tmp_path, samples=(8, 10), custom_imports=dict(imports=['mmgpuaug']))
+    cfg.test_dataloader.num_workers = 1  # stock refuses the script's persistent_workers with none
     cfg.model.backbone = dict(type='ResNet', depth=18, stem_channels=4, base_channels=4)
     dumped = Config.fromfile(trained(cfg, tmp_path)[1])
     dumped.load_from, watch = str(tmp_path / 'work/epoch_1.pth'), Watch()
