@@ -9,7 +9,7 @@ from mmengine import Config
 
 from ..feed.split import Row
 from ..feed.steps import lookup, nested_steps, type_name
-from ..transforms import TWINS
+from ..transforms import TWINS, DeviceTransform
 from . import config_tree
 from .offload import Rewrite
 
@@ -54,8 +54,17 @@ def pipeline_names(feed: config_tree.Feed) -> set[str]:
     return {pack['pipeline'] if isinstance(pack, Mapping) else pack.pipeline for pack in packs}
 
 
-def _name_twins(steps: list, scope: Any) -> None:
-    """A stock step becomes its twin once it is built, but cannot be built with ``from_key``."""
-    for step in nested_steps(steps):
-        if isinstance(step, Mapping) and 'from_key' in step and lookup(step, scope=scope) in TWINS:
+def _name_twins(steps: Any, scope: Any, every: bool = False) -> None:
+    """A stock step becomes its twin once it is built, except in two cases.
+
+    It cannot be built with ``from_key``, and it cannot be found inside a user's DeviceTransform.
+    """
+    for step in [step for step in nested_steps(steps) if isinstance(step, Mapping)]:
+        found = lookup(step, scope=scope)
+        if found in TWINS and (every or 'from_key' in step):
             step['type'] = f'mmgpuaug.{type_name(step)}'  # type: ignore[index]
+            if isinstance(step.get('policies'), str):  # these have no configs to rename
+                step['_scope_'] = 'mmgpuaug'  # type: ignore[index]
+        elif isinstance(found, type) and issubclass(found, DeviceTransform):
+            inside = [step.get('transforms'), step.get('policies')]
+            _name_twins(inside, step.get('_scope_', scope), every or found not in TWINS.values())

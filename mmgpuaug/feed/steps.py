@@ -98,6 +98,9 @@ def device_config(config: Any, scope: str | None = 'mmgpuaug') -> Any:
     result = {key: value for key, value in config.items() if key != '_scope_'}
     if cls in TWINS.values():
         result['type'] = cls.__name__
+    elif lookup(result, TRANSFORMS) is not cls:  # it is registered under another scope
+        name = f'{STOCK_TRANSFORMS.scope}.{type_name(config)}'  # unlike a class, it can be dumped
+        result['type'] = name if TRANSFORMS.get(name) is cls else cls
     for key in (key for key in _NESTING if key in result):
         value = result[key]
         if isinstance(value, str):  # its operations could have been registered anew
