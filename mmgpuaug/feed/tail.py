@@ -75,7 +75,7 @@ def _find(token: str | None, names: list[str]) -> Tail:
     tail = _kept.get(token or '')
     if tail is not None and [type_name(step) for step in tail] == names:
         return tail
-    return Tail([AbsentStep(name) for name in names])
+    return Tail([AbsentStep(name) for name in names], token)
 
 
 class AbsentStep(DeviceTransform):
