@@ -88,6 +88,7 @@ class LoopKeysHook(Hook):
                 loop
             )
             loop.dataloader.discarded = runner.iter if replays else 0
+            loop.dataloader.keys.endless = isinstance(loop, IterBasedTrainLoop)
             loop.dataloader.keys.expect_loop(0 if replays else runner.iter)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:

@@ -17,7 +17,12 @@ class Keys:
 
     Args:
         hub: Where the run reports its progress; by default the current one.
+
+    Attributes:
+        endless: Whether the loop follows each pass with another, as an iteration-based one does.
     """
+
+    endless = False
 
     def __init__(self, loader: str, hub: MessageHub | None = None) -> None:
         self._loader, self._hub = loader, hub

@@ -67,7 +67,7 @@ class FeedLoader(DataLoader):
 
     Attributes:
         discarded: How many batches the consumer is about to throw away; they are not uploaded.
-        obstacles: The reasons that workers have given for making batches as stock does.
+        obstacles: The first of each kind of reason that workers gave for making a stock batch.
     """
 
     def __init__(self, stock: DataLoader, options: FeedOptions) -> None:
@@ -144,6 +144,8 @@ class FeedLoader(DataLoader):
     def _workers(self) -> StockWorkers:
         """Persistent workers are kept in ``_iterator``, which hooks clear to restart them."""
         kept: Any = self._iterator
+        if kept is not None and kept.dismissed:
+            kept = self._iterator = None
         if kept is not None and not kept.busy:
             return kept
         fetcher, workers = self.fetcher(), None
@@ -252,7 +254,7 @@ class _Pass:
         try:
             batch = self._batches.next(stage=loader.options.prefetch and not loader.discarded)
         except StopIteration:
-            if self._first.sweep == 0:  # an iteration-based loop goes on with another pass
+            if self._first.sweep == 0 and loader.keys.endless:
                 loader.keys.expect_loop(self._first.batch + self._count)
             self.close()
             raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -46,9 +47,10 @@ class StockWorkers:
 
     Attributes:
         busy: Whether a pass is reading from them.
+        dismissed: Whether a hook has shut them down.
     """
 
-    busy = False
+    busy = dismissed = False
     _iterator: Any = None
 
     def __init__(self, loader: DataLoader) -> None:
@@ -63,6 +65,11 @@ class StockWorkers:
     def stop(self) -> bool:
         """End the processes. Returns whether all have gone."""
         return compat.stop_workers(self._iterator)
+
+    def _shutdown_workers(self) -> None:
+        """Hooks call this on a loader's ``_iterator``, which in stock is torch's."""
+        self.dismissed = True
+        self.stop()
 
 
 class FeedWorkers(StockWorkers):
@@ -111,10 +118,15 @@ class FeedWorkers(StockWorkers):
         batch = parcel.open(self._ring if self._tickets.slots else None)
         if not parcel.obstacle:
             return {**batch, **rest}
-        if not self._obstacles:
+        if _kind(parcel.obstacle) not in map(_kind, self._obstacles):
             log.warn(f'{self._name}_dataloader stays stock, and is slower: {parcel.obstacle}.')
-        self._obstacles.add(parcel.obstacle)
+            self._obstacles.add(parcel.obstacle)
         return rest
+
+
+def _kind(obstacle: str) -> str:
+    """A reason without its details, which may differ for every sample."""
+    return re.split('[:(]', obstacle)[0]
 
 
 class _Tickets:
