@@ -18,7 +18,7 @@ from ..transforms import Track, make_plan
 from .batch import PackedBatch
 from .columns import from_columns, set_columns, to_columns
 from .pack import RawImage, tracks_of
-from .pipeline import Deferral
+from .pipeline import Deferral, WatchedRoute, is_trusted, pipelines_of
 from .ring import Place, Ring, RingFile, one_off_buffer
 from .split import StaysStockError
 from .tail import Tail
@@ -95,7 +95,7 @@ class Fetcher:
         pin_for: The device of the batch, if one that is made in the training process is to be
             pinned.
         record: The ``record`` of the preprocessor's kernels.
-        obstacle: Once it is set, batches are made as stock makes them, for this reason.
+        obstacle: If its owner sets it, all batches are made as stock makes them, for this reason.
     """
 
     name: str
@@ -107,31 +107,44 @@ class Fetcher:
     pin_for: torch.device = _HOST
     record: Callable[[Plan, Images], Any] = Kernels.record
     obstacle: str = ''
+    _first_routes: dict[str, WatchedRoute] | None = field(default=None, init=False)
+    _routes: dict[str, WatchedRoute] = field(default_factory=dict, init=False)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and the collated keys of the samples that are not in it."""
         # Steps that run here draw from the global generators, which must not depend on the worker.
         seed = ticket.key.number('workers')
-        if not self.obstacle:
+        # An obstacle holds for one ticket: which tickets come next depends on the worker count.
+        obstacle = self.obstacle
+        if not obstacle:
             try:
+                self._routes = dict(self._kept_routes())
                 with global_seed(seed, _HOST):
                     return self._planned(ticket)
             except StaysStockError as reason:
-                self.obstacle = str(reason)
+                obstacle = str(reason)
         with global_seed(seed, _HOST):
-            batch = self.collate(self.whole(ticket.indices))
-        return Parcel(ticket.key, ticket.place, obstacle=self.obstacle), batch
+            batch = self.collate(self.whole(ticket.indices, obstacle))
+        return Parcel(ticket.key, ticket.place, obstacle=obstacle), batch
 
-    def whole(self, indices: Sequence[Any]) -> list:
+    def _kept_routes(self) -> dict[str, WatchedRoute]:
+        """The training process has its own copy of these tails, and sees no edit made here."""
+        if self.tokens and self._first_routes is None:
+            kept = [one for one in pipelines_of(self.dataset) if getattr(one, 'kept', None)]
+            trusted = is_trusted(self.dataset)
+            self._first_routes = {one.name: WatchedRoute(one, self.tokens, trusted) for one in kept}
+        return self._first_routes or {}
+
+    def whole(self, indices: Sequence[Any], obstacle: str = '') -> list:
         """The samples as stock makes them, once there is an obstacle."""
-        with Deferral({}, self.obstacle).active():
+        with Deferral({}, obstacle or self.obstacle).active():
             return self._get(indices)
 
     def deferred(self, indices: Sequence[Any]) -> list[dict]:
         """The samples, with their tails undone. Raises StaysStockError if that cannot be."""
         together = getattr(self.dataset, '__getitems__', None)
         samples = []
-        with Deferral(self.tokens).active() as deferral:
+        with Deferral(self.tokens, '', self._routes, is_trusted(self.dataset)).active() as deferral:
             for group in [indices] if together else ([index] for index in indices):
                 deferral.given.clear()
                 try:
@@ -141,7 +154,8 @@ class Fetcher:
                         raise
                     cause = str(error).partition('\n')[0][:200]
                     raise StaysStockError(
-                        f"the dataset works on its pipeline's result ({type(error).__name__}: "
+                        deferral.obstacle
+                        or f"the dataset works on its pipeline's result ({type(error).__name__}: "
                         f'{cause})'
                     ) from error
                 if deferral.obstacle:
@@ -149,6 +163,7 @@ class Fetcher:
                 if len(found) != len(deferral.given) or not all(map(_holds, found, deferral.given)):
                     raise StaysStockError("the dataset does not return its pipeline's one result")
                 samples += found
+            deferral.finish()
         return samples
 
     def _get(self, indices: Sequence[Any]) -> list:

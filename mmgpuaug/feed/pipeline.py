@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import mmcv
 import mmengine.dataset
+import numpy as np
 import torch
 
 from .. import compat
@@ -23,6 +25,11 @@ from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample
 from .split import Split, Splitter, StaysStockError
 from .steps import type_name
 from .tail import AbsentStep, Tail
+from .watch import Seals, Settings
+
+_KNOWN_PACKAGES = ('mmengine', 'mmcv', 'mmpretrain', 'mmgpuaug')
+_FETCHING = ('__getitem__', '__getitems__', 'prepare_data', 'get_data_info')
+_EDITED = 'the dataset changes its pipeline as it loads samples'
 
 
 class Route:
@@ -57,6 +64,8 @@ class Route:
         if len(targets) > 1:
             raise StaysStockError('its test-time views pack different targets')
         self._targets, self._head = targets.pop(), list(self.split.head)
+        self._known_head = all(map(_is_known_step, self._head))
+        self._fresh = self._known_head and LoadImageFromFile in map(type, self._head)
         readers = [n for n, step in enumerate(self._head) if type(step) is not mmcv.LoadAnnotations]
         if readers and type(self._head[readers[-1]]) is LoadImageFromFile:
             # No later step looks at the pixels, so they can go straight to the batch's buffer.
@@ -71,6 +80,11 @@ class Route:
 
     def pack(self, results: dict) -> dict:
         """The sample, from what the head gave. Its views share one image."""
+        # The pixels are read after the batch's last sample, when a buffer may have been reused.
+        copies = {key: copy.deepcopy(results[key]) for key in self._targets if key in results}
+        if not self._fresh and isinstance(results['img'], np.ndarray):
+            copies['img'] = results['img'].copy()
+        results = {**results, **copies} if copies else results
         loaded, views = loaded_of(results, self._targets, self._digest), []
         for name, tail, pack, keys in self._views:
             sample = data_sample_of(results, self._targets, pack)
@@ -81,23 +95,69 @@ class Route:
             return {key: [view[key] for view in views] for key in views[0]}
         return views[0]
 
+    def seal(self, samples: Any, seals: Seals) -> None:
+        """Seal the ``'data_samples'`` that it has packed, if a tail is to write in them."""
+        for number, (_, tail, _, _) in enumerate(self._views):
+            if tail is not None and (tail or self._targets):
+                seals.add(samples[number] if self.split.tta else samples, self._targets)
+
+
+def _is_known(code: Any) -> bool:
+    """Whether a class or a method is stock's or ours."""
+    return str(getattr(code, '__module__', '')).partition('.')[0] in _KNOWN_PACKAGES
+
+
+def _is_known_step(step: Any) -> bool:
+    """A container does not count, since it may hold a user's step."""
+    return _is_known(type(step)) and not hasattr(step, 'transforms')
+
+
+class WatchedRoute(Route):
+    """A route that can tell whether its pipeline still has the steps and settings that it had.
+
+    Args:
+        trusted: Whether the dataset runs no code of a user's. If the head has none either, nothing
+            can edit a step during a fetch, and the settings are not compared.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, tokens: Mapping[str, str], trusted: bool = False
+    ) -> None:
+        super().__init__(pipeline.name, pipeline.transforms, tokens)
+        self.pipeline, self._steps = pipeline, list(pipeline.transforms)
+        # The head runs at once, so its settings are free to change.
+        watched = [*self._steps[len(self.split.head) :], *(pack for _, pack in self.split.views)]
+        self._settings = Settings(() if trusted and self._known_head else watched)
+
+    def changed(self) -> bool:
+        return list(self.pipeline.transforms) != self._steps or self._settings.changed()
+
 
 class Deferral:
     """The fetch of one batch, during which pipelines leave their tails undone.
 
     Args:
         obstacle: If given, they run whole instead.
+        routes: By name, those to which pipelines must keep. New ones are added to it.
+        trusted: Whether the dataset runs no code of a user's, and so needs no watching.
 
     Attributes:
         given: The ``'inputs'`` that pipelines have returned.
         obstacle: Why a pipeline has run whole, if one has.
     """
 
-    def __init__(self, tokens: Mapping[str, str], obstacle: str = '') -> None:
+    def __init__(
+        self,
+        tokens: Mapping[str, str],
+        obstacle: str = '',
+        routes: dict[str, WatchedRoute] | None = None,
+        trusted: bool = False,
+    ) -> None:
         self.given: list[Any] = []
         self.obstacle = obstacle
         self._tokens = tokens
-        self._routes: dict[int, Route] = {}
+        self._routes = {} if routes is None else routes
+        self._seals, self._trusted = Seals(_refuse), trusted
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Deferral]:
@@ -106,16 +166,25 @@ class Deferral:
             yield self
         finally:
             _deferral.reset(token)
+            self._seals.remove()
+
+    def finish(self) -> None:
+        """Raise StaysStockError if a pipeline has changed since its last sample."""
+        if any(route.changed() for route in self._routes.values()):
+            raise StaysStockError(_EDITED)
 
     def run(self, pipeline: Pipeline, results: Any) -> Any:
-        if id(pipeline) not in self._routes and not self.obstacle:
+        route = self._routes.get(pipeline.name)
+        if route is not None and (route.pipeline is not pipeline or route.changed()):
+            self.obstacle = self.obstacle or _EDITED
+        elif route is None and not self.obstacle:
             try:
-                self._routes[id(pipeline)] = Route(pipeline.name, pipeline.transforms, self._tokens)
+                self._routes[pipeline.name] = WatchedRoute(pipeline, self._tokens, self._trusted)
             except StaysStockError as reason:
                 self.obstacle = str(reason)
         if self.obstacle:
             return _run(pipeline.transforms, results)
-        route = self._routes[id(pipeline)]
+        route = self._routes[pipeline.name]
         results = route.run_head(results)
         if results is None:
             return None
@@ -126,10 +195,20 @@ class Deferral:
             return _run(pipeline.transforms[len(route.split.head) :], results)
         sample = route.pack(results)
         self.given.append(list(sample['inputs']) if route.split.tta else sample['inputs'])
+        if not self._trusted and _deferral.get() is self:  # only an active one removes seals
+            route.seal(sample['data_samples'], self._seals)
         return sample
 
 
 _deferral: contextvars.ContextVar[Deferral | None] = contextvars.ContextVar('fetch', default=None)
+
+
+def _refuse(name: str) -> NoReturn:
+    """The obstacle is noted too, since the dataset may catch the error."""
+    reason, deferral = f"the dataset works on its pipeline's result (its {name})", _deferral.get()
+    if deferral is not None:
+        deferral.obstacle = deferral.obstacle or reason
+    raise StaysStockError(reason)
 
 
 def _run(steps: Sequence[Any], results: Any) -> Any:
@@ -186,14 +265,31 @@ def adopt(pipeline: Any) -> Any:
 
 def leaf_datasets(dataset: Any) -> Iterator[Any]:
     """The datasets that hold a pipeline, inside any wrappers."""
+    return (one for one in _datasets(dataset) if 'pipeline' in getattr(one, '__dict__', {}))
+
+
+def is_trusted(dataset: Any) -> bool:
+    """Whether only stock's code or ours runs around its pipelines when it fetches a sample."""
+    methods = (getattr(one, name, None) for one in _datasets(dataset) for name in _FETCHING)
+    return all(method is None or _is_known(method) for method in methods)
+
+
+def _datasets(dataset: Any) -> Iterator[Any]:
+    yield dataset
     members = getattr(dataset, '__dict__', {})  # wrappers may forward attribute lookups
-    if 'pipeline' in members:
-        yield dataset
-    for inner in (*members.get('datasets', ()), members.get('dataset'), members.get('_dataset')):
+    several = members.get('datasets')
+    several = several if isinstance(several, list | tuple) else ()
+    for inner in (*several, members.get('dataset'), members.get('_dataset')):
         if inner is not None:
-            yield from leaf_datasets(inner)
+            yield from _datasets(inner)
 
 
 def pipelines_of(dataset: Any) -> list[Any]:
-    """The pipelines inside a dataset, each once."""
-    return list({id(leaf.pipeline): leaf.pipeline for leaf in leaf_datasets(dataset)}.values())
+    """The pipelines inside a dataset, each once. Empty ones count only if there is no other."""
+    found = list({id(leaf.pipeline): leaf.pipeline for leaf in leaf_datasets(dataset)}.values())
+    return [one for one in found if not _is_empty(one)] or found
+
+
+def _is_empty(pipeline: Any) -> bool:
+    plain = type(pipeline) in _OURS or isinstance(pipeline, Pipeline)
+    return not pipeline.transforms if plain else pipeline is None
