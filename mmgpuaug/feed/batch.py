@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..errors import UsageError
 from ..kernels import Execution, Kernels, select_kernels, upload
 from ..structures import Images, Key, Plan, Sources
 from ..transforms import Track
+from .claims import Claims
 from .upload import stage
 
 Pixels = torch.Tensor | list[torch.Tensor]  # N x C x H x W, or each image's C x H x W
@@ -31,6 +33,8 @@ class PackedBatch:
         plan: The steps that are planned already.
         key: None if the batch was not made by a FeedLoader.
         recording: What the kernels' ``record`` has made of the plan, if it is whole.
+        listed: Act as ``pseudo_collate``'s list of images, and not as one tensor.
+        claims: Where the data samples have placeholders for their targets, the record of those.
     """
 
     sources: Sources
@@ -38,6 +42,8 @@ class PackedBatch:
     plan: Plan
     key: Key | None = None
     recording: Any = None
+    listed: bool = False
+    claims: Claims | None = None
 
     def __post_init__(self) -> None:
         self._handed: Pixels | None = None  # what hooks were given of ``plan``'s result
@@ -51,7 +57,27 @@ class PackedBatch:
 
     @property
     def edited(self) -> bool:
-        return self._handed is not None and not all(map(torch.equal, self._handed, self._unedited))
+        if self._handed is None:
+            return False
+        return self._reshaped or not all(map(torch.equal, self._handed, self._unedited))
+
+    @property
+    def _reshaped(self) -> bool:
+        """Whether a hook has changed the number of images, or the size or type of one."""
+        handed = self._handed
+        return handed is not None and list(map(_form, handed)) != list(map(_form, self._unedited))
+
+    def mark_targets(self, samples: Sequence[Any]) -> None:
+        """Before hooks get the batch, tie each mask, box and keypoint to its data sample."""
+        self.claims = Claims.placed(samples, self.sources.extras)
+
+    def or_plain(self) -> PackedBatch | Pixels:
+        """Itself or, once a hook's images no longer fit the plan, those images."""
+        if self._handed is None or not self._reshaped:
+            return self
+        if self.unplanned:
+            raise _refusal('change in length, size or dtype while some of its steps are to come')
+        return self._handed
 
     def execution(self, kernels: Kernels, sources: Sources) -> Execution:
         """The start of a run of the plan, on this batch's staged ``sources``."""
@@ -65,23 +91,27 @@ class PackedBatch:
         """From now on, hooks see the result of ``plan``, which has the rest of the steps too."""
         self._finished = plan
 
-    def part(self, start: int, stop: int) -> PackedBatch:
+    def part(self, start: int, stop: int) -> PackedBatch | Pixels:
         """Samples ``start`` to ``stop``."""
+        if (plain := self.or_plain()) is not self:
+            return plain[start:stop]
         tracks = [t._replace(rows=t.rows[(t.rows >= start) & (t.rows < stop)] - start)
                   for t in self.tracks]  # fmt: skip
         plan = self.plan.take(np.arange(start, stop))
         part = PackedBatch(self.sources.part(start, stop), tracks, plan, self.key)
+        part.listed, part.claims = self.listed, self.claims and self.claims.part(start)
         if self._handed is not None:
             part._handed, part._unedited = self._handed[start:stop], self._unedited[start:stop]
         return part
 
     def pin_memory(self) -> PackedBatch:
-        """For a DataLoader other than ours."""
-        self.sources = self.sources.with_data(self.sources.data.pin_memory())
+        """For a DataLoader other than ours. The ring and the upload see to their own memory."""
+        if not self.sources.staged and self.sources.slot is None:
+            self.sources = self.sources.with_data(self.sources.data.pin_memory())
         return self
 
     def __len__(self) -> int:
-        return len(self.sources)
+        return len(self.sources if self._handed is None else self._handed)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}({len(self)} images)'
@@ -89,25 +119,31 @@ class PackedBatch:
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self._pixels())
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        array = np.asarray(self._stock(), dtype)
+        return array.copy() if copy else array
+
     def __getitem__(self, index: Any) -> Any:
         """For a number, that image as planned so far, C x H x W."""
-        return (self._tensor() if isinstance(index, tuple) else self._pixels())[index]
+        if _is_number(index):
+            return self._pixels()[index]
+        return (self._stock() if isinstance(index, tuple) else self._all_pixels())[index]
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        target, value = self[index], torch.as_tensor(value)
-        if not isinstance(index, int | np.integer):
-            self._tensor()[index] = value
-        elif value.ndim == 0 or (value.shape, value.dtype) == (target.shape, target.dtype):
-            target.copy_(value)
-        else:
-            raise _refusal('take an image of another size or dtype')
+        """A list's item is bound to ``value``. A tensor's is filled from it, with a cast."""
+        pixels: Any = self._pixels() if _is_number(index) else self._stock()
+        if isinstance(pixels, list) and not self.listed:  # images of several sizes
+            pixels, index = pixels[index], ...
+        pixels[index] = _plain(value)
 
     @property
     def shape(self) -> torch.Size:
         """N x C x H x W. It needs no pixels."""
         plan = self._finished if isinstance(self._finished, Plan) else self.plan
         if self._finished is not plan and (self._finished is not None or self.unplanned):
-            return self._tensor().shape
+            return self._stock().shape
+        if self._reshaped:
+            return self._stock().shape
         if (plan.sizes != plan.sizes[0]).any():
             raise _refusal('act as one tensor, since its images differ in size')
         return torch.Size((len(self), plan.channels, *plan.sizes[0].tolist()))
@@ -116,28 +152,27 @@ class PackedBatch:
         return len(self) if dim == 0 else self.shape if dim is None else self.shape[dim]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith('_') or not hasattr(torch.Tensor, name):
+        if name.startswith('_') or not hasattr(list if self.listed else torch.Tensor, name):
             raise AttributeError(f'{type(self).__name__!r} object has no attribute {name!r}')
-        return getattr(self._tensor(), name)
+        return getattr(self._stock(), name)
 
     @classmethod
     def __torch_function__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        def plain(value: Any) -> Any:
-            if type(value) in (list, tuple):
-                return type(value)(map(plain, value))
-            return value._tensor() if isinstance(value, cls) else value
+        return function(*_plain(args), **{k: _plain(v) for k, v in (kwargs or {}).items()})
 
-        return function(*plain(args), **{k: plain(v) for k, v in (kwargs or {}).items()})
-
-    def _tensor(self) -> torch.Tensor:
-        if self.unplanned and self._finished is None:
-            raise _refusal('act as a tensor yet, since some of its steps run in the preprocessor')
-        pixels = self._pixels()
-        if isinstance(pixels, list):
+    def _stock(self) -> Any:
+        """The tensor, or the list, that stock's collate function would have made."""
+        pixels = self._all_pixels()
+        if isinstance(pixels, list) and not self.listed:
             raise _refusal('act as one tensor, since its images differ in size')
         return pixels
+
+    def _all_pixels(self) -> Pixels:
+        if self.unplanned and self._finished is None:
+            raise _refusal('be used whole yet, since some of its steps run in the preprocessor')
+        return self._pixels()
 
     def _pixels(self) -> Pixels:
         if isinstance(self._finished, Plan):
@@ -154,12 +189,29 @@ class PackedBatch:
         device = self.sources.data.device
         execution = self.execution(select_kernels('auto', device), stage(self.sources, device))
         execution.follow(plan)
-        if (plan.sizes == plan.sizes[0]).all():
+        if not self.listed and (plan.sizes == plan.sizes[0]).all():
             batch = execution.dense().permute(0, 3, 1, 2)
             return batch.to('cpu', memory_format=torch.contiguous_format, copy=True)
         images = execution.result()
         views = (images.tensor(i).permute(2, 0, 1) for i in range(len(images)))
         return [view.to('cpu', memory_format=torch.contiguous_format, copy=True) for view in views]
+
+
+def _is_number(index: Any) -> bool:
+    if isinstance(index, torch.Tensor):
+        return index.ndim == 0 and index.dtype == torch.int64
+    return isinstance(index, int | np.integer)
+
+
+def _form(image: Any) -> tuple | None:
+    return (image.shape, image.dtype, image.device) if isinstance(image, torch.Tensor) else None
+
+
+def _plain(value: Any) -> Any:
+    """``value``, with stock's tensor or list for each PackedBatch in it."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value._stock() if isinstance(value, PackedBatch) else value
 
 
 def _refusal(what: str) -> UsageError:
@@ -170,12 +222,29 @@ def _refusal(what: str) -> UsageError:
     )
 
 
-def _operator(name: str) -> Callable:
-    return lambda self, *others: getattr(self._tensor(), name)(*others)
+def _operator(function: Callable) -> Callable:
+    return lambda self, *others: function(self._stock(), *_plain(others))
 
 
-for _name in ('add', 'sub', 'mul', 'truediv', 'floordiv'):
-    for _method in (f'__{_name}__', f'__r{_name}__', f'__i{_name}__'):
-        setattr(PackedBatch, _method, _operator(_method))
-for _method in ('__lt__', '__le__', '__gt__', '__ge__', '__eq__', '__ne__', '__array__'):
-    setattr(PackedBatch, _method, _operator(_method))
+def _in_place(function: Callable) -> Callable:
+    def method(self: PackedBatch, other: Any) -> Any:
+        result = function(self._stock(), _plain(other))
+        # `batch['inputs'] //= 2` assigns the result, which must not drop the plan and the targets.
+        return self if result is self._stock() else result
+
+    return method
+
+
+def _reflected(function: Callable) -> Callable:
+    return lambda self, other: function(other, self._stock())
+
+
+_BINARY = 'add sub mul truediv floordiv mod pow matmul and or xor lshift rshift'
+_OTHER = 'neg pos abs invert lt le gt ge eq ne contains delitem'
+for _name in _BINARY.split():
+    _function = getattr(operator, f'__{_name}__')
+    setattr(PackedBatch, f'__{_name}__', _operator(_function))
+    setattr(PackedBatch, f'__r{_name}__', _reflected(_function))
+    setattr(PackedBatch, f'__i{_name}__', _in_place(getattr(operator, f'__i{_name}__')))
+for _name in _OTHER.split():
+    setattr(PackedBatch, f'__{_name}__', _operator(getattr(operator, f'__{_name}__')))

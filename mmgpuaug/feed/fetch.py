@@ -59,6 +59,7 @@ class Parcel:
     sources: Sources | None = None
     views: list[View] = field(default_factory=list)
     tta: bool = False
+    listed: bool = False  # whether the collate function leaves tensors in a list
     obstacle: str = ''
 
     def pin_memory(self) -> Parcel:
@@ -75,11 +76,13 @@ class Parcel:
             return {}
         if slot is not None:
             sources = sources.with_data(slot.view(size), slot)
+        samples = [from_columns(view.samples) for view in self.views]
         inputs = [
-            PackedBatch(sources, view.tracks, view.plan, self.key, view.recording)
+            PackedBatch(sources, view.tracks, view.plan, self.key, view.recording, self.listed)
             for view in self.views
         ]
-        samples = [from_columns(view.samples) for view in self.views]
+        for batch, own in zip(inputs, samples, strict=True):
+            batch.mark_targets(own)
         return dict(
             zip(_OWN_KEYS, (v if self.tta else v[0] for v in (inputs, samples)), strict=True)
         )
@@ -194,7 +197,8 @@ class Fetcher:
         if torch.utils.data.get_worker_info() is not None:
             views = [self._for_sending(view, sources) for view in views]
         rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
-        parcel = Parcel(ticket.key, ticket.place, sources, views, tta)
+        listed = isinstance(self.collate([0]), list)
+        parcel = Parcel(ticket.key, ticket.place, sources, views, tta, listed)
         return parcel, self.collate(rest) if rest[0] else {}
 
     def _for_sending(self, view: View, sources: Sources) -> View:

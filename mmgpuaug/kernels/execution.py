@@ -130,11 +130,6 @@ class Execution:
             view.copy_(changed)
 
 
-def execute(plan: Plan, images: Images, kernels: Kernels) -> Images:
-    """The images as ``plan`` leaves them."""
-    return Execution(kernels, images).follow(plan).result()
-
-
 def _needs_spare(stages: Sequence[Stage]) -> bool:
     """Whether a stage that cannot work in place comes before the next resample."""
     for op in stages:

@@ -15,13 +15,14 @@ from mmpretrain.structures import DataSample, MultiTaskDataSample
 from .. import compat, log
 from ..errors import UsageError, require_choice
 from ..feed import Keys, PackedBatch
+from ..feed.claims import require_no_placeholders, require_unchanged
 from ..feed.columns import set_columns
 from ..feed.pack import RawImage, pack_images
 from ..feed.steps import DevicePipeline
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
 from ..networks import ModelCrop
 from ..structures import Finish, Mix, Plan, global_seed
-from ..targets import metainfo, move_targets
+from ..targets import metainfo, move_targets, moving_keys
 from ..targets.kinds import MIRROR_KEYS
 from .barriers import Job
 from .labels import Labels, given_scores
@@ -106,7 +107,8 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         if isinstance(batch, list | tuple) and batch and isinstance(batch[0], RawImage):
             batch = pack_images(batch)
         if isinstance(batch, PackedBatch):
-            self._unnamed_is_expected = True
+            self._unnamed_is_expected, batch = True, batch.or_plain()
+        if isinstance(batch, PackedBatch):
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 return self._run(batch, data.get('data_samples'), training, dtype)
         if not self._unnamed_is_expected:
@@ -116,7 +118,8 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
                 'named one, so they have not run. To use one, end the dataset pipeline with '
                 "dict(type='PackRawInputs', pipeline=NAME)."
             )
-        result = super().forward(data, training)
+        require_no_placeholders(data.get('data_samples') or ())
+        result = super().forward({**data, 'inputs': batch}, training)
         for sample in result['data_samples'] or ():
             if 'gt_score' in sample:  # stock's one-hot is int64, which its losses refuse
                 sample.gt_score = sample.gt_score.float()
@@ -134,9 +137,12 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
     def _run(self, batch: PackedBatch, given: Any, training: bool, dtype: torch.dtype) -> dict:
         samples = [DataSample() for _ in range(len(batch))] if given is None else given
         if len(samples) != len(batch):
+            mend = "drop their inputs too: data_batch['inputs'] = inputs[rows]"
+            if batch.unplanned or moving_keys(batch.sources.extras):
+                mend = "have stock's batches, as this one is not finished: set gpuaug.offload=False"
             raise UsageError(
                 f'The batch has {len(batch)} images and {len(samples)} data samples. A hook that '
-                "drops samples must drop their inputs too: data_batch['inputs'] = inputs[rows]."
+                f'drops samples must {mend}.'
             )
         if isinstance(samples[0], MultiTaskDataSample):
             samples = self.cast_data(samples)
@@ -208,12 +214,20 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
 
     def _set_targets(self, job: Job, plan: Plan, size: tuple[int, int], mix: Mix | None) -> None:
         targets = move_targets(plan, job.sources, job.kernels, size, self.seg_pad_val)
+        samples, claims, rows = job.facts.fields, job.batch.claims, list(range(len(targets)))
+        if claims is not None:  # a hook may have moved the samples, or put its own targets on them
+            claimed = claims.of(samples, len(targets))
+            if mix is not None or job.batch.unplanned:
+                require_unchanged(claimed, targets, any_order=not job.batch.unplanned)
+            targets = [{key: targets[c.row][c.key] for key, c in one.items()} for one in claimed]
+            rows = [next((c.row for c in one.values()), i) for i, one in enumerate(claimed)]
         if mix is not None:
             paste_targets(targets, mix)
-        for sample, found, extras in zip(
-            job.facts.fields, targets, job.sources.extras, strict=True
-        ):
+        if claims is not None:
+            claims.note_given(claimed, targets)
+        for sample, found, row in zip(samples, targets, rows, strict=True):
             sample.set_data(found)
+            extras = job.sources.extras[row]
             for key in MIRROR_KEYS if extras else ():  # to_source reads them
                 if key in extras and key not in sample:  # type: ignore[operator]
                     sample.set_field(extras[key], key, field_type='metainfo')  # type: ignore[index]

@@ -48,7 +48,6 @@ class Planning:
     """What steps may consult while a Plan is being made. A finished Plan has none of it.
 
     Attributes:
-        history: The steps that the current branch has been through, or None after a random one.
         pixels: In the training process, the batch's ``Execution``, for a step that must see it.
     """
 
@@ -116,6 +115,21 @@ class Plan:
         """The generator of the step that is being planned."""
         return self.planning.stream.rng
 
+    @property
+    def samples(self) -> Sequence[Any]:
+        """While planning, each image's data sample or results dict."""
+        return self.planning.facts.fields
+
+    @property
+    def target_keys(self) -> list[str]:
+        """While planning, the kinds of mask and shape that follow the images."""
+        return list(self.planning.facts.target_keys)
+
+    @property
+    def history(self) -> tuple | None:
+        """While planning, the steps that this branch has had, or None after a random one."""
+        return self.planning.history
+
     def apply(self, steps: Iterable[Any], index: np.ndarray) -> None:
         """Plan the transforms ``steps``, in order. Each draws from a stream of its own."""
         planning, outer = self.planning, self.planning.stream
@@ -139,12 +153,11 @@ class Plan:
 
     def describe(self, i: int) -> str:
         """Names image ``i`` in a message."""
-        fields = self.planning.facts.fields
-        return describe(fields[i]) if fields else f'image {i}'
+        return describe(self.samples[i]) if self.samples else f'image {i}'
 
     def values(self, key: str, index: np.ndarray, width: int = 1) -> np.ndarray:
         """(n, width) the numbers that the samples ``index`` hold under ``key``."""
-        values, fields = np.empty((len(index), width)), self.planning.facts.fields
+        values, fields = np.empty((len(index), width)), self.samples
         for row, i in zip(values, index.tolist(), strict=True):
             value = fields[i].get(key) if fields else None
             try:
@@ -211,10 +224,7 @@ class Plan:
         size, low, high = op.size[rows], op.low[rows], op.high[rows]
         op.first[rows] += axes * op.step[rows] * (size - 1)
         op.step[rows] *= 1 - 2 * axes
-        op.low[rows], op.high[rows] = (
-            np.where(axes, size - high, low),
-            np.where(axes, size - low, high),
-        )
+        op.low[rows], op.high[rows] = np.where(axes, (size - high, size - low), (low, high))
 
     def turn(self, index: np.ndarray, clockwise: bool = True) -> None:
         """Turn by a quarter."""

@@ -9,7 +9,7 @@ from mmpretrain.datasets import transforms as stock
 from ..structures import Border, Plan
 from .base import DeviceTransform, between, colour, twin
 from .pad import Pad
-from .resize import Scaling
+from .resize import Scaling, require_positive
 
 
 def random_corner(plan: Plan, slack: np.ndarray) -> np.ndarray:
@@ -40,6 +40,7 @@ class CenterCrop(DeviceTransform, mmcv_stock.CenterCrop):
     random = False
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.crop_size, 'crop_size')
         if self.auto_pad:
             arguments = {key: value for key, value in self.pad_cfg.items() if key != 'type'}
             Pad(**{**arguments, 'size': self.crop_size}).plan(plan, index)
@@ -69,6 +70,7 @@ class RandomCrop(DeviceTransform, stock.RandomCrop):
     """
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.crop_size, 'crop_size')
         fill = colour(self.pad_val, first_only=True)
         if self.padding is not None:  # stock pads with a constant here, whatever the mode
             left, top, right, bottom = np.resize(self.padding, 4)
@@ -88,6 +90,7 @@ class _CropAndScale(Scaling):
     """Tries ``max_attempts`` windows per image, all at once, and takes the first that fits."""
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.scale)
         sizes = plan.sizes[index]
         size = sizes.copy()
         waiting = np.arange(len(index))
@@ -189,5 +192,6 @@ class EfficientNetCenterCrop(Scaling, stock.EfficientNetCenterCrop):
     random = False
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.crop_size, 'crop_size')
         plan.crop(index, *_centre_square(plan.sizes[index], self.crop_size, self.crop_padding))
         plan.scale(index, (self.crop_size, self.crop_size), self.interp)

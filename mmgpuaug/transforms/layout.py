@@ -11,7 +11,7 @@ from mmengine.registry import TRANSFORMS
 from ..errors import UsageError, require_choice
 from ..structures import Plan
 from .base import DeviceTransform, colour
-from .resize import Scaling, width_height
+from .resize import Scaling, require_positive, width_height
 
 _POSITIONS = {
     f'{row}-{column}'.strip('-') or 'center': (x, y)
@@ -82,6 +82,7 @@ class Letterbox(Scaling):
         return {**super().arguments(), 'position': self.position[::-1]}
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.size, 'size')
         sizes, frame = plan.sizes[index], np.array(self.size[::-1])
         factor = (frame / sizes).min(axis=1, keepdims=True)
         fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)

@@ -49,13 +49,13 @@ def width_height(name: str, size: int | Sequence[int]) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
-def _require_positive(step: Scaling, scale: Any) -> None:
-    """Stock fails on the first image; the Plan would make every image one pixel."""
-    if np.min(scale) <= 0:
-        raise UsageError(
-            f'{type(step).__name__}: the scale {scale} must be positive. To fix only the short '
-            "edge, write dict(type='ResizeEdge', scale=256)."
-        )
+def require_positive(step: DeviceTransform, size: Any, name: str = 'scale') -> None:
+    """The Plan would make every image one pixel. Call it in ``plan``: a hook may edit the size."""
+    if np.min(size) <= 0:
+        message = f'{type(step).__name__}: the {name} {size} must be positive.'
+        if name == 'scale':
+            message += " To fix only the short edge, write dict(type='ResizeEdge', scale=256)."
+        raise UsageError(message)
 
 
 @twin
@@ -74,9 +74,10 @@ class Resize(Scaling, mmcv_stock.Resize):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _require_positive(self, self.scale or self.scale_factor)
+        require_positive(self, self.scale or self.scale_factor)
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.scale or self.scale_factor)
         sizes = plan.sizes[index]
         if self.scale:
             size = np.broadcast_to(self.scale[::-1], sizes.shape)
@@ -110,9 +111,10 @@ class ResizeEdge(Scaling, stock.ResizeEdge):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _require_positive(self, self.scale)
+        require_positive(self, self.scale)
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.scale)
         sizes = plan.sizes[index]
         height, width = sizes.T
         by_width = {'short': width < height, 'long': width > height}.get(
@@ -156,4 +158,5 @@ class RandomBatchResize(Scaling):
         if plan.common_size is None:  # pipelines that share a batch share the draw
             sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
             plan.common_size = sizes[plan.rng.integers(len(sizes))]
+            require_positive(self, plan.common_size[::-1], 'size')
         plan.scale(index, plan.common_size, self.interp)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmgpuaug.feed.steps import build_step
-from mmgpuaug.kernels import execute, select_kernels
+from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.structures import Facts, Images, Key, Plan, Stage
 from mmgpuaug.transforms import TWINS, Track, make_plan
 
@@ -34,7 +34,8 @@ FACTS, ROWS = Facts(IMAGES.sizes), np.arange(6)
 
 
 def pixels(plan, images=IMAGES):
-    return [image.tolist() for image in execute(plan, images, select_kernels(*CPU)).arrays()]
+    result = Execution(select_kernels(*CPU), images).follow(plan).result()
+    return [image.tolist() for image in result.arrays()]
 
 
 def leaves(value):
