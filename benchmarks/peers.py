@@ -18,7 +18,6 @@ from mmpretrain.structures import DataSample
 from torchvision.transforms import v2
 
 from mmgpuaug.bench.timing import Clock, Epoch
-from mmgpuaug.feed.upload import device_decoder
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLASSES = 1000
@@ -28,7 +27,7 @@ Batches = Sequence[Sequence[str]]
 def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str, Epoch]:
     """The peers that are installed."""
     makers: dict[str, Any] = {}
-    if device_decoder() is not None:
+    if find_spec('torchcodec'):
         makers['torchvision v2'] = _torchvision
         makers['kornia'] = find_spec('kornia') and _kornia
     makers['DALI'] = has_dali() and _dali
@@ -76,9 +75,9 @@ def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> E
 
 
 def _decode(paths: Sequence[str], device: torch.device) -> list[torch.Tensor]:
-    decode = device_decoder()
-    assert decode is not None
-    return decode([Path(path) for path in paths], device=device)
+    from torchcodec.decoders import decode_jpeg as decode
+
+    return list(decode([Path(path) for path in paths], device=device))
 
 
 def _mixer(heavy: bool) -> Callable[[torch.Tensor], torch.Tensor]:

@@ -54,6 +54,14 @@ def data():
     return DATA
 
 
+@pytest.fixture(scope='session')
+def nvimgcodec():
+    from mmgpuaug.files import nvcodec
+
+    if nvcodec.window_decoder() is None:
+        missing('nvImageCodec is not installed, or does not work here')
+
+
 @pytest.fixture(
     params=[
         pytest.param(('reference', 'cpu'), id='reference'),

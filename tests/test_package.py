@@ -32,7 +32,7 @@ sys.exit(pytest.main(['-q', 'tests/structures', 'tests/kernels/test_primitives.p
 def test_importing_changes_nothing_stock_and_needs_no_optional_package():
     script = """
 import sys, torch, numpy as np
-sys.modules.update(dict.fromkeys(['torchcodec', 'pynvml']))
+sys.modules.update(dict.fromkeys(['nvidia.nvimgcodec', 'pynvml']))
 import mmpretrain.datasets, mmpretrain.models, mmpretrain.evaluation
 from mmengine import registry as root
 from mmpretrain import registry as child
@@ -48,10 +48,10 @@ assert 'mmgpuaug.kernels.triton' not in sys.modules
 with root.DefaultScope.overwrite_default_scope('mmpretrain'):
     assert type(child.TRANSFORMS.build(dict(type='RandomFlip', prob=0.5))).__module__.startswith('mmcv')
     assert isinstance(child.TRANSFORMS.build(dict(type='mmgpuaug.RandomFlip', prob=0.5)), mmgpuaug.DeviceTransform)
-from mmgpuaug.feed.upload import device_decoder
-assert device_decoder() is None is device_decoder()
+from mmgpuaug.files import nvcodec
+print(nvcodec.library(), nvcodec.window_decoder())
 """
-    assert python('-c', script).stdout.count('needs torchcodec') == 1
+    assert python('-c', script).stdout.split() == ['None', 'None']
 
 
 def test_checkpoints_load_safely(tmp_path):

@@ -13,7 +13,7 @@ from ..engine import GpuAugRunner
 from ..engine.config_tree import detached
 from ..engine.inspection import phases_of
 from ..errors import UsageError
-from ..feed.upload import device_decoder
+from ..files import nvcodec
 from ..guards.limits import Limits
 from ..networks import ModelCrop
 
@@ -57,7 +57,7 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     if (cfg.get('gpuaug') or {}).get('decode') == 'device':  # that has a row of its own
         ours = ours.with_options(decode='worker')
     routes = {STOCK: stock, OURS: ours}
-    if device_decoder() is not None:
+    if nvcodec.library() is not None:
         routes[ON_DEVICE] = ours.with_options(decode='device')
     return routes
 

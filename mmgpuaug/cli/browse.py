@@ -11,7 +11,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from ..engine.inspection import loader_of, quiet_runner
+from ..engine.inspection import loader_of, quiet_runner, whole_batch
 from ..errors import UsageError
 from ..feed import PackedBatch
 from ..guards.memory import unwrapped
@@ -60,7 +60,7 @@ def _batch(runner: Any, phase: str, number: int) -> tuple[dict, Sequence[str]]:
     sampler = dict(type='DefaultSampler', shuffle=True)
     changes = dict(sampler=sampler, batch_sampler=None, drop_last=False, num_workers=0)
     loader = loader_of(runner, phase, batch_size=number, **changes)
-    return next(iter(loader)), getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
+    return whole_batch(loader), getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
 
 
 def _add_inputs(

@@ -20,6 +20,7 @@ from ..engine.offload import offload_with_report
 from ..engine.scan import scan
 from ..errors import UsageError
 from ..feed.split import format_report
+from ..files import nvcodec
 from ..guards import WorkerGuardHook, memory_report
 from ..guards.budget import peak_shared_memory
 from ..guards.forecast import forecast
@@ -92,10 +93,11 @@ def _machine(limits: Limits) -> str:
     ]
     for module, package, loss in (
         ('triton', 'triton', 'a GPU runs the slow reference kernels'),
-        ('torchcodec', 'torchcodec', "decode='device' falls back to the workers"),
         ('pynvml', 'nvidia-ml-py', 'the memory report cannot tell processes apart'),
     ):
         rows.append((package, 'installed' if find_spec(module) else f'missing: {loss}'))
+    missing = 'missing: workers decode whole images, and the GPU decodes none'
+    rows.append(('nvImageCodec', 'installed' if nvcodec.library() else missing))
     return log.table((f'for each of {limits.ranks} rank(s)', ''), rows)
 
 
@@ -157,12 +159,15 @@ def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings
             a.workers,
             b.workers,
             b.prefetch,
-            log.amount(b.batch_bytes),
+            log.amount(b.cold_bytes or b.batch_bytes),
             log.amount(b.shared_memory()),
         )
         for a, b in zip(asked, allowed, strict=True)
     ]
     print(log.table(('loader', 'asked', 'fit', 'prefetch', 'a batch', '/dev/shm'), rows))
+    choices = [(p, *item) for p, one in loaders.items() for item in one.choices.items()]
+    if choices:
+        print(f'\n{log.table(("loader", "option", "what it comes to, and why"), choices)}')
     for demand in (demand for demand in allowed if demand.reasons):
         findings.advice.append(
             f'{demand.name}_dataloader fits with num_workers={demand.workers}, prefetch_factor='

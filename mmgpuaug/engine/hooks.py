@@ -62,6 +62,9 @@ class ModelCropHook(Hook):
         counts: Counter[str] = sum((crop.counts for crop in crops), Counter())
         for crop in crops:
             crop.counts.clear()
+        tally = getattr(unwrapped(runner).data_preprocessor, 'tally', Counter())
+        counts += tally
+        tally.clear()
         gathered = all_gather_object((counts, [store.take_new() for store in stores]))
         for number, store in enumerate(stores):
             for _, boxes in gathered:

@@ -12,6 +12,8 @@ from mmengine.runner import Runner
 
 from .. import compat
 from ..errors import UsageError
+from ..feed import FeedLoader
+from ..feed.reading import ReadOptions
 from . import config_tree
 from .runner import GpuAugRunner
 
@@ -47,6 +49,13 @@ def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
         return runner.build_loader(config, phase)
     compat.drop_idle_worker_options(config)
     return runner.build_dataloader(config, seed=runner.seed)
+
+
+def whole_batch(loader: Any) -> dict:
+    """The first batch of a loader, with all of every image, so that its steps can be replayed."""
+    if isinstance(loader, FeedLoader):
+        loader.options.read = ReadOptions(windows=False)
+    return next(iter(loader))
 
 
 def in_order(batch_size: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -22,6 +23,7 @@ _GUARDS: dict[str, type[Hook]] = {
     'memory_log': MemoryLogHook,
 }
 _OF_PREPROCESSOR = ('kernels', 'mix_per_image', 'channels_last', 'output_dtype')
+_SIZE = re.compile(r'(\d+(?:\.\d+)?) ?([KMGT])(I?)B?')
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class Options:
     output_dtype: str | None = None
     streaming_metrics: bool = True
     prefetch: bool = True
-    decode: str = 'worker'
+    decode: str = 'auto'
+    cache: str | int = 'auto'
     on_bad_file: str = 'error'
     max_pixels: int = DEFAULT_MAX_PIXELS
     batch_alloc: Sequence[int] | None = None
@@ -62,7 +65,7 @@ class Options:
         choices: dict[str, Sequence] = dict(
             kernels=(None, *KERNEL_SETS),
             output_dtype=(None, *OUTPUT_DTYPES),
-            decode=('worker', 'device'),
+            decode=('auto', 'worker', 'device'),
             on_bad_file=('error', 'skip'),
             **dict.fromkeys(('offload', 'streaming_metrics', 'prefetch'), (True, False)),
             **dict.fromkeys(('mix_per_image', 'channels_last'), (None, True, False)),
@@ -77,6 +80,21 @@ class Options:
         ):
             raise UsageError(f'gpuaug.batch_alloc={shares!r} must list a batch size for each rank.')
         self.guards()
+        self.cache_size()
+
+    def cache_size(self) -> str | int:
+        """``'auto'``, or the bytes that the image cache may take."""
+        if self.cache is True or self.cache == 'auto':
+            return 'auto'
+        if self.cache in (False, None):
+            return 0
+        size = _SIZE.fullmatch(self.cache.strip().upper()) if isinstance(self.cache, str) else None
+        if size is None:
+            raise UsageError(
+                f"gpuaug.cache={self.cache!r} must be 'auto', False, or a size with its unit, such "
+                "as '16GB' or '512MiB'."
+            )
+        return int(float(size[1]) * (1024 if size[3] else 1000) ** ('KMGT'.index(size[2]) + 1))
 
     def guards(self) -> list[Hook]:
         """New hooks for the guards that are on."""

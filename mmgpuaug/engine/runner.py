@@ -21,12 +21,14 @@ from torch.utils.data import DataLoader
 from .. import compat, log
 from ..errors import UsageError
 from ..feed import FeedLoader, FeedOptions
+from ..feed.reading import ReadOptions
 from ..feed.split import format_report
 from ..feed.steps import DevicePipeline, lookup, nested_steps, unknown_transform
-from ..feed.upload import device_decoder
 from ..files import LoadOptions
+from ..guards.decoder import settle_explicit
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
+from ..guards.reading import ReadingHook
 from ..preprocessor import GpuDataPreprocessor
 from . import config_tree
 from .class_names import ClassNamesHook
@@ -72,6 +74,7 @@ class GpuAugRunner(Runner):
                 self.register_hook(hook)
         for hook in (SkippedFilesHook(self._skipped), ClassNamesHook(), LoopKeysHook()):
             self.register_hook(hook)
+        self.register_hook(ReadingHook())
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
         if self._setup is not None:
@@ -123,6 +126,7 @@ class GpuAugRunner(Runner):
             loader = self._feed_loader({**config, 'dataset': dataset}, phase)
             loader.options.announced = None  # its steps run where the table says
         loader.routes()  # so that a fault shows now
+        settle_explicit(loader)
         return loader
 
     def _explicit_dataset(self, config: Mapping, phase: str) -> Any:
@@ -166,7 +170,6 @@ class GpuAugRunner(Runner):
         if not hindrance and not isinstance(preprocessor, GpuDataPreprocessor):
             hindrance = f'the model uses {type(preprocessor).__name__}'
         load = LoadOptions(
-            on_device=options.decode == 'device' and device_decoder() is not None,
             max_pixels=options.max_pixels,
             skip=options.on_bad_file == 'skip',
             skipped=self._skipped if phase == 'train' else None,
@@ -175,6 +178,10 @@ class GpuAugRunner(Runner):
             phase,
             device_of(self),
             load,
+            # Kernels that were asked for by name make every pixel.
+            ReadOptions(resamples=getattr(preprocessor, 'kernels', 'auto') in ('auto', 'cpu')),
+            options.cache_size(),
+            options.decode,
             kernels=getattr(preprocessor, 'new_kernels', None),
             prefetch=options.prefetch,
             hindrance=hindrance,

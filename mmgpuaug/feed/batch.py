@@ -82,7 +82,7 @@ class PackedBatch:
     def execution(self, kernels: Kernels, sources: Sources) -> Execution:
         """The start of a run of the plan, on this batch's staged ``sources``."""
         if not self.edited:
-            return Execution(kernels, sources.images)
+            return Execution(kernels, sources.images, shortcut=sources.shortcut)
         images = Images.from_arrays([one.permute(1, 2, 0).numpy() for one in self._handed])  # type: ignore[union-attr]
         images = replace(images, data=upload(images.data, kernels.device))
         return Execution(kernels, images, done=len(self.plan.stages))
@@ -98,6 +98,7 @@ class PackedBatch:
         tracks = [t._replace(rows=t.rows[(t.rows >= start) & (t.rows < stop)] - start)
                   for t in self.tracks]  # fmt: skip
         plan = self.plan.take(np.arange(start, stop))
+        plan.tally.clear()  # the whole batch has reported it
         part = PackedBatch(self.sources.part(start, stop), tracks, plan, self.key)
         part.listed, part.claims = self.listed, self.claims and self.claims.part(start)
         if self._handed is not None:

@@ -12,16 +12,15 @@ from mmengine.structures import BaseDataElement
 from ..errors import UsageError
 from ..files import BadFileError, Layout, LoadOptions
 from ..kernels import Kernels
-from ..structures import Facts, Images, Key, Plan, Sources, global_seed
-from ..targets import metainfo, moving_keys
-from ..transforms import Track, make_plan
+from ..structures import Key, Plan, Sources, global_seed
+from ..targets import metainfo
 from .batch import PackedBatch
 from .columns import from_columns, set_columns, to_columns
-from .pack import RawImage, tracks_of
 from .pipeline import Deferral, WatchedRoute, is_trusted, pipelines_of
+from .planning import Planned, View, plan_batch
+from .reading import ReadOptions
 from .ring import Place, Ring, RingFile, one_off_buffer
 from .split import StaysStockError
-from .tail import Tail
 
 _OWN_KEYS = ('inputs', 'data_samples')
 _MOST_ROUNDS = 100  # of replacing the rows of one batch that cannot be decoded
@@ -36,21 +35,15 @@ class Ticket(NamedTuple):
     place: Place | None = None
 
 
-class View(NamedTuple):
-    """A batch's plan and data samples. There are several only under test-time augmentation."""
-
-    plan: Plan
-    tracks: list[Track]
-    samples: Any
-    recording: Any = None
-
-
 @dataclass
 class Parcel:
     """What a worker sends back for a ticket.
 
     Attributes:
         sources: Their buffer is None if it is the ticket's slot.
+        listed: Whether the collate function leaves tensors in a list.
+        cold: Whether it waits for boxes that later epochs will know.
+        cache_use: How many of its images came from the image cache, and how many could have.
         obstacle: If the batch was made as stock makes it, why. The parcel is then empty.
     """
 
@@ -59,7 +52,9 @@ class Parcel:
     sources: Sources | None = None
     views: list[View] = field(default_factory=list)
     tta: bool = False
-    listed: bool = False  # whether the collate function leaves tensors in a list
+    listed: bool = False
+    cold: bool = False
+    cache_use: tuple[int, int] = (0, 0)
     obstacle: str = ''
 
     def pin_memory(self) -> Parcel:
@@ -71,7 +66,7 @@ class Parcel:
         """In the training process, the batch's ``inputs`` and ``data_samples``."""
         sources = self.sources
         size = 0 if sources is None else int(sources.starts[-1])
-        slot = ring.receive(self.place, size) if ring else None
+        slot = ring.receive(self.place, size, not self.cold) if ring else None
         if sources is None:
             return {}
         if slot is not None:
@@ -105,10 +100,11 @@ class Fetcher:
     dataset: Any
     collate: Callable[[list], Any]
     load: LoadOptions
+    read: ReadOptions
     tokens: Mapping[str, str] = field(default_factory=dict)
     ring: RingFile | None = None
     pin_for: torch.device = _HOST
-    record: Callable[[Plan, Images], Any] = Kernels.record
+    record: Callable[[Plan, Sources], Any] = Kernels.record
     obstacle: str = ''
     _first_routes: dict[str, WatchedRoute] | None = field(default=None, init=False)
     _routes: dict[str, WatchedRoute] = field(default_factory=dict, init=False)
@@ -169,20 +165,25 @@ class Fetcher:
             deferral.finish()
         return samples
 
+    def plan(self, samples: list[dict], key: Key, read: ReadOptions, caching: bool) -> Planned:
+        """Plan :meth:`deferred` samples as a batch."""
+        tta = isinstance(samples[0]['inputs'], list)
+        images, fields = (_by_view(samples, name, tta) for name in _OWN_KEYS)
+        return plan_batch(images, fields, key, read, caching)
+
     def _get(self, indices: Sequence[Any]) -> list:
         together = getattr(self.dataset, '__getitems__', None)
         return together(indices) if together else [self.dataset[index] for index in indices]
 
     def _planned(self, ticket: Ticket) -> tuple[Parcel, Any]:
         samples = self.deferred(ticket.indices)
-        tta, others = isinstance(samples[0]['inputs'], list), ticket.key.generator('replacements')
-        for _ in range(_MOST_ROUNDS):
-            images, fields = (_by_view(samples, key, tta) for key in _OWN_KEYS)
-            layout = Layout([image.loaded for image in images[0]])
-            views = [_view(*pair, layout, ticket.key) for pair in zip(images, fields, strict=True)]
-            sources, rejected = self._write(layout, ticket.place)
+        for attempt in range(_MOST_ROUNDS):
+            caching = self.read.cache is not None
+            views, reading, cold, cached = self.plan(samples, ticket.key, self.read, caching)
+            sources, rejected = self._write(reading, ticket.place)
             if not rejected:
                 break
+            others = ticket.key.generator('replacements', attempt)
             indices = others.integers(len(self.dataset), size=len(rejected)).tolist()
             for row, sample in zip(rejected, self.deferred(indices), strict=True):
                 samples[row] = sample
@@ -197,17 +198,15 @@ class Fetcher:
         if torch.utils.data.get_worker_info() is not None:
             views = [self._for_sending(view, sources) for view in views]
         rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
+        tta, use = isinstance(samples[0]['inputs'], list), (reading.hits, int((cached >= 0).sum()))
         listed = isinstance(self.collate([0]), list)
-        parcel = Parcel(ticket.key, ticket.place, sources, views, tta, listed)
+        parcel = Parcel(ticket.key, ticket.place, sources, views, tta, listed, cold, use)
         return parcel, self.collate(rest) if rest[0] else {}
 
     def _for_sending(self, view: View, sources: Sources) -> View:
         """Do here all that the training process need not do."""
         whole = all(t.steps is not None and t.done == len(t.steps) for t in view.tracks)
-        # Where the device decodes, the images' places are not known yet.
-        recording = (
-            self.record(view.plan, sources.images) if whole and not any(sources.jpegs) else None
-        )
+        recording = self.record(view.plan, sources) if whole else None
         if recording is not None:
             view.plan.fold()
         return view._replace(samples=to_columns(view.samples), recording=recording)
@@ -243,16 +242,3 @@ def _holds(sample: Any, inputs: Any) -> bool:
 def _by_view(samples: list[dict], key: str, tta: bool) -> list[list]:
     column = [sample[key] for sample in samples]
     return list(map(list, zip(*column, strict=True))) if tta else [column]
-
-
-def _view(images: list[RawImage], samples: list, layout: Layout, key: Key) -> View:
-    """Plan each track as far as its first barrier."""
-    tracks, ready = tracks_of(images), []
-    for number, track in enumerate(tracks):
-        if isinstance(track.steps, Tail):
-            stop = track.steps.before_barrier
-            ready.append(track._replace(steps=track.steps[:stop]))
-            tracks[number] = track._replace(done=stop)
-    targets = moving_keys(image.loaded.extras for image in images)
-    facts = Facts(layout.sizes, layout.channels, samples, target_keys=targets)
-    return View(make_plan(ready, facts, key), tracks, samples)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,14 +20,16 @@ from ..files import LoadImageFromFile, LoadOptions
 from ..kernels import Kernels
 from ..networks import ModelCrop, model_crops
 from .fetch import Fetcher
+from .image_cache import CacheRoom
 from .keys import Keys
 from .pack import PackRawInputs
 from .pipeline import Pipeline, Route, adopt, pipelines_of
 from .prefetch import Prefetcher
-from .ring import Ring
+from .reading import ReadOptions
+from .ring import Ring, RingFile
 from .split import Row, Splitter, StaysStockError, format_report
 from .steps import type_name
-from .workers import FeedWorkers, StockWorkers, sampling_options, worker_options
+from .workers import SPARE_SLOTS, FeedWorkers, StockWorkers, sampling_options, worker_options
 
 _HOST = torch.device('cpu')
 
@@ -38,6 +40,7 @@ class FeedOptions:
 
     Attributes:
         name: The phase: it names the loader in messages, and sets its draws apart.
+        cache, decode: What ``gpuaug`` asks for. ``guards.reading`` settles an ``'auto'``.
         kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
         prefetch: Whether to upload a batch ahead.
         hindrance: Why no steps may be left to the preprocessor, unless PackRawInputs asks for it.
@@ -48,6 +51,9 @@ class FeedOptions:
     name: str = 'train'
     device: torch.device = _HOST
     load: LoadOptions = field(default_factory=LoadOptions)
+    read: ReadOptions = field(default_factory=ReadOptions)
+    cache: str | int = 0
+    decode: str = 'worker'
     kernels: Callable[[], Kernels] | None = None
     prefetch: bool = True
     hindrance: str = ''
@@ -68,6 +74,7 @@ class FeedLoader(DataLoader):
     Attributes:
         discarded: How many batches the consumer is about to throw away; they are not uploaded.
         obstacles: The first of each kind of reason that workers gave for making a stock batch.
+        choices: For ``cache`` and ``decode``, what was settled and why.
     """
 
     def __init__(self, stock: DataLoader, options: FeedOptions) -> None:
@@ -77,6 +84,7 @@ class FeedLoader(DataLoader):
         compat.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
         self.options, self.keys, self.ring = options, Keys(options.name, options.hub), Ring()
         self.discarded, self.obstacles = 0, set[str]()
+        self.cache, self.choices = CacheRoom(), dict[str, str]()
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator:  # type: ignore[override]
@@ -130,16 +138,24 @@ class FeedLoader(DataLoader):
 
     def fetcher(self) -> Fetcher | None:
         """What makes a batch in a worker. None if the loader stays stock."""
-        if self.routes() is None:
+        routes, options = self.routes(), self.options
+        if routes is None:
             return None
-        return Fetcher(self.options.name, self.dataset, self.collate_fn, self.options.load)
+        tails = [tail for route in routes for tail in route.tails.values() if tail]
+        fixed = [step.signature() for tail in tails for step in tail.fixed if self.cache.size]
+        in_flight = self.num_workers * (self.prefetch_factor or 0) + SPARE_SLOTS
+        cache = self.cache.open(fixed, headroom=in_flight * self.ring.slot_bytes)
+        options.load.shapes = None if cache is None else cache.index
+        read = replace(options.read, cache=cache)
+        return Fetcher(options.name, self.dataset, self.collate_fn, options.load, read)
 
     def close(self) -> None:
-        """End its passes and workers, and free the ring. A later pass starts them anew."""
+        """End its passes and workers, and free the ring and the cache. A pass starts them anew."""
         for started in list(self._passes):
             started.close()
         compat.reconfigure_loader(self)
         self.ring.release()
+        self.cache.cache = self.options.load.shapes = None
 
     def _workers(self) -> StockWorkers:
         """Persistent workers are kept in ``_iterator``, which hooks clear to restart them."""
@@ -157,13 +173,15 @@ class FeedLoader(DataLoader):
                 for pipeline in pipelines_of(self.dataset):
                     frozen.update({n: t.kept(frozen=True) for n, t in _kept(pipeline).items()})
                 fetcher.tokens = {name: str(tail.token) for name, tail in frozen.items()}
-                fetcher.ring, self.ring.device = self.ring.file, pin_for
+                file, self.ring.device = self.ring.file, pin_for
+                fetcher.ring = None if file is None else RingFile(file)
                 if self.options.kernels is not None:
                     fetcher.record = self.options.kernels().record
             else:
                 fetcher.pin_for = pin_for
             # With no workers, stock's next batch comes from whatever a hook has put in by then.
-            workers = FeedWorkers(self, fetcher, frozen, None if self.num_workers else self.routes)
+            keep = frozen, [crop.known for crop in self.crops()]
+            workers = FeedWorkers(self, fetcher, keep, None if self.num_workers else self.routes)
         if kept is None and self.persistent_workers and self.num_workers:
             self._iterator = workers  # type: ignore[assignment]
         return workers
@@ -189,6 +207,7 @@ class FeedLoader(DataLoader):
                 pipeline.kept = kept
         for crop in self.crops():
             crop.load()
+            crop.share(self.options.name, len(self.dataset))  # type: ignore[arg-type]
         heads = pipelines if routes is None else [s for route in routes for s in route.split.head]
         for crop in model_crops(heads) if self.num_workers else ():
             crop.keep_only_boxes()

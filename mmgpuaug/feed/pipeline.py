@@ -240,7 +240,12 @@ class Pipeline:
         if not compat.is_pickling_for_a_worker():
             return {**vars(self), 'kept': {}}
         # A barrier may hold a network on the GPU, or a function that cannot be pickled.
-        away = {id(step) for tail in self.kept.values() for step in tail if step.is_barrier()}
+        away = {
+            id(step)
+            for tail in self.kept.values()
+            for step in tail[tail.reach :]
+            if step.is_barrier()
+        }
         steps = [AbsentStep(type_name(s), s) if id(s) in away else s for s in self.transforms]
         return {**vars(self), 'transforms': steps}
 

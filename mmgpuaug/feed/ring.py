@@ -1,8 +1,7 @@
 """The ring: shared memory that lasts as long as its loader, in slots that workers decode into.
 
-All slots lie in one file in /dev/shm that has no name, so the system frees it when the last process
-ends, however that happens. The training process alone keeps track of them. It lends a slot with
-each batch's indices, and nobody ever waits for one.
+The training process alone keeps track of the slots. It lends one with each batch's indices, and
+nobody ever waits for one.
 """
 
 from __future__ import annotations
@@ -11,21 +10,18 @@ import collections
 import contextlib
 import mmap
 import os
-import shutil
-import tempfile
 import weakref
-from multiprocessing import reduction
 from statistics import median
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from .. import compat, log
+from ..files.shared import SharedFile, free_shared_memory
 from ..kernels import host_buffer
 from . import pinning
 
-_FOLDER = '/dev/shm'
 _MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _REMEMBERED, _TOLERATED = 16, 3  # of the last so many batches, so many may be too large
 _HEADROOM = 1.2
@@ -53,29 +49,19 @@ class RingFile:
     It maps the slots itself: CUDA may keep the pages that it has pinned from a forked child.
     """
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: SharedFile) -> None:
         self.file = file
         self._maps: dict[Place, mmap.mmap] = {}
-
-    def __reduce__(self) -> tuple:
-        return _reopen, (reduction.DupFd(self.file.fileno()),)
-
-    def map(self, place: Place) -> mmap.mmap:
-        return mmap.mmap(self.file.fileno(), place.size, offset=place.offset)
 
     def buffer(self, place: Place, size: int) -> torch.Tensor:
         """The first ``size`` bytes of a slot."""
         if place not in self._maps:
             # The ring has outgrown any slots of a smaller size.
             self._maps = {old: m for old, m in self._maps.items() if old.size >= place.size}
-            self._maps[place] = self.map(place)
+            self._maps[place] = self.file.map(*place)
             with contextlib.suppress(OSError):  # all page faults in one call, where Linux can
                 self._maps[place].madvise(_MADV_POPULATE_WRITE)
         return torch.from_numpy(np.frombuffer(self._maps[place], np.uint8, size))
-
-
-def _reopen(descriptor: Any) -> RingFile:
-    return RingFile(os.fdopen(descriptor.detach(), 'r+b'))
 
 
 class Slot:
@@ -87,8 +73,8 @@ class Slot:
         needs_pinned_copy: Whether it should have been pinned, and could not be.
     """
 
-    def __init__(self, file: RingFile, place: Place) -> None:
-        self.place, self._map = place, file.map(place)
+    def __init__(self, file: SharedFile, place: Place) -> None:
+        self.place, self._map = place, file.map(*place)
         self.memory = np.frombuffer(self._map, np.uint8)
         self.borrower: object | None = None
         self.uploads: list[Any] = []
@@ -144,17 +130,15 @@ class Ring:
     def __init__(self) -> None:
         self.slot_bytes, self.lasting, self.device = 0, True, torch.device('cpu')
         self.slots: dict[Place, Slot] = {}
-        self._file: RingFile | None = None
+        self._file: SharedFile | None = None
         self._end = 0
         self._pinned, self._cannot_pin = False, False
         self._recent: collections.deque[int] = collections.deque(maxlen=_REMEMBERED)
 
     @property
-    def file(self) -> RingFile | None:
+    def file(self) -> SharedFile | None:
         """None on a system that has no /dev/shm, where all batches take one-off buffers."""
-        if self._file is None and hasattr(os, 'posix_fallocate'):
-            with contextlib.suppress(OSError):
-                self._file = RingFile(tempfile.TemporaryFile(dir=_FOLDER))  # noqa: SIM115
+        self._file = self._file or SharedFile.create()
         return self._file
 
     def lend(self, borrower: object, most: int) -> Place | None:
@@ -169,9 +153,13 @@ class Ring:
         slot.borrower = borrower
         return slot.place
 
-    def receive(self, place: Place | None, size: int) -> Slot | None:
-        """A worker has made a batch of ``size`` bytes. Returns the slot if the batch lies in it."""
-        self._recent.append(size)
+    def receive(self, place: Place | None, size: int, typical: bool = True) -> Slot | None:
+        """A worker has made a batch of ``size`` bytes. Returns the slot if the batch lies in it.
+
+        Args:
+            typical: Whether later batches will be like it, so that slots should fit it.
+        """
+        self._recent.append(size * typical)
         larger = [recent for recent in self._recent if recent > self.slot_bytes]
         if len(larger) > (_TOLERATED if self.slot_bytes else 0):
             self.slot_bytes = int(median(larger) * _HEADROOM)
@@ -196,13 +184,11 @@ class Ring:
     def _add(self) -> Slot | None:
         size = -(-self.slot_bytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         place, file = Place(self._end, size), self.file
-        if file is None or shutil.disk_usage(_FOLDER).free < 2 * size:  # leave room for a one-off
+        if file is None or free_shared_memory() < 2 * size:  # leave room for a one-off buffer
             return None
-        try:  # the pages are reserved now, so that no write to them can end in a bus error
-            os.posix_fallocate(file.file.fileno(), *place)
-            slot = Slot(file, place)
-        except OSError:
+        if not file.reserve(*place):
             return None
+        slot = Slot(file, place)
         self._end, self.slots[place] = self._end + size, slot
         if self.device.type == 'cuda':
             self._pin(slot)

@@ -7,6 +7,7 @@ training process has kept the steps that its workers started with.
 from __future__ import annotations
 
 import copy
+import itertools
 import uuid
 import weakref
 from collections.abc import Iterable
@@ -15,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
+from ..networks import ModelCrop
 from ..structures import Plan
-from ..transforms import DeviceTransform
+from ..transforms import TWINS, DeviceTransform
 from .steps import type_name
 
 _kept: weakref.WeakValueDictionary[str, Tail] = weakref.WeakValueDictionary()
@@ -31,8 +33,27 @@ class Tail(list):
 
     @property
     def before_barrier(self) -> int:
-        """How many steps a worker can plan."""
+        """How many steps a worker can always plan."""
         return next((n for n, step in enumerate(self) if step.is_barrier()), len(self))
+
+    @property
+    def reach(self) -> int:
+        """How many steps a worker can plan if the crops among them have their boxes cached."""
+        for number, step in enumerate(self):
+            cached = not any(earlier.random for earlier in self[: number + 1])
+            barriers = (
+                inner for inner in step.walk() if inner.is_barrier() and not _holds_steps(inner)
+            )
+            if not all(
+                cached and isinstance(b, ModelCrop) and b.is_plain_when_known() for b in barriers
+            ):
+                return number
+        return len(self)
+
+    @property
+    def fixed(self) -> list[Any]:
+        """The steps at its start that draw nothing, whose result the image cache holds."""
+        return list(itertools.takewhile(lambda step: not step.random, self[: self.reach]))
 
     @property
     def has_barrier(self) -> bool:
@@ -58,7 +79,7 @@ class Tail(list):
             id(inner): inner
             for step in self
             for inner in step.walk()
-            if inner.is_barrier() and not inner.children()
+            if inner.is_barrier() and not _holds_steps(inner)
         }
         tail = Tail(copy.deepcopy(list(self), shared) if frozen else self, uuid.uuid4().hex)
         _kept[str(tail.token)] = tail
@@ -69,6 +90,11 @@ class Tail(list):
 
     def __reduce__(self) -> tuple:
         return _find, (self.token, [type_name(step) for step in self])
+
+
+def _holds_steps(step: DeviceTransform) -> bool:
+    """Whether it is a container of ours, and so a barrier only by what it holds."""
+    return type(step) in TWINS.values()
 
 
 def _find(token: str | None, names: list[str]) -> Tail:

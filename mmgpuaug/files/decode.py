@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import mmcv
 import numpy as np
 import simplejpeg
+import xxhash
+from PIL import Image
 
 from ..errors import UsageError
+from ..kernels import host_buffer
+from ..kernels.cpu.geometry import by_rows
+from ..structures import Jpeg
+from ..structures.images import stored_window, upright
+from . import nvcodec
 from .header import JpegHeader
+
+_UNUSED_APP_MARKER = 0xEF
 
 
 class BadFileError(UsageError):
@@ -34,7 +44,7 @@ def decode_as_stock(
 ) -> np.ndarray:
     try:
         image = mmcv.imfrombytes(data, flag=color_type, backend=backend)
-    except (cv2.error, OSError, SyntaxError) as error:
+    except (cv2.error, OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         if getattr(error, 'code', None) == cv2.Error.StsNoMem:
             raise
         raise bad_file(path, f'it cannot be decoded ({str(error).strip()})') from error
@@ -43,33 +53,94 @@ def decode_as_stock(
     return image
 
 
-@dataclass
+def decode_stored(data: bytes, jpeg: Jpeg) -> np.ndarray:
+    """The window of a file from :meth:`EncodedImage.write_encoded`, as the file stores it."""
+    image, (top, left, height, width) = decode_as_stock(data, jpeg.path), jpeg.window
+    _check_shape(upright(image, jpeg.orientation).shape[:2], jpeg.whole, jpeg.path)
+    return image[top : top + height, left : left + width]
+
+
+def _check_shape(decoded: tuple[int, ...], declared: tuple[int, ...], path: str) -> None:
+    if decoded != declared:
+        raise bad_file(path, f'its header gives the shape {declared}, and it decodes to {decoded}')
+
+
+@dataclass(eq=False)
 class EncodedImage:
-    """A plain JPEG whose decoding is put off until the batch's buffer exists.
+    """A file whose decoding is put off until the batch's plan says what is needed of it.
 
     Attributes:
-        keep: Put it off further, to the device.
+        settings: The load step's ``color_type`` and ``imdecode_backend``.
         skippable: Whether another sample may take its place if it cannot be decoded.
+        shape: H x W x C, upright.
+        header: None unless it is a plain JPEG, to be loaded in the usual way.
+        pixels: The image, if it had to be decoded to learn its shape.
     """
 
     data: bytes
-    header: JpegHeader
     path: str
-    keep: bool = False
+    settings: tuple[str, str] = ('color', 'cv2')
     skippable: bool = False
+    shape: tuple[int, ...] = ()
+    header: JpegHeader | None = None
+    pixels: np.ndarray | None = None
 
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return (*self.header.size, 3)
+    @cached_property
+    def digest(self) -> bytes:
+        """Differs whenever the decoded image can."""
+        return xxhash.xxh3_128_digest(
+            self.data, xxhash.xxh32_intdigest(repr(self.settings).encode())
+        )
 
     def decode(self, out: np.ndarray | None = None) -> np.ndarray:
-        """The upright BGR image, written straight to the flat array ``out`` if there is one."""
-        if self.header.orientation == 1:
-            try:
-                return simplejpeg.decode_jpeg(self.data, 'BGR', buffer=out)
-            except ValueError:  # it gives up at damage that OpenCV may read past
-                pass
-        image = decode_as_stock(self.data, self.path)
+        """The upright image, written straight to the flat array ``out`` if there is one."""
+        image = self.pixels
+        if self.header is not None and self.header.orientation == 1:
+            out = host_buffer(self.shape[0] * self.shape[1] * 3).numpy() if out is None else out
+            if self._decode_whole(out.reshape(self.shape)):
+                return out.reshape(self.shape)
+        if image is None:
+            image = np.atleast_3d(decode_as_stock(self.data, self.path, *self.settings))
+            _check_shape(image.shape, self.shape, self.path)
         if out is not None:
             out[:] = image.ravel()
         return image
+
+    def decode_window(self, corner: np.ndarray, size: np.ndarray, out: np.ndarray) -> np.ndarray:
+        """Write a window of a plain JPEG to the flat ``out``, turned as the file stores it.
+
+        Returns its upright view.
+        """
+        assert self.header is not None
+        window = stored_window(corner, size, self.header.size, self.header.orientation)
+        stored = out.reshape(*window[2:], 3)
+        view = upright(stored, self.header.orientation)
+        if view.shape == self.shape:
+            done = self._decode_whole(stored)
+        else:
+            # All scans of a progressive file must be read, and a cut one is smoothed in other ways.
+            decoder = None if 'progressive' in self.header.kind else nvcodec.window_decoder()
+            done = decoder is not None and decoder.decode_into(self.data, window, stored)
+        if not done:
+            view[...] = self.decode()[corner[0] :, corner[1] :][: size[0], : size[1]]
+        return view
+
+    def window(self, corner: np.ndarray, size: np.ndarray) -> np.ndarray:
+        """A window of a plain JPEG, upright."""
+        return by_rows(self.decode_window(corner, size, host_buffer(3 * int(size.prod())).numpy()))
+
+    def write_encoded(self, corner: np.ndarray, size: np.ndarray, out: np.ndarray) -> Jpeg:
+        """Copy a plain JPEG to ``out``, for the device to decode a window of it."""
+        header = self.header
+        assert header is not None
+        out[:] = np.frombuffer(self.data, dtype=np.uint8)
+        # Hide the EXIF from any decoder: the turn is free as part of the resample.
+        out[header.exif_markers] = _UNUSED_APP_MARKER
+        window = stored_window(corner, size, header.size, header.orientation)
+        return Jpeg(len(out), header.orientation, self.path, header.size, window)
+
+    def _decode_whole(self, stored: np.ndarray) -> bool:
+        try:
+            return simplejpeg.decode_jpeg(self.data, 'BGR', buffer=stored).shape == stored.shape
+        except ValueError:  # it gives up at damage that OpenCV may read past
+            return False

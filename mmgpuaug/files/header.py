@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import struct
@@ -9,10 +10,18 @@ import warnings
 from typing import NamedTuple
 
 import cv2
+import imagesize
 import numpy as np
 from PIL import Image
 
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_SAMPLINGS = {
+    b'\x11\x11\x11': '4:4:4',
+    b'\x21\x11\x11': '4:2:2',
+    b'\x22\x11\x11': '4:2:0',
+    b'\x12\x11\x11': '4:4:0',
+    b'\x41\x11\x11': '4:1:1',
+}
 _APP1, _ADOBE, _SCAN = 0xE1, 0xEE, 0xDA
 
 
@@ -23,13 +32,14 @@ class JpegHeader(NamedTuple):
     orientation: int
     exif_markers: list[int]  # where the marker byte of each APP1 segment is
     scan: int
+    kind: str  # what decoders may treat differently, such as '4:2:0 progressive'
 
 
 def jpeg_header(data: bytes) -> JpegHeader | None:
     """The header of a plain JPEG, or None for any other file."""
     if data[:2] != b'\xff\xd8':
         return None
-    position, size, exif, markers = 2, (0, 0), b'', []
+    position, size, exif, markers, kind = 2, (0, 0), b'', [], ''
     try:
         while True:
             lead, marker, length = struct.unpack_from('>BBH', data, position)
@@ -41,7 +51,9 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
                 depth, height, width, components = struct.unpack_from('>BHHB', data, position + 4)
                 if depth != 8 or components not in (1, 3) or data[position + 10] == ord('R'):
                     return None
-                size = (height, width)
+                size, factors = (height, width), data[position + 11 : position + 18 : 3]
+                kind = 'grey' if components == 1 else _SAMPLINGS.get(factors, f'0x{factors.hex()}')
+                kind += ' progressive' * (marker == _HUFFMAN_FRAMES[2])
             elif marker == _ADOBE and data[position + 15] != 1:
                 return None
             elif marker == _APP1:
@@ -53,7 +65,7 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
     if 0 in size:
         return None
     orientation = _orientation(exif) if exif else 1
-    return JpegHeader(size[::-1] if orientation > 4 else size, orientation, markers, position)
+    return JpegHeader(size[::-1] if orientation > 4 else size, orientation, markers, position, kind)
 
 
 @functools.cache
@@ -78,6 +90,12 @@ def _orientation(segments: bytes) -> int:
 
 def declared_size(data: bytes) -> tuple[int, int] | None:
     """Height and width from the header of any file that Pillow knows."""
+    # Pillow's WebP reader allocates the whole image, and its PNG reader gives up at a long text.
+    if data.startswith((b'\x89PNG', b'RIFF')):
+        with contextlib.suppress(ValueError, struct.error):
+            width, height = imagesize.get(io.BytesIO(data))
+            return (height, width) if width > 0 else None
+        return None
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # the caller has its own
     try:
         with warnings.catch_warnings():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +13,11 @@ from mmengine import fileio
 from .. import log
 from .decode import BadFileError, EncodedImage, bad_file, decode_as_stock
 from .header import declared_size, jpeg_header
+from .packing import is_packable
+from .shared import SharedTable
 
 DEFAULT_MAX_PIXELS = 200_000_000
+_SHAPE = struct.Struct('<QII')
 _LOCAL = fileio.get_file_backend('.')  # fileio.get would look it up for each file
 
 
@@ -22,17 +26,17 @@ class LoadOptions:
     """How one dataloader reads its files.
 
     Attributes:
-        on_device: Leave plain JPEGs encoded.
         max_pixels: Refuse a larger image from its header.
         skip: Skip bad files, whatever the stock step's ``ignore_empty`` says.
         skipped: Counts skipped files, a cell per worker, in shared memory. None where no file may
             be skipped.
+        shapes: Remembers what files decode to, so that one in the image cache need not be decoded.
     """
 
-    on_device: bool = False
     max_pixels: int = DEFAULT_MAX_PIXELS
     skip: bool = False
     skipped: torch.Tensor | None = None
+    shapes: SharedTable | None = None
 
     def count_skipped(self, error: BadFileError) -> None:
         log.warn_once(f'skipping {error.path}: {error.problem}.')
@@ -56,7 +60,7 @@ class LoadImageFromFile(stock.LoadImageFromFile):
         return self.options.skipped is not None and (self.options.skip or self.ignore_empty)
 
     def transform(self, results: dict, defer: bool = False) -> dict | None:
-        """With ``defer``, a plain JPEG is only read: ``results['img']`` is an EncodedImage."""
+        """With ``defer``, ``results['img']`` is an EncodedImage if the kernels can take it."""
         try:
             image = self.load(str(results['img_path']), defer)
         except BadFileError as error:
@@ -69,18 +73,27 @@ class LoadImageFromFile(stock.LoadImageFromFile):
         return results
 
     def load(self, path: str, defer: bool = False) -> np.ndarray | EncodedImage:
-        data = self._read(path)
-        header = jpeg_header(data)
-        self._check_size(header.size if header else declared_size(data), path)
-        usual = (self.color_type, self.imdecode_backend, self.to_float32) == ('color', 'cv2', False)
-        if header is None or not usual:
-            image = decode_as_stock(data, path, self.color_type, self.imdecode_backend)
-            self._check_size(image.shape[:2], path)
-            return image.astype(np.float32) if self.to_float32 else image
-        encoded = EncodedImage(data, header, path, self.options.on_device, self.skips)
-        # A file with no end marker is likely to be refused, which costs least before it has a place
+        data, settings = self._read(path), (self.color_type, self.imdecode_backend)
+        file, header = EncodedImage(data, path, settings, self.skips), jpeg_header(data)
+        defer, shapes = defer and not self.to_float32, self.options.shapes
+        # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
-        return encoded if defer and data.rfind(b'\xff\xd9') > header.scan else encoded.decode()
+        if header and settings == ('color', 'cv2') and data.rfind(b'\xff\xd9') > header.scan:
+            self._check_size(header.size, path)
+            file.shape, file.header = (*header.size, 3), header
+            image = file if defer else file.decode()
+        elif defer and shapes is not None and (shape := shapes.get(file.digest)):
+            file.shape, image = _SHAPE.unpack(shape), file
+        else:
+            self._check_size(header.size if header else declared_size(data), path)
+            image = decode_as_stock(data, path, *settings)
+            self._check_size(image.shape[:2], path)
+            if defer and is_packable(image):
+                file.pixels = np.atleast_3d(image)
+                file.shape, image = file.pixels.shape, file
+                if shapes is not None:
+                    shapes.put(file.digest, _SHAPE.pack(*file.shape))
+        return image.astype(np.float32) if self.to_float32 else image  # type: ignore[union-attr]
 
     def _read(self, path: str) -> bytes:
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,8 @@ import xxhash
 
 from ..errors import UsageError, describe
 from ..kernels.base import MAX_IMAGE_BYTES
-from ..structures import Images, Jpeg, Layers, Plane, Sources
+from ..structures import Images, Jpeg, Layers, Plane, Shortcut, Sources
 from .decode import BadFileError, EncodedImage
-
-_UNUSED_APP_MARKER = 0xEF
 
 
 class Loaded(NamedTuple):
@@ -29,17 +28,8 @@ class Loaded(NamedTuple):
     digest: bool = False
 
     @property
-    def image_bytes(self) -> int:
-        if isinstance(self.image, EncodedImage) and self.image.keep:
-            return len(self.image.data)
-        height, width, channels = self.image.shape
-        return height * width * channels
-
-    @property
-    def nbytes(self) -> int:
-        """What it takes of the buffer."""
-        masks = [v for v in self.extras.values() if isinstance(v, Layers)] if self.extras else ()
-        return self.image_bytes + sum(layers.values.nbytes for layers in masks)
+    def file_digest(self) -> bytes | None:
+        return self.image.digest if isinstance(self.image, EncodedImage) else None
 
 
 def is_packable(image: Any) -> bool:
@@ -66,18 +56,54 @@ def unpackable(results: dict, user: str) -> UsageError:
 
 
 class Layout:
-    """Where each sample of a batch will lie. It is known from the headers alone."""
+    """Where each sample of a batch will lie. It is known from the headers alone.
+
+    This one holds every image whole, decoded and upright. A subclass holds less.
+
+    Attributes:
+        sizes, held: (N, 2) the size of each whole image, and of what is held of it.
+        turns: The EXIF orientation in which each is held.
+        encoded: Which are held as their files.
+        hashed: Which get a hash of their pixels.
+        mask_corners, mask_sizes: (N, 2) the window that is held of each one's masks.
+    """
+
+    shortcut: Shortcut | None = None
 
     def __init__(self, samples: Sequence[Loaded]) -> None:
-        shapes = np.array([sample.image.shape for sample in samples], dtype=np.int64)
+        shapes, n = (
+            np.array([sample.image.shape for sample in samples], dtype=np.int64),
+            len(samples),
+        )
         if (shapes[:, 2] != shapes[0, 2]).any():
             raise UsageError(
                 'A batch mixes grey and colour images. Load them all alike, for example with '
                 "LoadImageFromFile(color_type='color')."
             )
         self.samples, self.sizes, self.channels = samples, shapes[:, :2].copy(), int(shapes[0, 2])
-        self.starts = np.cumsum([0] + [sample.nbytes for sample in samples])
-        self.nbytes = int(self.starts[-1])
+        self.held = self.mask_sizes = self.sizes
+        self.mask_corners, self.turns = np.zeros_like(self.sizes), np.ones(n, dtype=np.int64)
+        self.encoded, self.hashed = np.zeros(n, bool), np.array([one.digest for one in samples])
+
+    @cached_property
+    def image_lengths(self) -> np.ndarray:
+        lengths = self.held.prod(axis=1) * self.channels
+        for row in np.flatnonzero(self.encoded).tolist():
+            lengths[row] = len(self.samples[row].image.data)
+        return lengths
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """(N + 1,) the byte range of each sample."""
+        lengths = self.image_lengths.copy()
+        for row, sample in enumerate(self.samples):
+            if sample.extras:
+                lengths[row] += sum(values.nbytes for values in self._masks(row).values())
+        return np.concatenate([[0], lengths.cumsum()])
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.starts[-1])
 
     def write(
         self, data: torch.Tensor, on_bad_file: Callable[[int, BadFileError], None] | None = None
@@ -89,50 +115,60 @@ class Layout:
                 Without it, such a row is an error.
         """
         buffer, n = data.numpy(), len(self.samples)
-        images = Images.contiguous(data, self.starts[:-1], self.sizes, self.channels)
-        sources = Sources(images, self.starts, [None] * n, [None] * n, [None] * n)
-        for row, (sample, start) in enumerate(
-            zip(self.samples, self.starts.tolist(), strict=False)
-        ):
-            space = buffer[start : start + sample.image_bytes]
+        images = Images.stored(data, self.starts[:-1], self.held, self.channels, self.turns)
+        empty: list[Any] = [None] * n
+        digests, files, extras, jpegs = (empty.copy() for _ in range(4))
+        sources = Sources(
+            images, self.sizes, self.starts, digests, files, extras, jpegs, self.shortcut
+        )
+        rows = zip(
+            self.starts.tolist(), self.image_lengths.tolist(), self.hashed.tolist(), strict=False
+        )
+        for row, (start, length, hashed) in enumerate(rows):
+            sample, space = self.samples[row], buffer[start : start + length]
             try:
-                jpeg = sources.jpegs[row] = _write_image(sample.image, space)
+                jpeg = sources.jpegs[row] = self.write_image(row, space)
             except BadFileError as error:
                 if on_bad_file is None:
                     raise
                 on_bad_file(row, error)
                 continue
-            if sample.digest:
+            if hashed:
                 sources.digests[row] = _digest(space, sample.image.shape, jpeg)
+                sources.files[row] = sample.file_digest
             if sample.extras:
-                sources.extras[row] = _write_layers(sample.extras, buffer[start:], len(space))
+                sources.extras[row] = {
+                    **sample.extras,
+                    **self._write_masks(row, buffer[start:], length),
+                }
         return sources
 
+    def write_image(self, row: int, space: np.ndarray) -> Jpeg | None:
+        """Fill the flat ``space`` with what is held of an image. Returns its record if encoded."""
+        image = self.samples[row].image
+        if isinstance(image, EncodedImage):
+            image.decode(space)
+        else:
+            space.reshape(image.shape)[...] = image
+        return None
 
-def _write_image(image: np.ndarray | EncodedImage, space: np.ndarray) -> Jpeg | None:
-    if isinstance(image, np.ndarray):
-        space.reshape(image.shape)[...] = image
-    elif image.keep:
-        space[:] = np.frombuffer(image.data, dtype=np.uint8)
-        # Hide the EXIF from the decoder: the turn is free as part of the resample.
-        space[image.header.exif_markers] = _UNUSED_APP_MARKER
-        return Jpeg(len(space), image.header.orientation, image.path)
-    else:
-        image.decode(space)
-    return None
+    def _masks(self, row: int) -> dict[str, np.ndarray]:
+        (top, left), (height, width) = self.mask_corners[row], self.mask_sizes[row]
+        return {
+            key: layers.values[..., top : top + height, left : left + width]
+            for key, layers in (self.samples[row].extras or {}).items()
+            if isinstance(layers, Layers)
+        }
 
-
-def _write_layers(extras: dict[str, Any], space: np.ndarray, offset: int) -> dict[str, Any]:
-    """``extras`` with a Plane in place of each Layers, which are written from ``offset`` on."""
-    written = dict(extras)
-    for key, layers in extras.items():
-        if isinstance(layers, Layers):
-            values = layers.values
+    def _write_masks(self, row: int, space: np.ndarray, offset: int) -> dict[str, Plane]:
+        planes, extras = {}, self.samples[row].extras or {}
+        window = tuple(self.mask_corners[row].tolist()), tuple(self.mask_sizes[row].tolist())
+        for key, values in self._masks(row).items():
             count = len(values) if values.ndim == 3 else 1
-            written[key] = Plane(offset, count, values.dtype.name, layers.dtype)
-            space[offset : offset + values.nbytes] = values.ravel().view(np.uint8)
+            planes[key] = Plane(offset, count, values.dtype.name, extras[key].dtype, *window)
+            np.ndarray(values.shape, values.dtype, space, offset)[...] = values
             offset += values.nbytes
-    return written
+        return planes
 
 
 def _digest(content: np.ndarray, shape: tuple[int, ...], jpeg: Jpeg | None) -> bytes:

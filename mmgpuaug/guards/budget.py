@@ -21,6 +21,7 @@ class Demand:
         stays: Whether its workers live on while another loader runs, even if not persistent.
         pinned: Whether its batches are copied to pinned memory.
         slot_bytes: If its batches go through a ring, the size of a slot. A ring needs no copy.
+        cold_bytes: The size of a batch that is too large for a slot until its boxes are known.
         keeps_ring: Whether its ring lives on while another loader runs.
     """
 
@@ -32,6 +33,7 @@ class Demand:
     batch_descriptors: int = 1
     worker_bytes: int = 0
     slot_bytes: int = 0
+    cold_bytes: int = 0
     keeps_ring: bool = True
     stays: bool = False
     pinned: bool = False
@@ -52,15 +54,14 @@ class Demand:
         return self.batches * self.slot_bytes if self.keeps_ring and not self.lasts else 0
 
     def shared_memory(self) -> int:
-        return self.batches * (self.slot_bytes or self.batch_bytes)
+        return self.batches * ((self.slot_bytes or self.batch_bytes) + self.cold_bytes)
 
     def memory(self) -> int:
         """Shared memory is RAM too, and each worker also holds the batch that it is making."""
-        own = self.workers * (self.worker_bytes + self.batch_bytes)
+        own = self.workers * (self.worker_bytes + max(self.batch_bytes, self.cold_bytes))
+        copied = (self.cold_bytes if self.slot_bytes else self.batch_bytes) * self.pinned
         # torch rounds a pinned block up to a power of two, and keeps it.
-        block = (
-            1 << (self.batch_bytes - 1).bit_length() if self.pinned and not self.slot_bytes else 0
-        )
+        block = copied and 1 << (copied - 1).bit_length()
         return self.shared_memory() + own + self.batches * block
 
     def descriptors(self) -> int:
@@ -105,6 +106,12 @@ def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
     for demand in demands:
         demand.persistent &= demand.workers > 0
     return demands
+
+
+def room_left(demands: Sequence[Demand], limits: Limits) -> int:
+    """The shared memory that can be had beside these demands."""
+    shared = _USABLE * limits.shared_memory - peak_shared_memory(demands)
+    return int(max(min(shared, _USABLE * limits.memory - _peak(demands, Demand.memory)), 0))
 
 
 def peak_shared_memory(demands: Sequence[Demand]) -> int:

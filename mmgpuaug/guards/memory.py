@@ -13,6 +13,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
 from .. import log
+from ..feed.image_cache import cached_bytes
 from .limits import available_memory
 
 _HOST_INTERVAL = 0.2  # seconds; reading the host's figure is a noticeable part of a short step
@@ -45,6 +46,7 @@ def memory_report(device: torch.device | str | None = None) -> str:
     rows: list[tuple[str, int | None]] = [
         ('host: this process', process.memory_info().rss),
         (f'host: its {len(children)} worker(s), private', sum(map(_private, children.values()))),
+        ('host: the image cache', cached_bytes()[0]),
         ('host: free', available_memory()),
     ]
     notes: list[str] = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +18,7 @@ from .. import compat
 from ..feed import FeedLoader, PackedBatch
 from ..feed.fetch import Fetcher
 from ..feed.split import StaysStockError
-
-SAMPLES = 8
-_ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tell as much
-# Headers are quick to read, and a slot's size depends on how much the images vary.
-_MOST_HEADERS, _HEADER_SECONDS = 256, 0.25
-_DEVIATIONS = 3  # by which a slot exceeds the mean batch
+from .survey import SAMPLES, Survey, is_enough, some_indices, take_survey
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -58,13 +52,20 @@ class Measurement:
     """The cost of one batch of a dataloader, and the private memory of a worker.
 
     Attributes:
-        slot_bytes: If the batches go through a ring, the room that nearly all of them fit in.
+        survey: If the batches go through a ring. Their cost then depends on how they are read.
     """
 
     batch_bytes: int = 0
     batch_descriptors: int = 1
     worker_bytes: int = 0
-    slot_bytes: int = 0
+    survey: Survey | None = None
+
+    def costs(self, loader: Any) -> dict[str, int]:
+        """The attributes of a Demand, for the loader as it is set now."""
+        costs = {name: value for name, value in vars(self).items() if name != 'survey'}
+        if self.survey is not None:
+            costs.update(self.survey.batch_costs(loader, batch_size_of(loader)))
+        return costs
 
 
 @dataclass
@@ -75,27 +76,13 @@ class _Probe(torch.utils.data.Dataset):
     fetcher: Fetcher | None
 
     def __getitem__(self, _: int) -> Measurement:
-        length = len(self.dataset)
-        indices = np.random.default_rng(0).choice(length, min(_MOST_HEADERS, length), replace=False)
         if self.fetcher is not None:
             try:
-                return self._in_ring(self.fetcher, indices.tolist())
+                survey = take_survey(self.fetcher)
+                return Measurement(worker_bytes=_private(), survey=survey)
             except StaysStockError as reason:
                 self.fetcher.obstacle = str(reason)
-        return self._collated(indices[:SAMPLES].tolist())
-
-    def _in_ring(self, fetcher: Fetcher, indices: list[int]) -> Measurement:
-        sizes, deadline = [], time.monotonic() + _HEADER_SECONDS
-        for index in indices:
-            inputs = fetcher.deferred([index])[0]['inputs']
-            sizes.append((inputs[0] if isinstance(inputs, list) else inputs).loaded.nbytes)
-            if _is_enough(sizes) and time.monotonic() > deadline:
-                break
-        n, mean = self.batch_size, float(np.mean(sizes))
-        # A batch's sum varies, and so does the estimate of its mean unless every sample was seen.
-        unseen = 1 - len(sizes) / len(self.dataset)
-        spread = float(np.std(sizes)) * (n + unseen * n * n / len(sizes)) ** 0.5
-        return Measurement(int(mean * n), 1, _private(), int(mean * n + _DEVIATIONS * spread))
+        return self._collated(some_indices(self.dataset, SAMPLES))
 
     def _collated(self, indices: list[int]) -> Measurement:
         sizes = []
@@ -103,7 +90,7 @@ class _Probe(torch.utils.data.Dataset):
             sample = self.fetcher.whole([index])[0] if self.fetcher else self.dataset[index]
             one = self._collate([sample])
             sizes.append(size_of(one))
-            if _is_enough(sizes):
+            if is_enough(sizes):
                 break
         each = _descriptors(self._collate([sample, sample])) - _descriptors(one)
         descriptors = _descriptors(one) + each * (self.batch_size - 1)
@@ -114,10 +101,6 @@ class _Probe(torch.utils.data.Dataset):
         """It takes no shared memory, which may be just what is lacking."""
         with compat.as_outside_a_worker():
             return self.collate(samples)
-
-
-def _is_enough(sizes: list[int]) -> bool:
-    return len(sizes) >= SAMPLES or (len(sizes) > 1 and sum(sizes) > _ENOUGH_BYTES)
 
 
 def _private() -> int:

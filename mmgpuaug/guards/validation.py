@@ -15,6 +15,7 @@ from mmengine.structures import BaseDataElement
 
 from .. import log
 from ..errors import describe
+from ..feed.image_cache import cached_bytes
 from ..kernels.memory import is_out_of_memory, release_host_buffers
 from . import batches
 from .forecast import forecast
@@ -84,7 +85,7 @@ class ValidationGuardHook(Hook):
         if batch_idx == _FORECAST_AFTER - 1:
             loop, device = getattr(runner, f'{mode}_loop'), device_of(runner)
             expected = forecast(loop.evaluator, self._seen, len(loop.dataloader.dataset))
-            problem = expected.problem(available_memory(), _device_room(device))
+            problem = expected.problem(available_memory() - cached_bytes()[1], _device_room(device))
             if problem and runner.rank == 0:
                 log.warn(f'{problem} gpuaug.validation.forecast=False turns this warning off.')
 

@@ -14,10 +14,11 @@ from torch.utils.data import DataLoader
 from .. import compat, log
 from ..errors import UsageError, require_choice
 from ..feed import FeedLoader
-from .budget import Demand, fit
+from .budget import Demand, fit, room_left
 from .fork import WORKING_CONFIG, WorkerInit, held_network, step_name, worker_steps
 from .limits import Limits
 from .probe import measure
+from .reading import loaders_of, report, settle, trim_caches
 
 
 @HOOKS.register_module()
@@ -40,18 +41,15 @@ class WorkerGuardHook(Hook):
         self.policy, self.auto = policy, num_workers == 'auto'
 
     def before_run(self, runner: Any) -> None:
-        loops = {name: compat.built_loop(runner, name) for name in ('train', 'val', 'test')}
         loaders = {
-            name: loop.dataloader
-            for name, loop in loops.items()
-            if loop is not None
-            and isinstance(loop.dataloader, DataLoader)
-            and not isinstance(loop.dataloader.worker_init_fn, WorkerInit)  # done in an earlier run
+            name: loader
+            for name, loader in loaders_of(runner).items()
+            if not isinstance(loader.worker_init_fn, WorkerInit)  # done in an earlier run
         }
-        by_iteration = isinstance(loops['train'], IterBasedTrainLoop) and 'train' in loaders
+        loop: Any = compat.built_loop(runner, 'train')
+        by_iteration = isinstance(loop, IterBasedTrainLoop) and 'train' in loaders
         self.guard(loaders, Limits.read(), by_iteration)
         if by_iteration:  # that loop made its iterator when it was built
-            loop: Any = loops['train']
             loop.dataloader_iterator = type(loop.dataloader_iterator)(loaders['train'])
 
     def guard(
@@ -59,7 +57,7 @@ class WorkerGuardHook(Hook):
     ) -> tuple[list[Demand], list[Demand]]:
         """Check, measure and fit ``loaders``. Returns what each asked for, and what fits."""
         auto = {name: self.auto or hasattr(one, 'auto_workers') for name, one in loaders.items()}
-        asked = []
+        asked, measured = [], {}
         for name, loader in loaders.items():
             workers = limits.cores if auto[name] else loader.num_workers
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
@@ -67,13 +65,20 @@ class WorkerGuardHook(Hook):
             demand.pinned = loader.pin_memory and torch.cuda.is_available()
             if workers:
                 self._report_networks(name, loader, workers)
-                vars(demand).update(vars(measure(loader, WorkerInit(loader.worker_init_fn))))
+                measured[name] = measure(loader, WorkerInit(loader.worker_init_fn))
             asked.append(demand)
+        settled = settle(loaders, measured, limits)
+        for demand in (demand for demand in asked if demand.workers):
+            vars(demand).update(measured[demand.name].costs(loaders[demand.name]))
         allowed = fit(asked, limits)
+        running = []
         for before, after in zip(asked, allowed, strict=True):
             applies = self.policy == 'clamp' or auto[before.name]
             self._report(before, after, applies, auto[before.name])
-            _configure(loaders[before.name], after if applies else before)
+            running.append(after if applies else before)
+            _configure(loaders[before.name], running[-1])
+        trim_caches(settled, room_left(running, limits))
+        report(settled)
         return asked, allowed
 
     def _report(self, before: Demand, after: Demand, applies: bool, auto: bool) -> None:
@@ -83,7 +88,9 @@ class WorkerGuardHook(Hook):
             for option, name in _OPTIONS.items()
             if getattr(before, name) != getattr(after, name)
         ]
-        found = '; '.join([f'a batch is {log.amount(before.batch_bytes)}', *after.reasons])
+        found = '; '.join(
+            [f'a batch is {log.amount(before.cold_bytes or before.batch_bytes)}', *after.reasons]
+        )
         if auto:
             log.info(f"{key}: num_workers='auto' is {after.workers} ({found}).")
         elif changes and applies:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import UsageError
-from ..structures import Colour, Fill, Filter, Finish, Images, Plan, Resample, Warp
+from ..structures import Colour, Fill, Filter, Finish, Images, Plan, Resample, Sources, Warp
 
 # Kernels count bytes within an image in 32 bits, and bytes between images in 64.
 MAX_IMAGE_BYTES = (1 << 31) - (1 << 20)
@@ -60,7 +60,7 @@ class Kernels(ABC):
         """Issue whatever has been queued."""
 
     @staticmethod
-    def record(plan: Plan, images: Images) -> Any:
+    def record(plan: Plan, sources: Sources) -> Any:
         """The host's share of running ``plan``, if this set can do that ahead with no device.
 
         It reads no pixel, so a worker can do it. The plan must hold no function.

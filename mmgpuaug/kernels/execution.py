@@ -19,6 +19,7 @@ from ..structures import (
     Narrow,
     Plan,
     Resample,
+    Shortcut,
     Stage,
     Warp,
 )
@@ -31,25 +32,31 @@ class Execution:
 
     Args:
         done: How many stages of their Plan the images have been through.
+        shortcut: If the images are not the whole sources, what they are.
     """
 
-    def __init__(self, kernels: Kernels, images: Images, done: int = 0) -> None:
+    def __init__(
+        self, kernels: Kernels, images: Images, done: int = 0, shortcut: Shortcut | None = None
+    ) -> None:
         self.kernels = kernels
         self.images = images
-        self.done = done
+        self.done, self._shortcut = done, shortcut
 
     def follow(self, plan: Plan, stop: int | None = None) -> Execution:
         """Queue the stages of ``plan`` that have not run, up to ``stop``. It draws nothing."""
         stages = plan.stages[self.done : stop]
+        left = [self._left_of(op, position) for position, op in enumerate(stages, self.done)]
         self.done += len(stages)
-        return self.run(stages)
+        return self.run([op for op in left if op is not None])
 
     def preview(
         self, plan: Plan, index: np.ndarray, size: Sequence[int], interp: Interp
     ) -> Execution:
         """The images ``index`` as a sealed ``plan`` leaves them, scaled to ``size``."""
         images = self.follow(plan, plan.sealed).result().take(index)
-        op = plan.stages[-1] if plan.sealed < len(plan.stages) else Resample(plan.sizes)
+        op: Stage | None = Resample(plan.sizes)
+        if plan.sealed < len(plan.stages):
+            op = self._left_of(plan.stages[-1], plan.sealed)
         assert isinstance(op, Resample)
         op = op.take(index)
         op.scale(slice(None), np.asarray(size), interp)
@@ -97,6 +104,9 @@ class Execution:
         self.kernels.finish(images, op, out)
         self.kernels.flush()
         return out
+
+    def _left_of(self, op: Stage, position: int) -> Stage | None:
+        return op if self._shortcut is None else self._shortcut.adapt(op, position)
 
     def _resample(self, op: Resample, spare: bool) -> None:
         out = self.kernels.allocate(op.size, self.images.channels, spare)

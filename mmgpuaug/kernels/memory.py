@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
 import numpy as np
@@ -42,16 +43,16 @@ def host_buffer(size: int) -> torch.Tensor:
 
 
 def _reuse(size: int) -> np.ndarray | None:
+    """The smallest idle block that fits, so that a larger one is left for what needs it."""
     # Single list operations only: a finalizer may run on any thread, between any two of them.
-    for _ in range(len(_idle)):
-        try:
-            block = _idle.pop(0)
-        except IndexError:
-            break
-        if size + 64 <= block.size <= 2 * size:
-            return block
-        _idle.append(block)
-    return None
+    blocks = []
+    with contextlib.suppress(IndexError):
+        for _ in range(len(_idle)):
+            blocks.append(_idle.pop(0))
+    fitting = (block for block in blocks if size + 64 <= block.size <= 2 * size)
+    best = min(fitting, key=len, default=None)
+    _idle.extend([block for block in blocks if block is not best])
+    return best
 
 
 def _keep(block: np.ndarray) -> None:

@@ -3,6 +3,6 @@
 from .apply_to_batch import ApplyToBatch
 from .crop_by_det import CropByDet
 from .crop_by_seg import CropBySeg
-from .model_crop import ModelCrop, model_crops
+from .model_crop import ModelCrop, UnknownBoxError, model_crops
 
-__all__ = ['ApplyToBatch', 'CropByDet', 'CropBySeg', 'ModelCrop', 'model_crops']
+__all__ = ['ApplyToBatch', 'CropByDet', 'CropBySeg', 'ModelCrop', 'UnknownBoxError', 'model_crops']

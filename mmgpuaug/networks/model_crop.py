@@ -14,8 +14,9 @@ import numpy as np
 import torch
 import xxhash
 
-from .. import log
+from .. import compat, log
 from ..errors import UsageError, require_choice
+from ..files.shared import SharedTable
 from ..kernels.memory import is_out_of_memory
 from ..structures import Finish, Plan
 from ..transforms.resize import Scaling, width_height
@@ -27,6 +28,10 @@ _SAVE_INTERVAL = 120  # seconds
 _WIDEST_MARGIN = 4.0  # of the box
 
 
+class UnknownBoxError(Exception):
+    """A crop that is being planned without pixels needs its network."""
+
+
 class ModelCrop(Scaling):
     """Crops each image round what a frozen network finds in a small view of it.
 
@@ -35,10 +40,11 @@ class ModelCrop(Scaling):
     Attributes:
         counts: Images since the last report: ``seen``, ``predicted`` and ``empty``.
         on_boxes: If set, it is called with each sample, its box and its image's size.
+        known: The boxes that workers can read, once :meth:`share` has been called.
     """
 
     random = False
-    _needs_digest = True
+    known: SharedTable | None = None
 
     def __init__(
         self,
@@ -129,6 +135,19 @@ class ModelCrop(Scaling):
         """Load the network and the cache now, so that a fault in either shows early."""
         _ = self.network, self.cache and (self._key, self.store)
 
+    @property
+    def _needs_digest(self) -> bool:  # type: ignore[override]
+        return bool(self.cache)
+
+    def share(self, loader: str, images: int) -> None:
+        """Before workers start: let them read the boxes of a dataset of this length."""
+        if self.cache:
+            self.known = self.store.mirror((loader, self._key), images)
+
+    def is_plain_when_known(self) -> bool:
+        """Whether a worker can plan it, for images whose boxes are cached."""
+        return self.known is not None and bool(self.cache) and self.on_boxes is None
+
     def keep_only_boxes(self) -> None:
         """Before workers start: keep what the file cache needs, and let the network go."""
         self.load()
@@ -146,7 +165,10 @@ class ModelCrop(Scaling):
 
     def __getstate__(self) -> dict:
         # Copies (EMA's, a spawned worker's) find the process's own network and cache again.
-        return {k: v for k, v in vars(self).items() if k not in ('network', 'store')}
+        state = {k: v for k, v in vars(self).items() if k not in ('network', 'store')}
+        if self.known is not None and compat.is_pickling_for_a_worker():
+            state['model'] = None  # the worker only looks boxes up
+        return state
 
     def __deepcopy__(self, memo: dict) -> ModelCrop:
         return self
@@ -157,43 +179,55 @@ class ModelCrop(Scaling):
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         plan.seal()  # on a hit too, so that the cache changes no stage
-        keys = self._keys(plan, index)
-        cached = [key and self.store.get(key) for key in keys]
-        boxes = np.zeros((len(index), 4), dtype=np.int64)
-        missing = [k for k, box in enumerate(cached) if box is None]
-        for k, box in enumerate(cached):
-            if box is not None:
-                boxes[k] = box
-        if missing:
-            reduced = self.predict(plan, index[missing])
-            boxes[missing] = self.pixel_boxes(reduced, plan.sizes[index[missing]])
-            self._remember([keys[k] for k in missing], boxes[missing])
+        facts, in_worker = plan.planning.facts, plan.planning.pixels is None
+        files = self._keys(plan, facts.files, index)
+        if in_worker:
+            found = [key and self.known and self.known.get(key) for key in files]
+            if not all(found):
+                raise UnknownBoxError
+            boxes, counts = _unpacked(found), plan.tally
+        else:
+            boxes, counts = self._find(plan, index, files), self.counts
         empty = boxes[:, 2] == 0
-        self.counts.update(seen=len(index), predicted=len(missing), empty=int(empty.sum()))
+        counts.update(seen=len(index), empty=int(empty.sum()))
         if self.on_boxes is not None:
             for i, box in zip(index, boxes, strict=True):
-                self.on_boxes(plan.planning.facts.fields[i], box, plan.sizes[i])
+                self.on_boxes(facts.fields[i], box, plan.sizes[i])
         elif empty.any():
             self._report_empty(plan.describe(index[empty][0]))
         plan.crop(index, *self.windows(boxes, plan.sizes[index]))
 
-    def _keys(self, plan: Plan, index: np.ndarray) -> list[Any]:
-        history, digests = plan.planning.history, plan.planning.facts.digests
+    def _keys(self, plan: Plan, digests: Sequence[bytes | None], index: np.ndarray) -> list[Any]:
+        history = plan.planning.history
         if not self.cache or history is None or not digests:
             return [None] * len(index)
         prefix = xxhash.xxh3_128_digest(
             repr([self._key, *(s.signature() for s in history)]).encode()
         )
-        digests = [digests[i] for i in index.tolist()]
-        return [digest and xxhash.xxh3_128_digest(prefix + digest) for digest in digests]
+        chosen = (digests[i] for i in index.tolist())
+        return [digest and xxhash.xxh3_128_digest(prefix + digest) for digest in chosen]
 
-    def _remember(self, keys: list[bytes | None], boxes: np.ndarray) -> None:
-        for key, box in zip(keys, boxes, strict=True):
-            if key is not None:
-                self.store.put(key, box)
+    def _find(self, plan: Plan, index: np.ndarray, files: list[Any]) -> np.ndarray:
+        """Boxes from the cache, or else from the network. Each is then kept under both its keys."""
+        pairs = list(zip(self._keys(plan, plan.planning.facts.digests, index), files, strict=True))
+        found: list[Any] = [
+            (file and self.store.get(file, by_file=True)) or (pixels and self.store.get(pixels))
+            for pixels, file in pairs
+        ]
+        missing = [k for k, box in enumerate(found) if not box]
+        if missing:
+            boxes = self.pixel_boxes(self.predict(plan, index[missing]), plan.sizes[index[missing]])
+            for k, box in zip(missing, boxes, strict=True):
+                found[k] = box.astype('<i4').tobytes()
+        self.counts.update(predicted=len(missing))
+        for keys, box in zip(pairs, found, strict=True):
+            for key, by_file in zip(keys, (False, True), strict=True):
+                if key and not self.store.get(key, by_file):
+                    self.store.put(key, box, by_file)
         if self.cache_file and time.monotonic() - self._saved_at > _SAVE_INTERVAL:
             self.store.save()
             self._saved_at = time.monotonic()
+        return _unpacked(found)
 
     def predict(self, plan: Plan, index: np.ndarray) -> np.ndarray:
         """Run the network on the images of a sealed ``plan``, in chunks.
@@ -289,6 +323,10 @@ class ModelCrop(Scaling):
         whole = sizes.min(axis=1, keepdims=True) if self.on_empty == 'center' else sizes
         size = np.where(empty[:, None], whole, size)
         return np.where(empty[:, None], (sizes - size) // 2, start), size
+
+
+def _unpacked(boxes: list[Any]) -> np.ndarray:
+    return np.frombuffer(b''.join(boxes), dtype='<i4').reshape(-1, 4).astype(np.int64)
 
 
 def model_crops(steps: Iterable[Any]) -> list[ModelCrop]:

@@ -43,8 +43,8 @@ class Job:
     ) -> Job:
         tracks = [_with_steps(track, pipelines) for track in batch.tracks]
         sources = stage(batch.sources, kernels.device)
-        images, targets = sources.images, moving_keys(sources.extras)
-        facts = Facts(images.sizes, images.channels, samples, sources.digests, targets)
+        channels, targets = sources.images.channels, moving_keys(sources.extras)
+        facts = Facts(sources.sizes, channels, samples, sources.digests, targets, sources.files)
         return cls(batch, sources, tracks, facts, key, kernels)
 
     def complete(self) -> tuple[Plan, Execution]:
@@ -54,7 +54,7 @@ class Job:
         if not self.batch.unplanned:
             return plan, execution
         if execution.images is not self.sources.images:  # a hook has edited the pixels
-            plan, facts = plan.take(np.arange(len(plan))), facts._replace(digests=())
+            plan, facts = plan.take(np.arange(len(plan))), facts._replace(digests=(), files=())
             plan.sealed = execution.done
         return make_plan(self.tracks, facts, self.key, plan, execution), execution
 
@@ -69,7 +69,11 @@ class Job:
         return plan, execution.follow(plan)
 
     def replay(self, stop: int) -> tuple[Plan, Execution]:
-        """As :meth:`complete`, with the same draws, for the first ``stop`` steps of each track."""
+        """As :meth:`complete`, with the same draws, for the first ``stop`` steps of each track.
+
+        The batch must hold its images whole.
+        """
+        assert self.sources.shortcut is None
         tracks = [track._replace(steps=track.steps[:stop], done=0) for track in self.tracks]
         execution = Execution(type(self.kernels)(self.kernels.device), self.sources.images)
         return make_plan(tracks, self.facts, self.key, pixels=execution), execution

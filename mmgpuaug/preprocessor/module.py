@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -92,6 +93,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         self._gain = np.ones(1) if mean is None or std is None else 1 / np.ravel(std)
         self._bias = np.zeros(1) if mean is None else -np.ravel(mean) * self._gain
         self._keys = Keys('train')
+        self.tally: Counter[str] = Counter()  # of the crops that workers have planned
         self._unnamed_is_expected = not self.pipelines
         for crop in self.crops:
             crop.load()
@@ -128,6 +130,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
     def job(self, batch: PackedBatch, samples: Sequence[Any], training: bool = False) -> Job:
         """Bring a batch to the device. One that has no random key gets it here."""
         key = batch.key or self._keys.for_batch(training)
+        self.tally.update(batch.plan.tally)
         return Job.of(batch, samples, self.pipelines, key, self.new_kernels())
 
     def new_kernels(self) -> Kernels:

@@ -3,6 +3,7 @@
 from .images import Images
 from .plan import Plan, Planning
 from .randomness import Key, Stream, global_seed
+from .shortcut import Shortcut
 from .sources import Facts, Jpeg, Layers, Plane, Sources
 from .stages import (
     PALETTE_SIZE,
@@ -42,6 +43,7 @@ __all__ = [
     'Plane',
     'Planning',
     'Resample',
+    'Shortcut',
     'Sources',
     'Stage',
     'Stream',

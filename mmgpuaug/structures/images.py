@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,21 @@ _EXIF = np.array(
      [1, 1, 0]],
     dtype=bool,
 )  # fmt: skip
+
+
+def upright(stored: np.ndarray, orientation: int) -> np.ndarray:
+    """The upright view of an H x W x C image that is stored in an EXIF orientation."""
+    transposed, rows, columns = _EXIF[orientation].tolist()
+    return (stored.swapaxes(0, 1) if transposed else stored)[:: 1 - 2 * rows, :: 1 - 2 * columns]
+
+
+def stored_window(
+    corner: np.ndarray, size: np.ndarray, whole: tuple[int, int], orientation: int
+) -> list[int]:
+    """Top, left, height and width in the stored image, of a window of the upright one."""
+    transposed, *mirrored = _EXIF[orientation].tolist()
+    corner, order = np.where(mirrored, whole - corner - size, corner), -1 if transposed else 1
+    return corner.tolist()[::order] + size.tolist()[::order]
 
 
 @dataclass(frozen=True)
@@ -56,6 +72,24 @@ class Images:
         lengths = np.array([array.size for array in arrays], dtype=np.int64)
         sizes = np.array([array.shape[:2] for array in arrays], dtype=np.int64)
         return cls.contiguous(data, lengths.cumsum() - lengths, sizes, arrays[0].shape[2])
+
+    @classmethod
+    def over(cls, array: np.ndarray) -> Images:
+        """One HWC array. It is copied only if it is not contiguous."""
+        data = torch.from_numpy(np.require(array, requirements=['C', 'W']).reshape(-1))
+        return cls.contiguous(
+            data, np.zeros(1, np.int64), np.array([array.shape[:2]]), array.shape[2]
+        )
+
+    @classmethod
+    def stored(
+        cls, data: Any, offsets: np.ndarray, sizes: np.ndarray, channels: int, turns: np.ndarray
+    ) -> Images:
+        """Upright views, of ``sizes``, of HWC images that lie in the orientations ``turns``."""
+        if (turns == 1).all():
+            return cls.contiguous(data, offsets, sizes, channels)
+        stored = np.where(_EXIF[turns, :1], sizes[:, ::-1], sizes)
+        return cls.contiguous(data, offsets, stored, channels).oriented(turns)
 
     def __len__(self) -> int:
         return len(self.offsets)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import pickle
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -75,6 +77,7 @@ class Plan:
             until a RandomFlip has run.
         common_size: What RandomBatchResize has drawn for the batch.
         label_swaps: Which images' segmentation labels change places, and the pairs that do.
+        tally: What crops have counted while a worker planned them.
 
     Example:
         >>> plan = Plan(np.array([[40, 60], [30, 30]]), 3, np.random.default_rng(0))
@@ -94,6 +97,7 @@ class Plan:
         self.flips: np.ndarray | None = None
         self.common_size: np.ndarray | None = None
         self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
+        self.tally: Counter[str] = Counter()
         self.planning = Planning(Facts(sizes, channels), Stream(rng))
         self._cursor = _Cursor()
 
@@ -177,6 +181,7 @@ class Plan:
         taken = copy.copy(self)
         taken.sizes, taken.scale_factors = self.sizes[index], self.scale_factors[index]
         taken.stages = [op.take(index) for op in self.stages]
+        taken.tally = self.tally.copy()
         taken.flips = None if self.flips is None else self.flips[index]
         taken.label_swaps = [(swapped[index], pairs) for swapped, pairs in self.label_swaps]
         return taken
@@ -228,7 +233,8 @@ class Plan:
 
     def turn(self, index: np.ndarray, clockwise: bool = True) -> None:
         """Turn by a quarter."""
-        op = self._resample()
+        # A scaling rounds after each axis, so a turn before it would not give the same pixels.
+        op = self._resample(fresh=self._cursor.scaled)
         op.transposed[index] ^= True
         for pairs in (op.origin, op.direction, op.length, op.scaled, op.first, op.step, op.low,
                       op.high, op.size, self.scale_factors):  # fmt: skip
@@ -346,6 +352,10 @@ class Plan:
     def geometry(self) -> list[Resample | Warp]:
         """The stages that move pixels."""
         return [op for op in self.stages if isinstance(op, Resample | Warp)]
+
+    def leading_resamples(self) -> list[Resample]:
+        """The stages before the first that does anything else."""
+        return list(itertools.takewhile(lambda op: isinstance(op, Resample), self.stages))  # type: ignore[arg-type]
 
     def matrices(self) -> np.ndarray:
         """(N, 3, 3) maps from source to output (x, y, 1), where pixel i spans [i, i + 1)."""

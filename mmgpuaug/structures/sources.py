@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .images import Images
+from .shortcut import Shortcut
 
 
 class Layers(NamedTuple):
@@ -20,12 +21,17 @@ class Layers(NamedTuple):
 
 
 class Plane(NamedTuple):
-    """Where a sample's :class:`Layers` lie, counted from the sample's first byte."""
+    """Where a sample's :class:`Layers` lie, counted from the sample's first byte.
+
+    Only the window of ``size`` from ``corner`` on is held.
+    """
 
     offset: int
     layers: int
     stored: str  # NumPy's name of the dtype in the buffer
     dtype: str
+    corner: tuple[int, ...]
+    size: tuple[int, ...]
 
 
 class Jpeg(NamedTuple):
@@ -34,6 +40,8 @@ class Jpeg(NamedTuple):
     length: int
     orientation: int
     path: str
+    whole: tuple[int, int]  # the upright size
+    window: list[int]  # top, left, height and width of what to decode, as the file stores it
 
 
 class Facts(NamedTuple):
@@ -42,8 +50,9 @@ class Facts(NamedTuple):
     Attributes:
         sizes: (N, 2) each image's height and width.
         fields: For each sample, a dict or data sample that holds its own values.
-        digests: Each image's content hash, where one was asked for.
+        digests: The hash of each image's pixels, where one was asked for and they are decoded.
         target_keys: The kinds of mask and shape that come with the images.
+        files: The hash of each image's file, likewise.
     """
 
     sizes: np.ndarray
@@ -51,6 +60,7 @@ class Facts(NamedTuple):
     fields: Sequence[Any] = ()
     digests: Sequence[bytes | None] = ()
     target_keys: Sequence[str] = ()
+    files: Sequence[bytes | None] = ()
 
 
 @dataclass(frozen=True)
@@ -58,20 +68,25 @@ class Sources:
     """Images of any sizes, with their masks, in one uint8 buffer.
 
     Attributes:
-        images: The views. Those of encoded samples give only the upright size.
+        images: The views of what is held. Those of encoded samples give only its size.
+        sizes: (N, 2) the size of each whole image.
         starts: (N + 1,) the byte range of each sample.
-        digests: Each image's content hash, where one was asked for.
+        digests, files: See :class:`Facts`.
         extras: Each sample's targets and the geometry of earlier steps, if it has any.
         jpegs: For each sample that is still encoded, its record.
+        shortcut: If not all of every image is held, what is.
         staged: Whether it has been decoded and moved to its device.
         slot: The slot of the ring that holds the buffer, if one does.
     """
 
     images: Images
+    sizes: np.ndarray
     starts: np.ndarray
     digests: list[bytes | None]
+    files: list[bytes | None]
     extras: list[dict[str, Any] | None]
     jpegs: list[Jpeg | None]
+    shortcut: Shortcut | None = None
     staged: bool = False
     slot: Any = None
 
@@ -89,6 +104,24 @@ class Sources:
         """The same images in another buffer."""
         return replace(self, images=replace(self.images, data=data), slot=slot)
 
+    def once_decoded(self) -> tuple[Images, int]:
+        """The views when the encoded images are decoded, and how much of this buffer they need.
+
+        Their buffer will hold this one, unless it has only files in it, and then those images.
+        """
+        images, total = self.images, int(self.starts[-1])
+        jpegs = [jpeg for jpeg in self.jpegs if jpeg is not None]
+        if not jpegs:
+            return images, total
+        rows = np.flatnonzero([jpeg is not None for jpeg in self.jpegs])
+        kept = 0 if sum(jpeg.length for jpeg in jpegs) == total else total
+        lengths, turns = 3 * images.sizes[rows].prod(axis=1), [j.orientation for j in jpegs]
+        starts = kept + lengths.cumsum() - lengths
+        decoded = Images.stored(None, starts, images.sizes[rows], 3, np.array(turns))
+        offsets, strides = images.offsets.copy(), images.strides.copy()
+        offsets[rows], strides[rows] = decoded.offsets, decoded.strides
+        return replace(images, offsets=offsets, strides=strides), kept
+
     def part(self, start: int, stop: int) -> Sources:
         """Samples ``start`` to ``stop``. If not yet staged, only their bytes will be uploaded."""
         rows = slice(start, stop)
@@ -97,5 +130,6 @@ class Sources:
             first, last = int(starts[0]), int(starts[-1])
             images = replace(images, data=self.data[first:last], offsets=images.offsets - first)
             starts = starts - first
-        lists = self.digests[rows], self.extras[rows], self.jpegs[rows]
-        return Sources(images, starts, *lists, staged=self.staged, slot=self.slot)
+        lists = self.digests[rows], self.files[rows], self.extras[rows], self.jpegs[rows]
+        shortcut = self.shortcut and self.shortcut.take(rows)
+        return Sources(images, self.sizes[rows], starts, *lists, shortcut, self.staged, self.slot)

@@ -103,6 +103,58 @@ class Resample(Stage):
         self.interp[rows] = interp
         self.antialiased |= interp >= Interp.PILLOW_BILINEAR
 
+    def clear(self, rows: np.ndarray, sizes: np.ndarray) -> None:
+        """Make ``rows`` the identity on images of ``sizes``."""
+        for name, value in vars(Resample(sizes)).items():
+            if isinstance(value, np.ndarray):
+                getattr(self, name)[rows] = value
+
+    def window(self) -> tuple[np.ndarray, np.ndarray]:
+        """(N, 2) corner and size of what it reads of each image."""
+        origin, length, _ = self._read()
+        corner = np.minimum(origin, origin + self.direction * (length - 1))
+        return self._by_source_axis(corner), self._by_source_axis(length)
+
+    def within(self, corner: np.ndarray) -> Resample:
+        """A copy for images that have been cut, from ``corner`` on, to no less than its window."""
+        op = self.take(np.arange(len(corner)))
+        origin, op.length, op.first = self._read()
+        op.scaled = np.where(
+            (self.scaled == self.length).all(axis=1)[:, None], op.length, op.scaled
+        )
+        op.origin = origin - self._by_source_axis(corner)
+        return op
+
+    def signatures(self) -> list[bytes]:
+        """For each image, bytes that differ whenever the result can. The identity has none."""
+        pairs = (self.origin, self.direction, self.length, self.scaled, self.first, self.step)
+        rest = (
+            self.low,
+            self.high,
+            self.size,
+            self.transposed,
+            self.interp,
+            self.border,
+            self.fill,
+        )
+        moved = (self.origin != 0) | (self.first != 0) | (self.direction != self.step)
+        resized = (self.size != self.length) | (self.scaled != self.length) | (self.step != 1)
+        active = (moved | resized | (self.low > 0) | (self.high < self.size)).any(axis=1)
+        rows = zip(np.column_stack(pairs + rest), (active | self.transposed).tolist(), strict=True)
+        return [row.tobytes() if changes else b'' for row, changes in rows]
+
+    def _read(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """``origin``, ``length`` and ``first``, with an unscaled window cut to what is shown."""
+        low, high = np.maximum(self.low, 0), np.minimum(self.high, self.size)
+        shown = (self.scaled == self.length) & (low < high)
+        cut = (shown.all(axis=1) & (self.border == Border.CONSTANT.value))[:, None]
+        skipped = cut * (self.first + self.step * np.where(self.step > 0, low, high - 1))
+        length = np.where(cut, high - low, self.length)
+        return self.origin + self.direction * skipped, length, self.first - skipped
+
+    def _by_source_axis(self, pairs: np.ndarray) -> np.ndarray:
+        return np.where(self.transposed[:, None], pairs[:, ::-1], pairs)
+
     def is_view(self) -> bool:
         """Whether it only crops, flips and turns, so that a scaling can still join it."""
         unpadded = (self.low <= 0) & (self.high >= self.size)

@@ -12,7 +12,7 @@ _DIRECTIONS = (None, 'horizontal', 'vertical', 'diagonal')
 def metainfo(plan: Plan, sources: Sources) -> dict[str, list]:
     """For each key that a sample's metainfo gets, the value of every image."""
     matrices, factors = plan.matrices(), plan.scale_factors[:, ::-1].copy()
-    shapes = _pairs(sources.images.sizes)
+    shapes = _pairs(sources.sizes)
     flips = None if plan.flips is None else plan.flips.copy()
     for i, extras in enumerate(sources.extras):
         if extras:  # what steps in the worker have done comes first

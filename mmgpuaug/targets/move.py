@@ -43,13 +43,16 @@ def move_targets(
         layers = [np.arange(extras[i][key].layers)[chosen.get(i, slice(None))] for i in members]
         counts = [len(rows) for rows in layers]
         owner, width = np.repeat(members, counts), np.dtype(stored).itemsize
-        sizes = sources.images.sizes[owner]
+        windows = np.array([(extras[i][key].corner, extras[i][key].size) for i in members])
+        corners, sizes = windows.repeat(counts, axis=0).swapaxes(0, 1)
         offsets = np.repeat([sources.starts[i] + extras[i][key].offset for i in members], counts)
         offsets = offsets + np.concatenate(layers) * sizes.prod(axis=1) * width
         if len(owner):
             # Nearest sampling only copies, so the kernels can take a value's bytes for channels.
             planes = Images.contiguous(sources.data, offsets, sizes, width)
             stages = _map_stages(plan, owner, size, stored, dtype, ignore if kind.ignores else None)
+            if (sizes != sources.sizes[owner]).any():
+                stages[0] = stages[0].within(corners)  # type: ignore[attr-defined]
             maps = Execution(kernels, planes).run(stages).dense()
             maps = maps.view(getattr(torch, stored)).squeeze(3)
         else:

@@ -1,17 +1,21 @@
-"""A loader of ours on images that can be told apart by their index."""
+"""Loaders of ours: on images that can be told apart by their index, and on files."""
 
+import io
 import os
 
+import mmcv
 import numpy as np
 import torch
 from mmcv.transforms import RandomFlip
-from mmengine.dataset import Compose, default_collate
+from mmengine.dataset import BaseDataset, Compose, default_collate
 from mmpretrain.datasets import PackInputs
+from PIL import Image
 from torch.utils.data import DataLoader
 
 from mmgpuaug.feed import FeedLoader, FeedOptions
+from mmgpuaug.feed.reading import ReadOptions
 
-from ..support import noise
+from ..support import noise, preprocessor_for, set_moment, stock
 
 CPU = torch.device('cpu')
 
@@ -41,8 +45,8 @@ class Images(torch.utils.data.Dataset):
 
 def loader_of(dataset, device=CPU, **options):
     """Batches of two, with slots that hold two images of the usual size."""
-    stock = DataLoader(dataset, 2, collate_fn=default_collate, **options)
-    loader = FeedLoader(stock, FeedOptions(device=device))
+    plain = DataLoader(dataset, 2, collate_fn=default_collate, **options)
+    loader = FeedLoader(plain, FeedOptions(device=device))
     loader.ring.slot_bytes = 2 * 3 * (dataset.side + 4) * dataset.side
     return loader
 
@@ -66,4 +70,42 @@ def in_ring(batch):
 
 def ring_bytes(loader):
     """The shared memory that the system has given to the loader's ring."""
-    return os.fstat(loader.ring.file.file.fileno()).st_blocks * 512
+    return os.fstat(loader.ring.file.descriptor).st_blocks * 512
+
+
+class Files(BaseDataset):
+    """`fields` gives the other keys of a file's sample."""
+
+    def __init__(self, paths, pipeline, fields=lambda path: {}):
+        super().__init__(pipeline=pipeline, serialize_data=False, lazy_init=True)
+        self.data_list = [dict(img_path=str(path), **fields(path)) for path in paths]
+        self._fully_initialized = True
+
+
+def jpeg(image, sampling='4:2:0', turn=1, **options):
+    """The bytes of a file that stores this BGR image, with an EXIF orientation."""
+    picture, exif, file = Image.fromarray(image[..., ::-1]), Image.Exif(), io.BytesIO()
+    exif[0x0112] = turn
+    if sampling == 'grey':
+        picture.convert('L').save(file, 'JPEG', exif=exif, **options)
+    else:
+        picture.save(file, 'JPEG', exif=exif, subsampling=sampling, **options)
+    return file.getvalue()
+
+
+def file_loader(paths, steps, cache=None, fields=lambda path: {}, workers=0, **read):
+    """One batch of all the files. `cache` is a CacheRoom, which loaders may share."""
+    pack = PackInputs(algorithm_keys=list(fields(paths[0])))
+    dataset = Files(paths, [mmcv.LoadImageFromFile(), *map(stock, steps), pack], fields)
+    plain = DataLoader(dataset, len(paths), collate_fn=default_collate, num_workers=workers)
+    loader = FeedLoader(plain, FeedOptions(read=ReadOptions(**read)))
+    loader.cache = cache or loader.cache
+    return loader
+
+
+def model_input(loader, seed=0):
+    """The first batch as it travelled, and what the `cpu` kernels make of it."""
+    set_moment(seed)
+    loader.keys.expect_loop(0)
+    batch = next(iter(loader))
+    return batch['inputs'].sources, preprocessor_for([])(batch, True)

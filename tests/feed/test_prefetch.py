@@ -3,7 +3,6 @@ import multiprocessing
 import threading
 import time
 import weakref
-from importlib.util import find_spec
 from unittest import mock
 
 import psutil
@@ -142,17 +141,6 @@ def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, c
     build(cfg, watch).train()
     assert len(watch.batches) == 2 and sum(call[0] == 'upload' for call in calls) == 2
     assert not prefetch_threads()
-
-
-@pytest.mark.skipif(not find_spec('torchcodec'), reason='needs torchcodec')
-def test_decoding_on_the_device_gives_the_same_run(data, tmp_path, either_device):
-    watches = dict(worker=Watch(), device=Watch())
-    for decode, watch in watches.items():
-        build(flower_config(data, tmp_path, workers=1, gpuaug=dict(decode=decode)), watch).train()
-    for (_, ours, _), (_, theirs, _) in zip(
-        *(watch.batches for watch in watches.values()), strict=True
-    ):
-        assert (ours - theirs).abs().mean() * 58 <= 2 * ours.is_cuda  # nvJPEG rounds its own way
 
 
 def test_case_20_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 
 from mmgpuaug import log
 from mmgpuaug.feed import pinning, prefetch, ring, upload
+from mmgpuaug.files import shared
 
 from ..conftest import ROOT
 from ..support import build, flower_config
@@ -164,7 +165,7 @@ def test_without_shared_memory_for_a_ring_the_batches_still_come(lack, monkeypat
     elif lack == 'pages':
         monkeypatch.setattr(os, 'posix_fallocate', mock.Mock(side_effect=OSError(28, 'No space')))
     else:
-        monkeypatch.setattr(ring, '_FOLDER', '/nowhere')
+        monkeypatch.setattr(shared, 'FOLDER', '/nowhere')
     dataset = Images()
     seen = [(is_exact(one, dataset), in_ring(one)) for one in loader_of(dataset, num_workers=1)]
     assert seen == [(True, False)] * 6

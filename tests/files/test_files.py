@@ -4,35 +4,26 @@ import csv
 import io
 import shutil
 import struct
-from importlib.util import find_spec
 from unittest import mock
 
 import mmcv
 import numpy as np
 import pytest
 import torch
-from mmengine.dataset import BaseDataset, default_collate
-from PIL import Image
+from mmengine.dataset import default_collate
+from PIL import Image, ImageFile, PngImagePlugin
 from torch.utils.data import DataLoader
 
 from mmgpuaug import PackRawInputs, UsageError
-from mmgpuaug.feed import FeedLoader, FeedOptions, upload
-from mmgpuaug.files import LoadOptions
+from mmgpuaug.feed import FeedLoader, FeedOptions
+from mmgpuaug.feed.reading import ReadOptions
+from mmgpuaug.files import LoadImageFromFile, LoadOptions
 
+from ..feed.support import Files
 from ..support import build, error, flower_config, images_of, log_of, photo_paths, preprocessor_for
 
-MODES = [
-    'worker',
-    pytest.param(
-        'device', marks=pytest.mark.skipif(not find_spec('torchcodec'), reason='needs torchcodec')
-    ),
-]
-
-
-class Files(BaseDataset):
-    def __init__(self, paths, pipeline):
-        super().__init__(pipeline=pipeline, serialize_data=False, lazy_init=True)
-        self.data_list, self._fully_initialized = [dict(img_path=path) for path in paths], True
+MODES = ['worker', 'device']
+pytestmark = pytest.mark.usefixtures('nvimgcodec')
 
 
 def loaded(paths, decode='worker', stock_arguments=(), **options):
@@ -40,9 +31,9 @@ def loaded(paths, decode='worker', stock_arguments=(), **options):
     dataset = Files(
         paths, [mmcv.LoadImageFromFile(**dict(stock_arguments)), PackRawInputs('train')]
     )
-    load = LoadOptions(on_device=decode == 'device', **options)
+    load, read = LoadOptions(**options), ReadOptions(device_kinds=decode == 'device')
     stock = DataLoader(dataset, len(paths), collate_fn=default_collate)
-    return next(iter(FeedLoader(stock, FeedOptions(load=load))))
+    return next(iter(FeedLoader(stock, FeedOptions(load=load, read=read))))
 
 
 def as_stock(path, **arguments):
@@ -85,11 +76,11 @@ def awkward(data, tmp_path):
 
 @pytest.mark.parametrize('decode', MODES)
 def test_case_14_awkward_files_in_one_batch(awkward, backend, decode):
-    nvjpeg = decode == 'device' and backend[1].type == 'cuda'  # it rounds and upsamples its own way
+    nvjpeg = decode == 'device' and backend[1].type == 'cuda'  # it rounds its own way
     batch = loaded(awkward, decode)
     assert sum(map(bool, batch['inputs'].sources.jpegs)) == (10 if decode == 'device' else 0)
     for ours, path in zip(images_of(preprocessor_for([], backend)(batch)), awkward, strict=True):
-        assert error(ours, as_stock(path)) <= 4 * nvjpeg, path
+        assert error(ours, as_stock(path)) <= 0.5 * nvjpeg, path
     steps = [
         dict(type='CenterCrop', crop_size=(41, 30)),
         dict(type='Resize', scale=24, backend='pillow'),
@@ -97,30 +88,9 @@ def test_case_14_awkward_files_in_one_batch(awkward, backend, decode):
     result = preprocessor_for(steps, backend)(loaded(awkward, decode))
     for ours, path in zip(images_of(result), awkward, strict=True):
         crop = mmcv.CenterCrop((41, 30))(dict(img=as_stock(path)))['img']
-        assert error(ours, mmcv.imresize(crop, (24, 24), backend='pillow')) <= 0.5 + 3 * nvjpeg, (
+        assert error(ours, mmcv.imresize(crop, (24, 24), backend='pillow')) <= 0.5 + 0.5 * nvjpeg, (
             path
         )
-
-
-@pytest.mark.parametrize('planar', [False, True])
-def test_the_cuda_decoding_path_with_either_layout(awkward, planar):
-    """The host decoder stands in for nvJPEG."""
-    real = pytest.importorskip('torchcodec.decoders').decode_jpeg
-
-    def decode(files, device):
-        return [image.contiguous() if planar else image for image in real(files)]
-
-    on_cuda = upload._decode_on_cuda
-    with (
-        mock.patch.object(upload, 'device_decoder', return_value=decode),
-        mock.patch.object(
-            upload, '_decode_on_cuda', lambda *a: on_cuda(*a[:3], torch.device('cpu'))
-        ),
-    ):
-        batch = loaded(awkward, 'device')['inputs'].sources
-        encoded = [i for i, jpeg in enumerate(batch.jpegs) if jpeg]
-        images = upload._with_decoded(batch, encoded, torch.device('cuda'))
-    assert all(np.array_equal(images.tensor(i), as_stock(path)) for i, path in enumerate(awkward))
 
 
 @pytest.mark.parametrize('decode', MODES)
@@ -216,3 +186,47 @@ def test_the_default_limit_stops_a_bomb(tmp_path):
     Image.new('1', (20_000, 20_000)).save(tmp_path / 'bomb.png')
     with pytest.raises(UsageError, match='20000 x 20000'):
         loaded([tmp_path / 'bomb.png'])
+
+
+def huge_webp(path):
+    Image.new('RGB', (16, 16)).save(path, 'WEBP', lossless=True)
+    content = bytearray(path.read_bytes())
+    struct.pack_into('<I', content, 21, 15_999 << 14 | 15_999)
+    path.write_bytes(content)
+    return '16000 x 16000', {}
+
+
+def png_with_a_long_text(path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text('notes', 'x' * 2_000_000, zip=True)
+    Image.new('1', (15_000, 15_000)).save(path, 'PNG', pnginfo=notes)
+    return '15000 x 15000', {}
+
+
+def too_large_for_pillow(path):
+    Image.new('1', (17_000, 11_000)).save(path, 'PNG')
+    return '187000000 pixels', dict(imdecode_backend='pillow')
+
+
+@pytest.mark.parametrize('make', [huge_webp, png_with_a_long_text, too_large_for_pillow])
+def test_an_oversized_file_is_refused_by_path_and_can_be_skipped(data, tmp_path, make):
+    size, arguments = make(tmp_path / 'huge')
+    step = LoadImageFromFile(**arguments)
+    step.options = LoadOptions(skipped=torch.zeros(1))
+    with (
+        mock.patch('cv2.imdecode', side_effect=AssertionError),
+        mock.patch.object(ImageFile.ImageFile, 'load', side_effect=AssertionError),
+    ):
+        with pytest.raises(UsageError, match=f'Cannot load .*/huge: .*{size}'):
+            step(dict(img_path=tmp_path / 'huge'))
+        step.options.skip = True
+        assert step(dict(img_path=tmp_path / 'huge')) is None and step.options.skipped == 1
+
+
+def test_a_small_png_with_a_long_text_loads_as_in_stock(tmp_path):
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text('notes', 'x' * 2_000_000, zip=True)
+    Image.effect_noise((30, 20), 50).save(tmp_path / 'a.png', pnginfo=notes)
+    assert np.array_equal(loaded([tmp_path / 'a.png'])['inputs'][0].permute(1, 2, 0), as_stock(tmp_path / 'a.png'))  # fmt: skip
+    with pytest.raises(UsageError, match=r'Cannot load .*/a\.png: '):  # as stock cannot either
+        loaded([tmp_path / 'a.png'], stock_arguments=dict(imdecode_backend='pillow'))

@@ -23,18 +23,20 @@ def key(number):
     return number.to_bytes(16, 'little')  # ends in zero bytes, which must survive
 
 
+def box(number):
+    return np.array([number, 1, 2, 3], '<i4').tobytes()
+
+
 def fill(path, numbers):
     cache = BoxCache(path)
     for number in numbers:
-        cache.put(key(number), np.array([number, 1, 2, 3]))
+        cache.put(key(number), box(number))
     cache.save()
 
 
 def holds(path, numbers):
     cache = BoxCache(path)
-    return len(cache) == len(numbers) and all(
-        cache.get(key(n)).tolist() == [n, 1, 2, 3] for n in numbers
-    )
+    return len(cache) == len(numbers) and all(cache.get(key(n)) == box(n) for n in numbers)
 
 
 def test_format_1_still_opens():

@@ -20,6 +20,12 @@ _CV2: dict[int, int] = {
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
 _IDENTITY = np.eye(2)
 _GATHERED_PIXELS = 32 * 32  # in an image; up to here, a call for each costs more than its work
+_VAST_PIXELS = 1 << 22
+_BORDERS: dict[int, int] = {
+    Border.EDGE: cv2.BORDER_REPLICATE,
+    Border.REFLECT: cv2.BORDER_REFLECT_101,
+    Border.SYMMETRIC: cv2.BORDER_REFLECT,
+}
 _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 
@@ -74,13 +80,16 @@ def gather(windows: Images, op: Resample, out: Images) -> None:
 def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -> Callable:
     """A function that resamples image ``i``; the per-image numbers are worked out here at once."""
     low, high = np.maximum(op.low, 0), np.minimum(op.high, op.size)
-    start = np.minimum(op.first + op.step * low, op.first + op.step * (high - 1))
     padded = ((low > 0) | (high < op.size)).any(axis=1)
     shown = np.maximum(high - low, 0).prod(axis=1)
     same = (op.scaled == op.length).all(axis=1)
-    # The libraries scale the whole window, and pad only with a constant.
-    general = (padded & (op.border != Border.CONSTANT)) | (shown == 0)
-    general |= ~same & (op.scaled.prod(axis=1) > 32 * shown)
+    # The libraries scale the whole window, which is too much if that is vast and little is shown.
+    vast = np.maximum(np.maximum(32 * shown, 4 * op.length.prod(axis=1)), _VAST_PIXELS)
+    general = ~same & (op.scaled.prod(axis=1) > vast)
+    bordered = padded & (op.border != Border.CONSTANT.value)
+    if bordered.any():  # their border may mirror pixels that a later crop has cut off
+        low[bordered], high[bordered] = op.low[bordered], op.high[bordered]
+    start = np.minimum(op.first + op.step * low, op.first + op.step * (high - 1))
     # The usual case: the output is the whole scaled window, perhaps mirrored.
     whole = (
         ~padded & ~same & (op.scaled == op.size).all(axis=1) & (op.interp != Interp.PILLOW_NEAREST)
@@ -101,15 +110,33 @@ def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -
                 cv2.flip(scaled, _FLIP_CODES[dy < 0, dx < 0], out)
             return
         y0, x0, y1, x1 = box
-        if padded:
+        if padded and not bordered[i]:
             out[...] = op.fill[i, : out.shape[2]]
+        if y1 <= y0 or x1 <= x0:
+            return
         if not same and interp == Interp.PILLOW_NEAREST:
             image = image.take(op.nearest(i, 0), axis=0).take(op.nearest(i, 1), axis=1)
         elif not same:
             image = _resized(by_rows(image), (height, width), interp).reshape(height, width, -1)
-        by_rows(image[y : y + y1 - y0, x : x + x1 - x0][::dy, ::dx], out[y0:y1, x0:x1])
+        image = image[y : y + y1 - y0, x : x + x1 - x0][::dy, ::dx]
+        if bordered[i]:
+            _with_border(by_rows(image), y0, x0, _BORDERS[op.border[i]], out)
+        else:
+            by_rows(image, out[y0:y1, x0:x1])
 
     return resample
+
+
+def _with_border(image: np.ndarray, top: int, left: int, border: int, out: np.ndarray) -> None:
+    """Put the image at a place in ``out``, perhaps partly outside it, with its border round it."""
+    height, width = out.shape[:2]
+    margins = top, height - top - image.shape[0], left, width - left - image.shape[1]
+    if min(margins) >= 0:
+        cv2.copyMakeBorder(image, *margins, border, out)
+        return
+    above, below, before, after = (max(margin, 0) for margin in margins)
+    whole = np.atleast_3d(cv2.copyMakeBorder(image, above, below, before, after, border))
+    out[...] = whole[above - top :, before - left :][:height, :width]
 
 
 def _resized(

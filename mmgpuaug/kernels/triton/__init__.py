@@ -21,6 +21,7 @@ from ...structures import (
     Mix,
     Plan,
     Resample,
+    Sources,
     Warp,
 )
 from ..base import GREY_WEIGHTS, Kernels
@@ -44,10 +45,10 @@ class TritonKernels(Kernels):
         self.queue.flush()
 
     @staticmethod
-    def record(plan: Plan, images: Images) -> Recording:
+    def record(plan: Plan, sources: Sources) -> Recording:
         recorder = _Recorder()
-        images = replace(images, data=Buffer(0))  # type: ignore[arg-type]
-        result = Execution(recorder, images).follow(plan).images
+        images = replace(sources.once_decoded()[0], data=Buffer(0))  # type: ignore[arg-type]
+        result = Execution(recorder, images, shortcut=sources.shortcut).follow(plan).images
         return Recording.of(recorder.queue.launches, recorder.sizes, result)
 
     def replay(self, recording: Any, source: torch.Tensor) -> Images | None:

@@ -1,0 +1,120 @@
+"""Plans a batch in a worker, as far as that can be done without its pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..files import EncodedImage, Layout
+from ..networks import UnknownBoxError
+from ..structures import Facts, Key, Plan
+from ..targets import moving_keys
+from ..transforms import Track, make_plan
+from .pack import RawImage, tracks_of
+from .reading import Reading, ReadOptions, cache_levels
+from .tail import Tail
+
+
+class View(NamedTuple):
+    """A batch's plan and data samples. There are several only under test-time augmentation.
+
+    Attributes:
+        recording: What the kernels' ``record`` has made of the plan.
+    """
+
+    plan: Plan
+    tracks: list[Track]
+    samples: Any
+    recording: Any = None
+
+
+class Planned(NamedTuple):
+    """A batch before any pixel is touched.
+
+    Attributes:
+        cold: Whether it waits for boxes that later epochs will know.
+        cached: For each image, after how many stages the image cache keeps it; -1 for not at all.
+    """
+
+    views: list[View]
+    reading: Reading
+    cold: bool
+    cached: np.ndarray
+
+
+def plan_batch(
+    images: list[list[RawImage]],
+    samples: list[list],
+    key: Key,
+    options: ReadOptions,
+    caching: bool,
+) -> Planned:
+    """Plan each view of a batch, and how to read its images.
+
+    Args:
+        images, samples: For each view, those of every row.
+    """
+    loaded = [image.loaded for image in images[0]]
+    whole, alone = Layout(loaded), len(images) == 1
+    files = np.array([isinstance(one.image, EncodedImage) for one in loaded])
+    digests = [one.file_digest if one.digest else None for one in loaded]
+    targets = moving_keys(one.extras for one in loaded)
+
+    def levels(fixed: Plan) -> np.ndarray:
+        return np.where(files, cache_levels(whole.sizes, fixed, options), -1)
+
+    views, cold, hashed = [], False, np.zeros(len(loaded), dtype=bool)
+    cached = np.where(files & caching, 0, -1)
+    for raw, fields in zip(images, samples, strict=True):
+        tracks = tracks_of(raw)
+        facts = Facts(whole.sizes, whole.channels, fields, target_keys=targets, files=digests)
+        choose = levels if caching and alone else None
+        try:
+            plan, tracks, chosen = _plan(tracks, [_reach(t) for t in tracks], facts, key, choose)
+            cached = cached if chosen is None else chosen
+        except UnknownBoxError:
+            stops = [t.steps.before_barrier if isinstance(t.steps, Tail) else 0 for t in tracks]
+            plan, tracks, _ = _plan(tracks, stops, facts, key, None)
+            cold = cold or bool(files.all())
+            cached[:] = -1  # what is kept later is the crop, and not the whole image
+        for track in tracks:
+            if track.steps is None or Tail(track.steps[track.done :]).needs_digest:
+                hashed[track.rows] = [loaded[row].digest for row in track.rows]
+        views.append(View(plan, tracks, fields))
+    cached = np.where(hashed, np.minimum(cached, 0), cached)
+    reading = Reading(loaded, views[0].plan if alone else None, options, cached, hashed)
+    if reading.shortcut is not None:  # no step after a barrier may join a stage that has run
+        views[0].plan.sealed = max(views[0].plan.sealed, int(reading.shortcut.done.max()))
+    return Planned(views, reading, cold, cached)
+
+
+def _reach(track: Track) -> int:
+    return track.steps.reach if isinstance(track.steps, Tail) else 0
+
+
+def _plan(
+    tracks: Sequence[Track],
+    stops: Sequence[int],
+    facts: Facts,
+    key: Key,
+    levels: Callable[[Plan], np.ndarray] | None,
+) -> tuple[Plan, list[Track], np.ndarray | None]:
+    """The plan of each track up to its stop, and the tracks with that much done.
+
+    With ``levels``, the steps that draw nothing get stages of their own, and the third result says
+    how many of those the image cache is to hold.
+    """
+    pairs = list(zip(tracks, stops, strict=True))
+    ready = [t._replace(steps=t.steps[:stop]) for t, stop in pairs if t.steps is not None]
+    fixed = cached = None
+    if levels is not None:
+        ends = [next((n for n, s in enumerate(t.steps) if s.random), len(t.steps)) for t in ready]
+        first = [t._replace(steps=t.steps[:end]) for t, end in zip(ready, ends, strict=True)]
+        fixed = make_plan(first, facts, key)
+        cached = levels(fixed)
+        fixed.sealed = max(fixed.sealed, int(cached.max()))
+        ready = [t._replace(done=end) for t, end in zip(ready, ends, strict=True)]
+    plan = make_plan(ready, facts, key, fixed)
+    return plan, [track._replace(done=stop) for track, stop in pairs], cached

@@ -1,0 +1,112 @@
+"""Memory that a training process shares with its workers.
+
+Each piece is a file in /dev/shm that has no name, so the system frees it when the last process
+ends, however that happens.
+"""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+import tempfile
+from functools import cached_property
+from multiprocessing import reduction
+from typing import IO, Any
+
+import xxhash
+
+from .. import compat
+
+FOLDER = '/dev/shm'
+_WORD = 16  # bytes in a key, and in a value
+_EMPTY = bytes(2 * _WORD)
+_MOST_PROBES = 64
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage(FOLDER).free
+
+
+class SharedFile:
+    """It reaches workers that are forked or spawned. Any other pickle of it holds None."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self.descriptor = file, file.fileno()
+
+    @classmethod
+    def create(cls, reserved: int = 0) -> SharedFile | None:
+        """None on a system that has no /dev/shm, or no room for the ``reserved`` bytes."""
+        if not hasattr(os, 'posix_fallocate'):
+            return None
+        try:
+            file = cls(tempfile.TemporaryFile(dir=FOLDER))  # noqa: SIM115
+        except OSError:
+            return None
+        return file if not reserved or file.reserve(0, reserved) else None
+
+    def reserve(self, offset: int, size: int) -> bool:
+        """Take the pages now, so that no later write to them can end in a bus error."""
+        try:
+            os.posix_fallocate(self.descriptor, offset, size)
+        except OSError:
+            return False
+        return True
+
+    def map(self, offset: int, size: int) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, size, offset=offset)
+
+    def __deepcopy__(self, memo: dict) -> SharedFile:
+        return self
+
+    def __reduce__(self) -> tuple:
+        sent = reduction.DupFd(self.descriptor) if compat.is_pickling_for_a_worker() else None
+        return _reopen, (sent,)
+
+
+def _reopen(descriptor: Any) -> SharedFile | None:
+    return descriptor and SharedFile(os.fdopen(descriptor.detach(), 'r+b'))
+
+
+class SharedTable:
+    """Maps 16-byte hashes to 16-byte values, for any number of processes, with no lock.
+
+    An entry holds its value, and a hash of its key and value together. So an entry that is half
+    written, or that two writers have mixed, matches no key. The worst that a race or a lack of room
+    can do is to lose an entry.
+    """
+
+    def __init__(self, entries: int) -> None:
+        self._places = 2 * entries + _MOST_PROBES
+        self._file = SharedFile.create(reserved=self.bytes_for(entries))
+
+    @staticmethod
+    def bytes_for(entries: int) -> int:
+        return (2 * entries + _MOST_PROBES) * len(_EMPTY)
+
+    @cached_property
+    def _memory(self) -> mmap.mmap | None:
+        return None if self._file is None else self._file.map(0, self._places * len(_EMPTY))
+
+    def __getstate__(self) -> dict:
+        return {key: value for key, value in vars(self).items() if key != '_memory'}
+
+    def get(self, key: bytes) -> bytes | None:
+        return self._find(key)[1]
+
+    def put(self, key: bytes, value: bytes) -> None:
+        start = self._find(key)[0]
+        if start is not None and self._memory is not None:
+            self._memory[start : start + len(_EMPTY)] = value + xxhash.xxh3_128_digest(key + value)
+
+    def _find(self, key: bytes) -> tuple[int | None, bytes | None]:
+        """Where the key's entry is or may go, and its value."""
+        memory, home = self._memory, int.from_bytes(key[:8], 'little')
+        for place in range(home, home + _MOST_PROBES) if memory is not None else ():
+            start = place % self._places * len(_EMPTY)
+            entry = memory[start : start + len(_EMPTY)]  # type: ignore[index]
+            if entry == _EMPTY:
+                return start, None
+            if entry[_WORD:] == xxhash.xxh3_128_digest(key + entry[:_WORD]):
+                return start, entry[:_WORD]
+        return None, None

@@ -1,0 +1,163 @@
+"""Settles how each loader reads its files: its room in the image cache, and its decoder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from mmengine.dist import get_world_size
+from mmengine.hooks import Hook
+from torch.utils.data import DataLoader
+
+from .. import compat, log
+from ..feed import FeedLoader, leaf_datasets
+from ..feed.image_cache import ImageCache
+from ..structures import global_seed
+from . import decoder
+from .budget import room_left
+from .fork import WorkerInit
+from .limits import Limits
+from .probe import Measurement, measure
+from .survey import Survey, take_survey
+
+_SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
+
+
+def loaders_of(runner: Any) -> dict[str, DataLoader]:
+    """The dataloaders of the loops that are built, by phase."""
+    loops = {name: compat.built_loop(runner, name) for name in ('train', 'val', 'test')}
+    found = {name: getattr(loop, 'dataloader', None) for name, loop in loops.items()}
+    return {name: loader for name, loader in found.items() if isinstance(loader, DataLoader)}
+
+
+def settle(
+    loaders: Mapping[str, DataLoader], measured: Mapping[str, Measurement], limits: Limits
+) -> list[FeedLoader]:
+    """Give the loaders that are not settled yet their cache and decoder, and return them.
+
+    Neither depends on the number of workers. :func:`trim_caches` then makes room for those.
+    """
+    ours = [
+        one
+        for one in loaders.values()
+        if isinstance(one, FeedLoader) and 'cache' not in one.choices
+    ]
+    surveys: dict[FeedLoader, Survey | None] = {}
+    for loader in ours:
+        name, reason = loader.options.name, _why_no_cache(loader, 'train' in loaders)
+        loader.choices['cache'] = f'no image cache, since {reason}' if reason else ''
+        if name in measured:
+            surveys[loader] = measured[name].survey
+        elif not reason or (loader.options.decode == 'auto' and not decoder.why_workers(loader)):
+            surveys[loader] = _survey(loader)
+    _share_cache({one: surveys[one] for one in ours if not one.choices['cache']}, limits)
+    for loader in ours:
+        if loader.options.decode == 'auto':
+            decoder.settle_auto(loader, surveys.get(loader), limits.cores)
+        loader.choices.setdefault('decode', "the workers decode, as decode='worker' asks")
+    return ours
+
+
+def trim_caches(loaders: Sequence[FeedLoader], room: int) -> None:
+    """Fit their caches into the room that the workers leave."""
+    total = sum(ImageCache.bytes_for(one.cache.size, one.cache.entries) for one in loaders)
+    for loader in (one for one in loaders if one.cache.size and total > room):
+        loader.cache.size = loader.cache.size * room // total
+        loader.choices['cache'] = (
+            f'the image cache takes up to {log.amount(loader.cache.size)}, which is what the '
+            'workers leave of the free memory and /dev/shm'
+        )
+
+
+def report(loaders: Sequence[FeedLoader]) -> None:
+    """Log the room of each loader that could use a cache."""
+    for loader in (one for one in loaders if one.cache.entries):
+        log.info(
+            f'{loader.options.name}_dataloader: {loader.choices["cache"]}. gpuaug.cache takes '
+            "False, or a size such as '16GB'."
+        )
+
+
+def _why_no_cache(loader: FeedLoader, trains: bool) -> str:
+    if not loader.options.cache:
+        return 'gpuaug.cache is False'
+    if loader.options.decode == 'device':
+        return "decode='device' leaves the workers nothing to keep"
+    return '' if trains and loader.options.name != 'test' else 'each image is read once'
+
+
+def _survey(loader: FeedLoader) -> Survey | None:
+    if loader.num_workers:
+        return measure(loader, WorkerInit(loader.worker_init_fn)).survey
+    fetcher = loader.fetcher()
+    try:
+        with global_seed(0, torch.device('cpu')):
+            return None if fetcher is None else take_survey(fetcher)
+    except Exception:  # it shows in its turn, if the sampler draws that sample at all
+        return None
+
+
+def _share_cache(surveys: Mapping[FeedLoader, Survey | None], limits: Limits) -> None:
+    """The smallest set is served first, and last those whose crops have no known size yet."""
+    needs = {}
+    for loader, survey in surveys.items():
+        if survey is None or not any(survey.in_cache):
+            loader.choices['cache'] = 'no image cache, since its workers need the pixels themselves'
+        else:
+            entries = loader.cache.entries = _distinct_images(loader)
+            needs[loader] = survey.cold, survey.bound(survey.in_cache, entries)
+    if not needs:
+        return
+    asked, free = next(iter(needs)).options.cache, room_left([], limits)
+    left = min(limits.memory // _SHARE_OF_MEMORY if isinstance(asked, str) else asked, free)
+    if not isinstance(asked, str) and free < min(asked, sum(n for _, n in needs.values())):
+        log.warn(
+            f'gpuaug.cache is {log.amount(asked)}, and this rank has room for {log.amount(free)} '
+            'in its memory and /dev/shm (docker --shm-size). The cache takes no more than that.'
+        )
+    cold_images = sum(loader.cache.entries for loader, (cold, _) in needs.items() if cold)
+    for loader, (cold, need) in sorted(needs.items(), key=lambda item: item[1]):
+        room, index = loader.cache, ImageCache.bytes_for(0, loader.cache.entries)
+        share = max((left * room.entries // cold_images if cold else left) - index, 0)
+        cold_images -= room.entries * cold
+        if need <= share or cold or asked != 'auto':
+            room.size = min(need, share)
+            left -= room.size + index
+            loader.choices['cache'] = f'the image cache takes up to {log.amount(room.size)}'
+        else:
+            loader.choices['cache'] = (
+                f'no image cache, since the set needs about {log.amount(need)}, and '
+                f'{log.amount(share)} is left of a quarter of the free memory, within /dev/shm'
+            )
+
+
+def _distinct_images(loader: FeedLoader) -> int:
+    """A wrapper may repeat its dataset, or take a part. Each rank validates its own share."""
+    dataset: Any = loader.dataset
+    images = min(len(dataset), sum(map(len, leaf_datasets(dataset))))
+    return images if loader.options.name == 'train' else -(-images // get_world_size())
+
+
+class ReadingHook(Hook):
+    """Settles the loaders that no worker guard has, and logs the image cache after each epoch."""
+
+    priority = 'ABOVE_NORMAL'  # after the worker guard
+
+    def before_run(self, runner: Any) -> None:
+        report(settle(loaders_of(runner), {}, Limits.read()))
+
+    def before_val(self, runner: Any) -> None:
+        self._after_epoch(runner)  # iteration-based training has no end of epoch before it
+
+    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+        room = getattr(loaders_of(runner).get(mode), 'cache', None)
+        if room is None or room.cache is None or not room.use['images']:
+            return
+        hits, images, used = room.use['hits'], room.use['images'], room.cache.used
+        room.use.clear()
+        runner.message_hub.update_info(f'cache/{mode}', dict(hits=hits, images=images, bytes=used))
+        log.info(
+            f'image cache in {mode}: {hits / images:.0%} of {images} images were hits; it holds '
+            f'{log.amount(used)} of {log.amount(room.size)}.'
+        )
