@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from mmengine import Config
+from PIL import Image
 
 from mmgpuaug import compat
 
@@ -12,6 +13,20 @@ RECIPES = {
     'light': 'resnet/resnet50_8xb32_in1k.py',
     'heavy': 'swin_transformer/swin-tiny_16xb64_in1k.py',
 }
+
+_LONG_SIDE, _SHORTEST_SIDE = 500, 300
+
+
+def write_like_imagenet(flowers: Path, folder: Path) -> None:
+    """Write the larger flowers to ``folder``'s train as 4:2:0 JPEGs, 500 pixels long."""
+    for path in sorted(flowers.glob('*/*/*')):
+        with Image.open(path) as image:
+            if min(image.size) >= _SHORTEST_SIDE:
+                width, height = (round(side * _LONG_SIDE / max(image.size)) for side in image.size)
+                target = folder / 'train' / path.parent.name / path.name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                resized = image.convert('RGB').resize((width, height), Image.Resampling.LANCZOS)
+                resized.save(target, 'JPEG', quality=95, subsampling='4:2:0')
 
 
 def stock_recipe(name: str, folder: Path, batch_size: int) -> Config:

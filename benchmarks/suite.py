@@ -6,14 +6,16 @@ import argparse
 import contextlib
 import operator
 import os
+import tempfile
 from collections.abc import Sequence
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
 from mmgpuaug import log
 from mmgpuaug.bench.cores import limited_cores
 from mmgpuaug.bench.report import machine, plot, speed_table, stage_table
-from mmgpuaug.bench.routes import ON_DEVICE, OURS, STOCK, config_routes
+from mmgpuaug.bench.routes import CACHED, ON_DEVICE, OURS, STOCK, config_routes
 from mmgpuaug.bench.stages import WORKER, StagedEpoch
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.timing import Result, compare
@@ -21,18 +23,18 @@ from mmgpuaug.cli.common import positive
 from mmgpuaug.errors import UsageError
 from mmgpuaug.guards.limits import Limits
 
-from .crops import CACHED, DECODING, crop_epochs
+from .crops import BOXES_ONLY, DECODING, LATER, Fundus
 from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
-from .recipes import RECIPES, recipe
+from .recipes import RECIPES, recipe, write_like_imagenet
 from .scaling import scaling
 from .training import training_speeds
 
 SECTIONS = ('training', 'host', 'small', 'stages', 'scaling', 'crops', 'guards')
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
-    'light': {STOCK: 2, 'DALI': 1.3},
+    'light': {STOCK: 2, 'DALI': 1.4},
     'heavy': {STOCK: 2.5, 'DALI': 1.5, 'torchvision v2': 1.4, 'kornia': 4},
 }
 _WORKER_CUTS = {OURS: 3.5, ON_DEVICE: 15}
@@ -42,18 +44,25 @@ _HOLDS = {'>=': operator.ge, '<=': operator.le}
 class Suite:
     """Each of SECTIONS is a method, which prints its tables and adds its targets."""
 
-    def __init__(self, data: Path, rounds: int) -> None:
+    def __init__(self, data: Path, rounds: int, scratch: Path) -> None:
         self.flowers, self.fundus, self.rounds = data / 'flowers', data / 'fundus', rounds
+        self._scratch = scratch
         self.targets: list[tuple[str, str, str, str]] = []
         self.rates: dict[str, dict[str, Speed]] = {}
         self.stage_times: dict[str, dict[str, Result]] = {}
+
+    @cached_property
+    def photographs(self) -> Path:
+        """Files like ImageNet's."""
+        write_like_imagenet(self.flowers, self._scratch)
+        return self._scratch
 
     def target(self, name: str, value: float, sign: str, bound: float) -> None:
         verdict = 'met' if _HOLDS[sign](value, bound) else 'MISSED'
         self.targets.append((name, f'{value:.2f}', f'{sign} {bound}', verdict))
 
     def training(self) -> None:
-        for title, speeds in training_speeds(self.flowers, self.rounds):
+        for title, speeds in training_speeds(self.photographs, self.rounds):
             self.rates[title] = speeds
             _show(title, speed_table(speeds))
 
@@ -82,7 +91,7 @@ class Suite:
     def stages(self) -> None:
         for name, bounds in _SPEED_UPS.items():
             title = f'From file to normalised batch, {name} recipe'
-            results = self.stage_times[title] = self._stage_times(name)
+            results = self.stage_times[title] = self._stage_times(name, self.flowers)
             _show(title, stage_table(results))
             for other, bound in bounds.items():
                 if other in results:
@@ -94,11 +103,24 @@ class Suite:
                 if name == 'heavy' and route in results:
                     ratio = results[STOCK].stages[WORKER] / results[route].stages[WORKER]
                     self.target(f'heavy, in the workers: stock / {route}', ratio, '>=', bound)
+            if name == 'light':
+                self._cached('light', results, 5)
+        results = self._stage_times('light', self.photographs)
+        _show("The light recipe on 4:2:0 photographs of ImageNet's size", stage_table(results))
+        results = self._stage_times('light', self.flowers, 'val')
+        _show("The light recipe's validation", stage_table(results))
+        self._cached('validation', results, 10)
 
-    def _stage_times(self, name: str) -> dict[str, Result]:
+    def _cached(self, name: str, results: dict[str, Result], bound: float) -> None:
+        ratio = results[STOCK].cpu / results[CACHED].cpu
+        self.target(f'{name}, a later epoch: stock / ours', ratio, '>=', bound)
+
+    def _stage_times(self, name: str, folder: Path, phase: str = 'train') -> dict[str, Result]:
         with contextlib.ExitStack() as stack:
-            routes = config_routes(recipe(name, self.flowers), 'train')
-            epochs = {key: StagedEpoch(stack, one, 'train', 2) for key, one in routes.items()}
+            routes = config_routes(recipe(name, folder), phase)
+            epochs = {key: StagedEpoch(stack, one, phase, 2) for key, one in routes.items()}
+            if phase != 'train':
+                return compare(dict(epochs), self.rounds)
             loader, device = epochs[STOCK].loader, epochs[STOCK].preprocessor.device
             info = loader.dataset.get_data_info
             paths = [[info(i)['img_path'] for i in batch] for batch in loader.batch_sampler]
@@ -114,10 +136,16 @@ class Suite:
                 self.target(f'{name}: {what} at 10 times the batch', ratios[what], '<=', 10)
 
     def crops(self) -> None:
-        epochs = crop_epochs(self.fundus, self.flowers, min(self.rounds, 2))
-        _show('Fundus photographs', stage_table(epochs))
-        ratio = epochs[CACHED].cpu / epochs[DECODING].cpu
-        self.target('cached CropBySeg epoch / decoding alone', ratio, '<=', 1.2)
+        fundus = Fundus(self.fundus, self.flowers, min(self.rounds, 2))
+        _show('The fundus job, with a small classifier', speed_table(fundus.training()))
+        epochs = fundus.crop_epochs()
+        _show('Fundus photographs, from file to normalised batch', stage_table(epochs))
+        for route, bound in ((LATER, 20), (BOXES_ONLY, 3)):
+            ratio = epochs[DECODING].cpu / epochs[route].cpu
+            self.target(f'decoding and one resize / {route}', ratio, '>=', bound)
+        epochs = fundus.padding()
+        _show('Fundus photographs, padded to a square and resized', stage_table(epochs))
+        self.target('padding: stock / ours', epochs[STOCK].cpu / epochs[OURS].cpu, '>=', 1)
 
     def guards(self) -> None:
         spent, total = guard_share(recipe('light', self.flowers))
@@ -134,11 +162,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.add_argument('--out', type=Path, default=Path('work_dirs/bench.png'))
     args = parser.parse_args(arguments)
-    suite = Suite(args.data, args.rounds)
-    if not (suite.flowers / 'train').is_dir():
-        parser.error(f'{suite.flowers}/train is no folder. docs/development.md describes the data.')
+    if not (args.data / 'flowers/train').is_dir():
+        parser.error(f'{args.data} has no flowers/train. docs/development.md describes the data.')
     try:
-        with limited_cores(args.cores):
+        with limited_cores(args.cores), tempfile.TemporaryDirectory() as scratch:
+            suite = Suite(args.data, args.rounds, Path(scratch))
             print(machine(), _malloc_settings(), sep='\n', flush=True)
             for section in args.only:
                 getattr(suite, section)()

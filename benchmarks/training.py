@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 from mmengine import Config
-from mmpretrain.datasets import CustomDataset
-from PIL import Image
 
 from mmgpuaug.bench.routes import STOCK, config_routes
 from mmgpuaug.bench.stopwatch import Speed
@@ -20,40 +18,26 @@ from . import parts, peers
 from .recipes import RECIPES, set_backbone, stock_recipe
 
 _NETWORKS = {'light': 'ResNet-50', 'heavy': 'Swin-T'}
-_SHORTEST_SIDE = 300  # the flowers of this size or more weigh about as much as ImageNet's files
 
 
-def training_speeds(flowers: Path, rounds: int) -> Iterator[tuple[str, dict[str, Speed]]]:
+def training_speeds(folder: Path, rounds: int) -> Iterator[tuple[str, dict[str, Speed]]]:
     """A title and its table, for each model and recipe that this machine can train."""
     gpu, workers = torch.cuda.is_available(), Limits.read().cores
     batch_size, batches = (256, 32) if gpu else (32, 10)
-    photographs = _large_photographs(flowers)
+    files = sorted(map(str, folder.glob('train/*/*')))
     for tiny in (False, True) if gpu else (True,):
         for name in RECIPES:
-            cfg = stock_recipe(name, flowers, batch_size)
-            cfg.train_dataloader.dataset.update(data_root=str(flowers), indices=list(photographs))
+            cfg = stock_recipe(name, folder, batch_size)
             if tiny:
                 set_backbone(cfg, dict(type=parts.TinyBackbone.__name__), 32)
             if gpu:
                 _set_up_for_a_gpu(cfg)
             routes = with_model_alone(config_routes(cfg, 'train', workers))
             if peers.has_dali():
-                files = list(photographs.values())
                 feed = functools.partial(peers.dali_feed, files, name == 'heavy', workers)
                 routes['DALI'] = routes[STOCK]._replace(feed=feed)
             title = f'{"A tiny model" if tiny else _NETWORKS[name]}, {name} recipe'
             yield f'{title}, batch {batch_size}', speeds(routes, 'train', batches, rounds)
-
-
-def _large_photographs(flowers: Path) -> dict[int, str]:
-    """Their paths, by their index in a CustomDataset of the whole folder."""
-    dataset, found = CustomDataset(data_root=str(flowers)), {}
-    for index in range(len(dataset)):
-        path = dataset.get_data_info(index)['img_path']
-        with Image.open(path) as image:
-            if min(image.size) >= _SHORTEST_SIDE:
-                found[index] = path
-    return found
 
 
 def _set_up_for_a_gpu(cfg: Config) -> None:

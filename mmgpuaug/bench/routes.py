@@ -12,12 +12,14 @@ from mmpretrain.registry import TRANSFORMS
 from ..engine import GpuAugRunner
 from ..engine.config_tree import detached
 from ..engine.inspection import phases_of
+from ..engine.options import Options
 from ..errors import UsageError
 from ..files import nvcodec
 from ..guards.limits import Limits
 from ..networks import ModelCrop
 
-STOCK, OURS, ON_DEVICE = 'stock', 'mmgpuaug', "mmgpuaug, decode='device'"
+STOCK, OURS = 'stock', 'mmgpuaug, cache=False'
+CACHED, ON_DEVICE = 'mmgpuaug, a later epoch', "mmgpuaug, decode='device'"
 
 # Given a runner and a phase, what the model is to receive, a batch at a time.
 Feed = Callable[[Runner, str], Iterator[dict]]
@@ -38,7 +40,7 @@ class Route(NamedTuple):
 
 
 def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[str, Route]:
-    """Stock, ours, and ours with device decoding if that decoder is installed.
+    """Stock; ours without the image cache, and with it; and the device's decoder, if installed.
 
     The dataloader gets the defaults of train.py, and ``workers`` workers unless it asks for none.
     By default it gets as many as it asks for, up to one for each core.
@@ -54,9 +56,12 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     stock, ours = Route(detached(cfg), Runner), Route(cfg)
     for crop in crop_steps(stock.cfg[key]):  # without the package, its network sees every image
         crop['cache'], stock.cfg[key]['num_workers'] = False, 0
-    if (cfg.get('gpuaug') or {}).get('decode') == 'device':  # that has a row of its own
+    options = Options.of(cfg)
+    if options.decode == 'device':  # that has a row of its own
         ours = ours.with_options(decode='worker')
-    routes = {STOCK: stock, OURS: ours}
+    routes = {STOCK: stock, OURS: ours.with_options(cache=False)}
+    if options.cache_size() and phase != 'test':
+        routes[CACHED] = ours
     if nvcodec.library() is not None:
         routes[ON_DEVICE] = ours.with_options(decode='device')
     return routes

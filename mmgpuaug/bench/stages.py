@@ -6,7 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
+from ..guards.limits import Limits
 from ..guards.memory import unwrapped
+from ..guards.reading import settle
 from .routes import Route
 from .sampling import batches_of
 from .timing import Clock
@@ -28,6 +30,10 @@ class StagedEpoch:
         self.loader = loader_of(runner, phase, num_workers=0, **changes)
         self.preprocessor = unwrapped(runner).data_preprocessor
         self.batches, self.training = batches, phase == 'train'
+        crops = getattr(self.loader, 'crops', list)()
+        settle({phase: self.loader}, {}, Limits.read(), repeated=True)
+        if any(crop.cache for crop in crops):  # the image cache fills only once the boxes are known
+            list(self(Clock()))
 
     def __call__(self, clock: Clock) -> Iterator[None]:
         source = iter(self.loader)

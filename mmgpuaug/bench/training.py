@@ -17,7 +17,9 @@ from .. import compat
 from ..engine.config_tree import detached
 from ..engine.inspection import loader_of, quiet_runner
 from ..errors import UsageError
+from ..guards.limits import Limits
 from ..guards.memory import unwrapped
+from ..guards.reading import settle
 from .routes import STOCK, Route
 from .sampling import batches_of, sampler_of
 from .stopwatch import Speed, Stopwatch, TimeIsUp, stretch
@@ -60,6 +62,8 @@ def _turn(route: Route, phase: str, batches: int) -> Speed:
         if route.feed is not None:
             feed = route.feed(runner, phase)
             unwrapped(runner).data_preprocessor.forward = lambda *_, **__: next(feed)
+        elif phase == 'val':
+            settle({phase: runner.val_dataloader}, {}, Limits.read(), repeated=True)
         runner.register_hook(Stopwatch(batches))
         try:
             getattr(runner, phase)()

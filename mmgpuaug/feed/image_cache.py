@@ -16,6 +16,7 @@ from ..files.shared import SharedFile, SharedTable, free_shared_memory
 _ALIGNMENT = 64  # of an image's first byte. The number of channels is kept in the bits below.
 _ENTRY = struct.Struct('<QII')  # offset and channels, height, width
 _COUNT = struct.Struct('<Q')  # at the start of the file: the bytes that are taken
+_KEYS_AN_IMAGE = 3  # the load step keeps each file's hash and shape in the index too
 _alive: weakref.WeakSet[ImageCache] = weakref.WeakSet()
 
 
@@ -30,8 +31,7 @@ class ImageCache:
 
     def __init__(self, size: int, entries: int, headroom: int = 0) -> None:
         self.size, self.headroom = size + _ALIGNMENT, headroom
-        # Twice the entries: the load step also keeps the shapes of files that are no plain JPEG.
-        self.index = SharedTable(2 * entries)
+        self.index = SharedTable(_KEYS_AN_IMAGE * entries)
         self._file = SharedFile.create(reserved=_ALIGNMENT)
         if self._file is not None:
             os.ftruncate(self._file.descriptor, self.size)
@@ -40,7 +40,7 @@ class ImageCache:
     @staticmethod
     def bytes_for(pixels: int, entries: int) -> int:
         """What it takes in all to hold this many bytes of pixels."""
-        return pixels + entries * _ALIGNMENT + SharedTable.bytes_for(2 * entries)
+        return pixels + entries * _ALIGNMENT + SharedTable.bytes_for(_KEYS_AN_IMAGE * entries)
 
     @property
     def used(self) -> int:

@@ -63,7 +63,10 @@ class Reading(Layout):
         super().__init__(samples)
         self.hashed, self.hits, self._cached, self._cache = hashed, 0, cached, options.cache
         self._stages = plan.leading_resamples() if plan and options.windows else []
-        headers = [getattr(sample.image, 'header', None) for sample in samples]
+        headers = [  # a file that the cache may serve is not read for its header
+            getattr(sample.image, 'header', None) if level < 0 else None
+            for sample, level in zip(samples, cached.tolist(), strict=True)
+        ]
         plain, rows = np.array([header is not None for header in headers]), np.arange(len(samples))
 
         # By the number of stages done: an image's size, and the window that is read of it next.
@@ -79,7 +82,7 @@ class Reading(Layout):
         self.kept_lengths = wholes[done, rows].prod(axis=1) * self.channels * (cached >= 0)
         if options.resamples and options.device_kinds is not True:
             done = np.where(hashed, done, _after_shrinking(done, sizes, wholes))
-        self._straight = plain & (done == 0) & (cached < 0)  # from the file to the buffer
+        self._straight = plain & (done == 0)  # from the file to the buffer
         if options.device_kinds is True:
             self.encoded = self._straight
         elif options.device_kinds:
@@ -150,13 +153,13 @@ class Reading(Layout):
 def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.ndarray:
     """After how many stages to keep each image, given the plan of the steps that draw nothing.
 
-    An image that they enlarge is kept as it was decoded.
+    An image that they make over twice as large is kept as it was decoded.
     """
     stages: list[Resample] = fixed.leading_resamples()
     copies = all((op.scaled == op.length).all() for op in stages)
     if not options.windows or len(stages) < len(fixed.stages) or not (options.resamples or copies):
         return np.zeros(len(sizes), dtype=np.int64)
-    return len(stages) * (4 * fixed.sizes.prod(axis=1) <= 5 * sizes.prod(axis=1))
+    return len(stages) * (fixed.sizes.prod(axis=1) <= 2 * sizes.prod(axis=1))
 
 
 def _widened(corner: np.ndarray, size: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import os
 import struct
+import time
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
+import xxhash
 from mmcv import transforms as stock
 from mmengine import fileio
 
 from .. import log
-from .decode import BadFileError, EncodedImage, bad_file, decode_as_stock
+from .decode import BadFileError, EncodedImage, UnreadImage, bad_file, decode_as_stock
 from .header import declared_size, jpeg_header
 from .packing import is_packable
 from .shared import SharedTable
 
 DEFAULT_MAX_PIXELS = 200_000_000
 _SHAPE = struct.Struct('<QII')
+# A file's times are coarse, so a second edit within this long may leave them as they were.
+_SETTLED_NS = 3 * 10**9
 _LOCAL = fileio.get_file_backend('.')  # fileio.get would look it up for each file
 
 
@@ -30,7 +36,8 @@ class LoadOptions:
         skip: Skip bad files, whatever the stock step's ``ignore_empty`` says.
         skipped: Counts skipped files, a cell per worker, in shared memory. None where no file may
             be skipped.
-        shapes: Remembers what files decode to, so that one in the image cache need not be decoded.
+        shapes: Remembers each file's hash and shape, so that one in the image cache need not be
+            read or decoded.
     """
 
     max_pixels: int = DEFAULT_MAX_PIXELS
@@ -73,9 +80,48 @@ class LoadImageFromFile(stock.LoadImageFromFile):
         return results
 
     def load(self, path: str, defer: bool = False) -> np.ndarray | EncodedImage:
+        defer, known = defer and not self.to_float32, self.options.shapes
+        stamp = self._stamp(path) if defer and known is not None else None
+        if stamp is None or known is None:
+            return self._load(path, defer)
+        if (digest := known.get(stamp)) and (shape := known.get(digest)):
+            settings, load = (
+                (self.color_type, self.imdecode_backend),
+                partial(self._load, path, True),
+            )
+            return UnreadImage(load, path, settings, self.skips, _SHAPE.unpack(shape), digest)  # type: ignore[arg-type]
+        image = self._load(path, defer)
+        if isinstance(image, EncodedImage):
+            known.put(image.digest, _SHAPE.pack(*image.shape))
+            known.put(stamp, image.digest)
+        return image
+
+    def _stamp(self, path: str) -> bytes | None:
+        """A key that any edit of a local file changes. None where that cannot be relied on."""
+        if self.backend_args is not None or getattr(self, 'file_client_args', None) is not None:
+            return None
+        try:
+            descriptor = os.open(path, os.O_RDONLY)  # NFS renews a file's times when it is opened
+        except (OSError, ValueError):  # reading it will say why
+            return None
+        try:
+            file = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
+        if time.time_ns() - file.st_ctime_ns < _SETTLED_NS:
+            return None
+        times, settings = (
+            (file.st_mtime_ns, file.st_ctime_ns),
+            (self.color_type, self.imdecode_backend),
+        )
+        return xxhash.xxh3_128_digest(
+            repr((path, file.st_ino, file.st_size, times, settings)).encode()
+        )
+
+    def _load(self, path: str, defer: bool) -> np.ndarray | EncodedImage:
         data, settings = self._read(path), (self.color_type, self.imdecode_backend)
         file, header = EncodedImage(data, path, settings, self.skips), jpeg_header(data)
-        defer, shapes = defer and not self.to_float32, self.options.shapes
+        shapes = self.options.shapes
         # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
         if header and settings == ('color', 'cv2') and data.rfind(b'\xff\xd9') > header.scan:

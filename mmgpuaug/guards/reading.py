@@ -32,11 +32,17 @@ def loaders_of(runner: Any) -> dict[str, DataLoader]:
 
 
 def settle(
-    loaders: Mapping[str, DataLoader], measured: Mapping[str, Measurement], limits: Limits
+    loaders: Mapping[str, DataLoader],
+    measured: Mapping[str, Measurement],
+    limits: Limits,
+    repeated: bool = False,
 ) -> list[FeedLoader]:
     """Give the loaders that are not settled yet their cache and decoder, and return them.
 
     Neither depends on the number of workers. :func:`trim_caches` then makes room for those.
+
+    Args:
+        repeated: Whether validation will run many times, though there is no training.
     """
     ours = [
         one
@@ -45,7 +51,7 @@ def settle(
     ]
     surveys: dict[FeedLoader, Survey | None] = {}
     for loader in ours:
-        name, reason = loader.options.name, _why_no_cache(loader, 'train' in loaders)
+        name, reason = loader.options.name, _why_no_cache(loader, repeated or 'train' in loaders)
         loader.choices['cache'] = f'no image cache, since {reason}' if reason else ''
         if name in measured:
             surveys[loader] = measured[name].survey

@@ -24,11 +24,11 @@ def test_it_leads_with_training_by_every_route_and_writes_the_plot(data, tmp_pat
     out = capsys.readouterr().out
     lead, stages = out[out.index('images/s') :].split('ms an image')
     rows = {cells[0]: cells[1:] for line in lead.splitlines() if (cells := re.split('  +', line))}
-    ours = ['mmgpuaug', "mmgpuaug, decode='device'"]
+    ours = ['mmgpuaug, cache=False', 'mmgpuaug, a later epoch', "mmgpuaug, decode='device'"]
     assert all(float(rows[name][0]) > 0 for name in ['model alone', 'stock', *ours])
     assert [len(rows[name]) for name in ('model alone', 'stock')] == [3, 3]  # no workers
-    assert [rows[name][-1] for name in ours] == ['1', '1'] and ', 1 core(s)' in out
-    assert re.search(r'(?s)worker +preprocessor.*\nstock .*\nmmgpuaug .*Cached crop boxes', stages)
+    assert [rows[name][-1] for name in ours] == ['1', '1', '1'] and ', 1 core(s)' in out
+    assert re.search(r'(?s)worker +preprocessor.*\nstock .*\nmmgpuaug, .*Cached crop boxes', stages)
     assert mmcv.imread(str(tmp_path / 'plots/b.png')).std() > 10
 
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 import xxhash
 
-from mmgpuaug import UsageError
+from mmgpuaug import UsageError, files
 from mmgpuaug.engine.options import Options
 from mmgpuaug.feed import image_cache
 from mmgpuaug.feed.image_cache import ImageCache
@@ -33,6 +33,7 @@ from ..support import (
     noise,
     photo_paths,
 )
+from .support import file_loader, model_input
 
 RESIZE = dict(type='Resize', scale=32)
 
@@ -134,7 +135,9 @@ def test_the_workers_come_before_the_cache(data, tmp_path):
 
 
 @pytest.mark.parametrize('suffix', ['jpg', 'png'])
-def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path, suffix):
+@pytest.mark.parametrize('old', [False, True], ids=['by its bytes', 'by its times'])
+def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path, monkeypatch, suffix, old):  # fmt: skip
+    monkeypatch.setattr(files.loader, '_SETTLED_NS', 0 if old else 10**12)
     folder = tmp_path / 'files' / 'a'
     paths = [folder / f'{number}.{suffix}' for number in range(4)]
     for path, source in zip(paths, photo_paths(data, 4), strict=True):
@@ -162,6 +165,17 @@ def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path
     assert torch.equal(inputs[4:], fresh[:4])
     same = [torch.equal(a, b) for a, b in zip(inputs[:4], inputs[4:], strict=True)]
     assert same == [False, suffix == 'png', True, True]
+
+
+def test_a_hit_reads_no_file_and_a_miss_reads_it_late(data):
+    paths, steps, load = photo_paths(data, 4), [RESIZE], files.LoadImageFromFile
+    expected = model_input(file_loader(paths, steps))[1]['inputs']
+    for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 128, 2)):
+        cache = image_cache.CacheRoom(room, 4)
+        model_input(file_loader(paths, steps, cache))
+        with mock.patch.object(load, '_read', autospec=True, side_effect=load._read) as read:
+            found = model_input(file_loader(paths, steps, cache))[1]['inputs']
+        assert read.call_count == again and torch.equal(found, expected)
 
 
 def test_a_step_that_a_hook_edits_is_a_miss(data, tmp_path):

@@ -6,6 +6,7 @@ import resource
 import struct
 from unittest import mock
 
+import cv2
 import mmcv
 import numpy as np
 import psutil
@@ -196,13 +197,14 @@ def resident_peak(work, warm_up, measured):
     peak = fork.Value('q')
 
     def measure():
+        torch.set_num_threads(1)  # a thread pool does not survive a fork
+        cv2.setNumThreads(0)
         work(warm_up)
         before = psutil.Process().memory_info().rss
         work(measured)
         peak.value = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-        print(peak.value)
 
-    child = fork.Process(target=measure)
+    child = fork.Process(target=measure, daemon=True)
     child.start()
-    child.join()
+    child.join(60)
     return peak.value
