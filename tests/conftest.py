@@ -28,6 +28,13 @@ def pytest_configure(config):
         os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
 
 
+def pytest_collection_modifyitems(items):
+    """`make test-fast` runs Triton's interpreter on the primitives alone."""
+    for item in items:
+        if 'interpreter' in item.name and item.path.parent.name != 'kernels':
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not torch.cuda.is_available():
         pytest.skip('needs a CUDA device, and `-m gpu`')

@@ -64,6 +64,7 @@ def test_an_example(name, data, users_folder):
         assert runner.iter == 1
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_on_a_users_folder(users_folder):
     code = next(code for code in EXAMPLES.values() if code.startswith('# my_config.py'))
     (users_folder / 'my_config.py').write_text(code.replace('max_epochs=20', 'max_epochs=1'))
@@ -79,7 +80,9 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r'(?m)^#+ (.+)', target.read_text())
-                assert anchor in [one.lower().replace(' ', '-') for one in headings], (
+                assert anchor in [
+                    re.sub(r'[^\w -]', '', one.lower()).replace(' ', '-') for one in headings
+                ], (
                     page.name,
                     anchor,
                 )

@@ -19,6 +19,7 @@ from .conftest import ROOT
 from .support import python
 
 
+@pytest.mark.slow
 def test_the_kernels_run_with_torch_and_triton_alone():
     script = """
 import sys
@@ -29,6 +30,7 @@ sys.exit(pytest.main(['-q', 'tests/structures', 'tests/kernels/test_primitives.p
     assert re.search(r'\d+ passed', python('-c', script).stdout)
 
 
+@pytest.mark.slow
 def test_importing_changes_nothing_stock_and_needs_no_optional_package():
     script = """
 import sys, torch, numpy as np
@@ -86,5 +88,7 @@ def test_the_wheel_holds_the_package_and_no_peer(tmp_path):
     python('setup.py', '-q', 'build', '--build-lib', tmp_path / 'lib', cwd=tmp_path / 'source')
     assert [path.name for path in (tmp_path / 'lib').iterdir()] == ['mmgpuaug']
     shipped = {path.name: path.read_text() for path in (tmp_path / 'lib').rglob('*.py')}
-    unwanted = re.compile(r'(?m)^ *(from|import) (nvidia|kornia|benchmarks|unittest)')
+    unwanted = re.compile(
+        r'(?m)^ *(from|import) (nvidia\.dali|torchcodec|kornia|benchmarks|unittest)'
+    )
     assert 'ring.py' in shipped and not [name for name in shipped if unwanted.search(shipped[name])]

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
+from ..feed import FeedLoader
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.reading import settle
@@ -30,7 +31,7 @@ class StagedEpoch:
         self.loader = loader_of(runner, phase, num_workers=0, **changes)
         self.preprocessor = unwrapped(runner).data_preprocessor
         self.batches, self.training = batches, phase == 'train'
-        crops = getattr(self.loader, 'crops', list)()
+        crops = self.loader.crops() if isinstance(self.loader, FeedLoader) else []
         settle({phase: self.loader}, {}, Limits.read(), repeated=True)
         if any(crop.cache for crop in crops):  # the image cache fills only once the boxes are known
             list(self(Clock()))

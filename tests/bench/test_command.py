@@ -4,6 +4,7 @@ import os
 import re
 
 import mmcv
+import pytest
 
 from mmgpuaug.cli import main
 
@@ -16,6 +17,7 @@ def bench(cfg, tmp_path, *flags):
     return main(['bench', str(tmp_path / 'config.json'), '--batches=1', '--rounds=1', *out, *flags])
 
 
+@pytest.mark.slow
 def test_it_leads_with_training_by_every_route_and_writes_the_plot(data, tmp_path, capsys):
     steps = [bright_crop(), dict(type='Resize', scale=32)]
     cfg = flower_config(data, tmp_path, steps, workers='auto')

@@ -60,6 +60,7 @@ def speed(data, tmp_path, route, step, phase='train', workers=1, batches=2, **re
         return speeds({route: routes[route]}, phase, batches, rounds=1)[route]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(('route', 'phase'), [(STOCK, 'train'), (OURS, 'val')])
 def test_a_workers_cpu_time_is_not_the_training_processs(data, tmp_path, route, phase):
     before = set(multiprocessing.active_children())

@@ -34,6 +34,7 @@ def saved(cfg, tmp_path):
     return str(tmp_path / 'config.py')
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('tools', ['ours', 'stock'])
 def test_train_validate_resume_and_test_with_two_workers(data, tmp_path, tools):
     """mmpretrain's ResNet-18 recipe, with two lines added for its own tools and none for ours."""
@@ -212,6 +213,7 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
     assert mmcv.imread(str(tmp_path / 'sheet.png')).std() > 30
 
 
+@pytest.mark.slow
 def test_the_demo_shows_that_the_crop_helps(tmp_path):
     out = python('-m', 'mmgpuaug', 'demo', cwd=tmp_path).stdout
     whole, cropped = map(float, re.findall(r'the crop: +([\d.]+)%', out))

@@ -37,6 +37,7 @@ def two(data, tmp_path_factory):
     return folder, [torch.load(folder / f'{rank}.pt') for rank in range(2)]
 
 
+@pytest.mark.slow
 def test_unequal_shares_give_the_gradient_of_the_whole_batch(two, tmp_path):
     first, second = (seen['gradients'] for seen in two[1])
     one = ranks.gradients(tmp_path)
@@ -69,6 +70,7 @@ def test_case_18_one_rank_runs_out_of_memory(two, tmp_path):
     assert [seen['validation'] for seen in two[1]] == [expected] * 2
 
 
+@pytest.mark.slow
 def test_dist_train_trains_validates_and_resumes(data, tmp_path):
     flower_config(data, tmp_path / 'work', workers=1, gpuaug=dict(batch_alloc=[6, 2])).dump(
         tmp_path / 'a b.py'

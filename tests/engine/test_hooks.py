@@ -394,6 +394,7 @@ def test_a_users_planner_reads_the_iteration_that_it_is_for(data, tmp_path):
     assert [inputs.max() for inputs in watch.inputs(True)] == [100, 99, 98, 97]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])
 def test_workers_that_are_not_forked_use_the_ring_and_get_no_barrier(data, tmp_path, method):
     steps = [dict(type='RandomFlip', prob=0.5), dict(type='DarkerEachStep'), bright_crop(), RESIZE]

@@ -177,7 +177,7 @@ def test_mistakes_are_refused_with_their_place_and_mend(pipeline, message):
         (dict(prefech=False), "no option 'prefech'. Did you mean 'prefetch'"),
         (dict(workers=dict(polcy='warn')), "gpuaug.workers has no option 'polcy'"),
         (dict(workers='auto'), 'True, False or a dict'),
-        (dict(decode='gpu'), "Use one of .'worker', 'device'"),
+        (dict(decode='gpu'), "Use one of .'auto', 'worker', 'device'"),
         (dict(batch_alloc=[4, 0]), 'a batch size for each rank'),
         (dict(reserve=dict(fraction=90)), 'at most 1'),
     ],
@@ -271,6 +271,7 @@ def restored(result):
     return eval(repr(plain).replace("'Streaming", "'"))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group('wheel')
 def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
     whole = []
@@ -289,6 +290,7 @@ def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
     assert len(whole) >= 415 and np.mean(whole) >= 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group('wheel')
 def test_every_distinct_pipeline_of_the_wheel_runs(wheel, data):
     files = [dict(img_path=str(path), gt_label=1) for path in photo_paths(data, 3)]

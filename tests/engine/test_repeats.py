@@ -48,6 +48,7 @@ def config(data, tmp_path, steps, **options):
     return flower_config(data, tmp_path, steps, samples=(16, 4), **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'steps',
     [AUGMENT, [dict(type='OwnNoise'), *AUGMENT], [dict(type='RandomFlip', prob=0.5), bright_crop(), *AUGMENT]],
@@ -60,6 +61,7 @@ def test_whatever_the_workers(data, tmp_path, steps, either_device):
     assert len(torch.cat([inputs for inputs, _ in runs[0]]).unique(dim=0)) == 32 + 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('before', [[], [dict(type='Resize', scale=600, interpolation='bicubic')]])
 def test_with_the_box_cache_cold_warm_or_off(data, tmp_path, before):
     def run(cache, workers):
@@ -79,6 +81,7 @@ def test_in_the_explicit_form(data, tmp_path, stock_runner):
     assert_equal(batches(cfg), batches(offload(cfg), stock_runner=stock_runner))
 
 
+@pytest.mark.slow
 def test_when_the_workers_prepare_tritons_launches(data, tmp_path):
     """The kernels run in the interpreter. With no workers, nothing is prepared ahead."""
     prepared = []
@@ -100,6 +103,7 @@ def test_when_the_workers_prepare_tritons_launches(data, tmp_path):
     assert prepared == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('by_epoch', [True, False])
 def test_another_pass_draws_afresh_and_leaves_the_training_alone(data, tmp_path, by_epoch):
     cfg, peeks = config(data, tmp_path, AUGMENT, workers=1), []

@@ -247,6 +247,7 @@ def test_test_time_augmentation(data, tmp_path, source):
         assert torch.allclose(a['pred_score'], b['pred_score'], atol=2e-3)
 
 
+@pytest.mark.slow
 def test_compile(data, tmp_path):
     graphs, watches = [], (Watch(), Watch())
     cfg = flower_config(data, tmp_path, samples=(16, 4))

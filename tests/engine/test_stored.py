@@ -87,6 +87,7 @@ def test_mmpretrains_tools_do_the_same_with_the_dumped_config(data, tmp_path, mo
     assert results[1][0].shape == results[1][1].T.shape == (32, 32, 3)
 
 
+@pytest.mark.slow
 def test_the_dumped_config_and_checkpoint_need_no_mmgpuaug(data, tmp_path):
     cfg = flower_config(data, tmp_path, samples=(8, 10), custom_imports=dict(imports=['mmgpuaug']))
     cfg.test_dataloader.num_workers = 1  # stock refuses the script's persistent_workers with none
@@ -115,6 +116,7 @@ print(json.dumps([metrics, scores]))
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('form', ['dumped', 'dumped, stock Runner', 'typed'])
 def test_a_run_of_the_first_release_trains_on(data, tmp_path, monkeypatch, form):
     """Its config has a Resize, then a CropBySeg with a DemoUNet and a cache file, then Mixup."""

@@ -216,6 +216,7 @@ def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, c
     assert all(torch.equal(watch.inputs(True)[0], later) for later in watch.inputs(True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('batch_size', [16, 32])
 def test_large_photographs_keep_their_workers_and_take_little_shared_memory(data, tmp_path, batch_size):  # fmt: skip
     steps, held = [dict(type='RandomResizedCrop', scale=224)], []

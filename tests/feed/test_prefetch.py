@@ -143,6 +143,7 @@ def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, c
     assert not prefetch_threads()
 
 
+@pytest.mark.slow
 def test_case_20_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):
     script = f"""
 import resource

@@ -91,6 +91,7 @@ def assert_same(ours, theirs):
         assert all(torch.equal(a.get(key), b.get(key)) for key in b.keys() if 'gt_' in key)  # noqa: SIM118
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('seed', range(4))
 def test_every_way_of_reading_gives_the_same_input(data, tmp_path, monkeypatch, windows, seed):
     monkeypatch.setattr(reading, 'LARGE_PIXELS', 40_000 if seed % 2 else 1 << 20)

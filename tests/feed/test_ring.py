@@ -51,6 +51,7 @@ def test_a_slow_consumer(persistent):
     assert len(loader.ring.slots) == 2 * 2 + 2
 
 
+@pytest.mark.slow
 def test_shared_memory_stays_flat_for_200_epochs():
     dataset, used = Images(16), []
     loader = loader_of(dataset, num_workers=2, persistent_workers=True)
@@ -171,6 +172,7 @@ def test_without_shared_memory_for_a_ring_the_batches_still_come(lack, monkeypat
     assert seen == [(True, False)] * 6
 
 
+@pytest.mark.slow
 def test_nothing_is_left_after_sigkill():
     """The batches are larger than a pipe, so workers are stuck in sending them when it comes."""
     script = """
@@ -220,11 +222,13 @@ def test_the_decoder_writes_to_the_memory_that_is_uploaded(data, tmp_path, monke
             for line in maps
             if '/dev/shm' in line
         ]
-        buffer[0] = any(start <= buffer.ctypes.data < end for start, end in spans)
+        buffer[0, 0, 0] = any(start <= buffer.ctypes.data < end for start, end in spans)
+        return buffer
 
     monkeypatch.setattr(simplejpeg, 'decode_jpeg', marking)
     for options in ({}, dict(on_bad_file='skip')):
-        runner = build(flower_config(data, tmp_path, workers=1, gpuaug=options))
+        whole, options = [dict(type='Resize', scale=32)], dict(options, cache=False)
+        runner = build(flower_config(data, tmp_path, whole, workers=1, gpuaug=options))
         loader = runner.train_dataloader
         runner.call_hook('before_run')
         for batch in loader:

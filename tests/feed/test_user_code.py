@@ -87,6 +87,7 @@ def edits_a_copy(dataset, results):
     return pipeline(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     'load', [sets_an_attribute, sets_and_restores, replaces_the_list, edits_a_copy]
 )
@@ -320,6 +321,7 @@ def test_a_users_device_transform_is_built_from_its_config(data, tmp_path, step)
     assert Config.fromfile(tmp_path / 'explicit.py').data_preprocessor.pipelines.train
 
 
+@pytest.mark.slow
 def test_a_users_own_spawned_loader_finds_the_crop_network(data, tmp_path):
     runner = build(config(data, tmp_path, [bright_crop(), RESIZE]))
     dataset, preprocessor = runner.train_dataloader.dataset, runner.model.data_preprocessor

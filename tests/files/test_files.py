@@ -74,6 +74,7 @@ def awkward(data, tmp_path):
     return sorted(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('decode', MODES)
 def test_case_14_awkward_files_in_one_batch(awkward, backend, decode):
     nvjpeg = decode == 'device' and backend[1].type == 'cuda'  # it rounds its own way

@@ -67,7 +67,8 @@ def guarded(cfg, machine, *hooks, **options):
 
 
 def test_case_19_64_mib_of_shared_memory(data, tmp_path):
-    cfg = flower_config(data, tmp_path, workers=4, samples=(64, 16))
+    whole, uncached = [RESIZE], dict(cache=False)
+    cfg = flower_config(data, tmp_path, whole, whole, workers=4, samples=(64, 16), gpuaug=uncached)
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
         loader.update(batch_size=16, persistent_workers=True)
     runner = guarded(cfg, replace(ROOMY, shared_memory=64 * MIB))
@@ -213,6 +214,7 @@ def test_case_02_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path
     assert runner.iter == 0
 
 
+@pytest.mark.slow
 def test_a_held_network_is_reported_before_workers_start(data, tmp_path, request):
     gc.unfreeze()  # so that only the guard can have frozen the worker's heap
     request.addfinalizer(gc.freeze)
@@ -240,6 +242,7 @@ def test_under_the_stock_runner_a_crop_refuses_to_run_in_a_worker(data, tmp_path
         runner.train()
 
 
+@pytest.mark.slow
 def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
     """A random step stays in the workers, and the model has dropout, so any stray draw shows."""
     steps = [

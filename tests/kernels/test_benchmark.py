@@ -130,6 +130,7 @@ def test_an_empty_batch_is_refused(capsys):
     assert '--batch must be at least 1' in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_with_torch_alone_and_no_card_every_primitive_is_timed_on_the_cpu():
     script = """
 import runpy, sys

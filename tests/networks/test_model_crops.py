@@ -452,6 +452,7 @@ def test_a_torchvision_detector(data):
     assert (tied - torch.tensor(found)).abs().amax(dim=1).min() <= 1 and found != [0, 0, 200, 200]
 
 
+@pytest.mark.slow
 def test_100000_candidates_stay_within_32_mib():
     """The bound is a limit on the process, so an N x N overlap matrix, at 40 GB, would fail."""
     script = """

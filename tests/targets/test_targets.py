@@ -50,6 +50,7 @@ def centroid(weights):
     return (np.indices(weights.shape)[::-1] * weights).sum(axis=(1, 2)) / weights.sum() + 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('seed', range(12))
 def test_a_marker_and_its_targets_agree_after_any_chain(backend, seed):
     rng = np.random.default_rng(seed)

@@ -209,6 +209,7 @@ def test_colour_photographs(one, backend, small):
     check(one, small, backend)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize('one', CASES, ids=IDS)
 def test_full_size_photographs(one, data):
     if one.oracle in (any_window, any_order):

@@ -1,6 +1,7 @@
 """A Plan is a value, and a step's draws do not depend on where or with what it is planned."""
 
 import pickle
+from collections import Counter
 from dataclasses import is_dataclass
 
 import numpy as np
@@ -51,7 +52,7 @@ def leaves(value):
 def test_a_plan_can_be_sent_run_twice_cut_and_continued(steps, stop, batch):
     key, stop = Key(batch=batch), min(stop, len(steps))
     whole = make_plan([Track('a', steps, ROWS)], FACTS, key)
-    assert {type(leaf) for leaf in leaves(whole)} <= {np.ndarray, int, bool, type(None)}
+    assert {type(leaf) for leaf in leaves(whole)} <= {np.ndarray, int, bool, Counter, type(None)}
     expected = pixels(whole)
     assert pixels(whole) == pixels(pickle.loads(pickle.dumps(whole))) == expected
     assert pixels(whole.take(ROWS[2:5]), IMAGES.take(ROWS[2:5])) == expected[2:5]
