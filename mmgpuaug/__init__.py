@@ -26,6 +26,7 @@ if find_spec('mmpretrain') is not None:
     warnings.filterwarnings('ignore', 'Fail to import ``MultiScaleDeformableAttention')
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
 
+    from . import cropnet  # noqa: F401
     from .compat import allow_mmengine_checkpoints
     from .engine import GpuAugRunner, offload
     from .errors import UsageError

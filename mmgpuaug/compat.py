@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import importlib.util
 import itertools
 import multiprocessing.context
@@ -17,8 +18,10 @@ import numpy as np
 import torch
 from mmengine.dist import init_dist
 from mmengine.logging import HistoryBuffer
+from mmengine.registry import Registry
 from mmengine.runner import BaseLoop
 from mmengine.structures import BaseDataElement
+from mmpretrain import apis
 from mmpretrain.evaluation.metrics import retrieval
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -125,6 +128,49 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@functools.cache
+def yielding_entries(registry: Registry) -> set[type]:
+    """The classes whose names in ``registry`` a later class may take. mmengine would refuse it."""
+    entries: set[type] = set()
+    register = registry._register_module
+
+    def or_replace(module: Any, module_name: Any = None, force: bool = False) -> None:
+        name = module_name or getattr(module, '__name__', '')
+        taken = [registry.module_dict.get(n) for n in ([name] if isinstance(name, str) else name)]
+        register(module, module_name, force or any(one in entries for one in taken))
+
+    registry._register_module = or_replace
+    return entries
+
+
+def build_inferencer_pipelines_with(adapt: Callable[[Any, Any, Callable], Any]) -> None:
+    """Let ``adapt`` make an inferencer's pipeline, from its config, its model and stock's builder.
+
+    An inferencer builds no Runner, and tells its steps nothing of its device.
+    """
+    for cls in (
+        apis.ImageClassificationInferencer,
+        apis.FeatureExtractor,
+        apis.ImageRetrievalInferencer,
+    ):
+
+        @functools.wraps(cls._init_pipeline)
+        def build(self: Any, cfg: Any, stock: Callable = cls._init_pipeline) -> Any:
+            return adapt(cfg, self.model, functools.partial(stock, self))
+
+        cls._init_pipeline = build
+
+
+def on_cuda_start(call: Callable[[], Any]) -> None:
+    """In a worker, call this in place of CUDA's start-up, which every real use of CUDA calls."""
+    torch.cuda._lazy_init = call
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """It goes up with every write to the tensor."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def teach_default_collate(kind: type, collate: Callable) -> None:

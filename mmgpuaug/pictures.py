@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from .errors import UsageError
-from .networks import CropBySeg, ModelCrop
+from .networks import ModelCrop, ViewingStep
+from .networks.segmenting import Segmenting
 from .preprocessor.barriers import Job
 from .structures import Planning, Stream
 from .targets import move_targets
@@ -55,18 +56,20 @@ def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
     return cells
 
 
-def crop_cell(crop: ModelCrop, job: Job, position: int) -> list[Cell]:
-    """Each image before the step ``crop``, with the network's mask and the window it leads to."""
+def network_cell(step: ViewingStep, job: Job, position: int) -> list[Cell]:
+    """Each image before ``step``, with its network's mask, and the window if it is a crop."""
     cells, (plan, execution) = step_cell('network', job, position), job.replay(position)
     plan.planning = Planning(job.facts, Stream(job.key), pixels=execution)
     plan.seal()
-    reduced = crop.predict(plan, np.arange(len(plan)))
-    corner, size = crop.windows(crop.pixel_boxes(reduced, plan.sizes), plan.sizes)
-    windows = np.concatenate([corner[:, ::-1], (corner + size)[:, ::-1]], axis=1)
-    for cell, found, window in zip(cells, reduced, windows, strict=True):
-        cell.caption, cell.targets = '', {'gt_bboxes': window[None]}
-        if isinstance(crop, CropBySeg):
-            cell.targets['mask'] = found != 0
+    reduced = step.predict(plan, np.arange(len(plan)))
+    for cell, found in zip(cells, reduced, strict=True):
+        cell.caption = ''
+        cell.targets = {'mask': found != 0} if isinstance(step, Segmenting) else {}
+    if isinstance(step, ModelCrop):
+        corner, size = step.windows(step.pixel_boxes(reduced, plan.sizes), plan.sizes)
+        windows = np.concatenate([corner[:, ::-1], (corner + size)[:, ::-1]], axis=1)
+        for cell, window in zip(cells, windows, strict=True):
+            cell.targets['gt_bboxes'] = window[None]
     return cells
 
 

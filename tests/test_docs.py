@@ -1,12 +1,15 @@
 """Runs the Python examples of the README and the docs, and follows their links."""
 
+import csv
 import os
 import re
 from dataclasses import fields
 
+import numpy as np
 import pytest
 import torch
 from mmengine import Config
+from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
 
 from mmgpuaug import offload
 from mmgpuaug.cli import COMMANDS, main
@@ -24,6 +27,14 @@ EXAMPLES = {
     for number, code in enumerate(re.findall(r'(?s)```python\n(.*?)```', page.read_text()))
 }
 
+BOX = ('x0', 'y0', 'x1', 'y1')
+MY_NETS = """
+import torch
+from mmgpuaug.demo.networks import DemoUNet as UNet
+def Denoiser():
+    return torch.nn.Conv2d(3, 3, 1)
+"""
+
 
 @pytest.fixture
 def users_folder(data, tmp_path, monkeypatch):
@@ -32,20 +43,22 @@ def users_folder(data, tmp_path, monkeypatch):
         for number, path in enumerate(photo_paths(data, 4, part)):
             (tmp_path / 'data' / part / 'ab'[number % 2]).mkdir(parents=True, exist_ok=True)
             (tmp_path / 'data' / part / 'ab'[number % 2] / path.name).symlink_to(path)
-    (tmp_path / 'my_nets.py').write_text('from mmgpuaug.demo.networks import DemoUNet as UNet')
+    (tmp_path / 'my_nets.py').write_text(MY_NETS)
+    torch.save(torch.nn.Conv2d(3, 3, 1).state_dict(), tmp_path / 'denoiser.pth')
     torch.save(DemoUNet().state_dict(), tmp_path / 'unet.pth')
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
 @pytest.mark.parametrize('name', EXAMPLES)
-def test_an_example(name, data, users_folder):
+def test_an_example(name, data, users_folder, monkeypatch):
     """One that names a file needs data or ranks that are not here, so it is only offloaded."""
     code, cfg = EXAMPLES[name], flower_config(data, users_folder, samples=(8, 4))
-    if '_base_' in code:
+    if code.startswith('# '):
         cfg = Config.fromstring(code, '.py')
     else:
         names = {}
+        monkeypatch.delitem(STOCK_TRANSFORMS.module_dict, 'MyCrop', raising=False)  # a test's own
         exec(code, names)
         for key in names.keys() & {
             'gpuaug',
@@ -65,12 +78,31 @@ def test_an_example(name, data, users_folder):
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_on_a_users_folder(users_folder):
-    code = next(code for code in EXAMPLES.values() if code.startswith('# my_config.py'))
-    (users_folder / 'my_config.py').write_text(code.replace('max_epochs=20', 'max_epochs=1'))
+def test_the_readmes_way_from_folders_to_predictions(data, tmp_path, monkeypatch):
+    """The first six photographs train no network. The classes are the sides that discs are on."""
+    with open(data / 'fundus/boxes.csv') as file:
+        discs = {row['image'][7:]: [int(row[k]) for k in BOX] for row in csv.DictReader(file)}
+    for number, (name, disc) in enumerate(discs.items()):
+        side, mask = 'left' if disc[0] < 2000 else 'right', name.replace('.jpg', '.png')
+        links = {f'data/{"val" if number < 6 else "train"}/{side}/{name}': f'images/{name}'}
+        if number >= 6:
+            links.update({f'seg/{path}': path for path in (f'images/{name}', f'masks/{mask}')})
+        for link, path in links.items():
+            (tmp_path / link).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / link).symlink_to(data / 'fundus' / path)
+    monkeypatch.chdir(tmp_path)
+    for code in (code for name, code in EXAMPLES.items() if name.startswith('README') and code[0] == '#'):  # fmt: skip
+        (tmp_path / code.split()[1]).write_text(code.replace('max_epochs=20', 'max_epochs=1'))
     commands = re.findall(r'(?m)^python -m mmgpuaug ([^#\n]+)', PAGES[0].read_text())
-    assert [main(line.replace('epoch_20', 'epoch_1').split()) for line in commands] == [0] * 4
-    assert os.path.isfile('browse.png')
+    assert [main(line.replace('epoch_20', 'epoch_1').split()) for line in commands] == [0] * 5
+    with open('out.csv') as file:
+        crops = {os.path.basename(row['file']): [int(row[k]) for k in BOX] for row in csv.DictReader(file)}  # fmt: skip
+    spare = [
+        [*np.subtract(discs[n], c)[:2], *np.subtract(c, discs[n])[2:]] for n, c in crops.items()
+    ]
+    print(f'{crops}; pixels to spare round each disc: {np.min(spare, axis=1)}')
+    assert len(crops) == 6 and (np.min(spare, axis=1) >= 0).sum() >= 5
+    assert all(x1 - x0 < 1400 for x0, _, x1, _ in crops.values()) and os.path.isfile('browse.png')
 
 
 def test_links_lead_somewhere():

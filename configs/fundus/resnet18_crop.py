@@ -1,7 +1,7 @@
 # Classifies fundus photographs by the region round the optic disc, which the UNet of unet.py finds.
 # data_root holds images/, train.txt and val.txt; each line of a list is a file name and a class.
 _base_ = ['mmpretrain::_base_/models/resnet18.py', 'mmpretrain::_base_/default_runtime.py']
-custom_imports = dict(imports=['mmgpuaug', 'mmgpuaug.demo'])
+custom_imports = dict(imports=['mmgpuaug'])
 runner_type = 'GpuAugRunner'
 
 classes = ['normal', 'glaucoma']
@@ -10,7 +10,7 @@ data_preprocessor = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.
 
 crop = dict(
     type='CropBySeg',
-    model=dict(type='DemoUNet', width=12, depth=5),
+    model=dict(type='SmallUNet'),
     checkpoint='work_dirs/unet/iter_300.pth',
     resize_shape=(128, 192),
     std=255,

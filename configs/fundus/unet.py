@@ -1,11 +1,11 @@
 # Trains a small UNet to find the optic disc. The masks follow the images on the device.
 # data_root holds images/NAME.jpg and masks/NAME.png; the first 14 train and the next 6 validate.
-custom_imports = dict(imports=['mmgpuaug', 'mmgpuaug.demo'])
+custom_imports = dict(imports=['mmgpuaug'])
 runner_type = 'GpuAugRunner'
 default_scope = 'mmpretrain'
 gpuaug = dict(channels_last=True)
 
-model = dict(type='DemoSegmentor', network=dict(type='DemoUNet', width=12, depth=5))
+model = dict(type='BinarySegmentor', network=dict(type='SmallUNet'))
 data_preprocessor = dict(type='GpuDataPreprocessor', mean=[0] * 3, std=[255] * 3, to_rgb=True)
 
 train_pipeline = [
@@ -33,7 +33,7 @@ val_pipeline = [
     dict(type='Resize', scale=(192, 128), backend='pillow'),
     dict(type='PackInputs', algorithm_keys=['gt_seg_map']),
 ]
-dataset = dict(type='DemoMaskDataset', data_root='data/fundus', preload=(536, 356))
+dataset = dict(type='ImageMaskDataset', data_root='data/fundus', size=(536, 356))
 train_dataloader = dict(
     batch_size=7,
     num_workers=0,
@@ -47,7 +47,7 @@ val_dataloader = dict(
     dataset=dict(**dataset, indices=list(range(14, 20)), pipeline=val_pipeline),
 )
 del dataset
-val_evaluator = dict(type='DemoMaskIoU')
+val_evaluator = dict(type='MaskIoU')
 
 optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.01))
 param_scheduler = [

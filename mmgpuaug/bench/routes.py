@@ -9,14 +9,16 @@ from mmengine import Config
 from mmengine.runner import Runner
 from mmpretrain.registry import TRANSFORMS
 
-from ..engine import GpuAugRunner
+from ..engine import GpuAugRunner, config_tree
 from ..engine.config_tree import detached
-from ..engine.inspection import phases_of
+from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError
+from ..feed import pipelines_of
+from ..feed.tail import has_network
 from ..files import nvcodec
 from ..guards.limits import Limits
-from ..networks import ModelCrop
+from ..networks import ViewingStep
 
 STOCK, OURS = 'stock', 'mmgpuaug, cache=False'
 CACHED, ON_DEVICE = 'mmgpuaug, a later epoch', "mmgpuaug, decode='device'"
@@ -54,8 +56,11 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     cfg[key] = {**defaults, **cfg[key], 'num_workers': asked and (workers or asked)}
 
     stock, ours = Route(detached(cfg), Runner), Route(cfg)
+    config_tree.anchor_paths(stock.cfg)
     for crop in crop_steps(stock.cfg[key]):  # without the package, its network sees every image
-        crop['cache'], stock.cfg[key]['num_workers'] = False, 0
+        crop['cache'] = False
+    if _needs_the_training_process(cfg, phase):
+        stock.cfg[key]['num_workers'] = 0
     options = Options.of(cfg)
     if options.decode == 'device':  # that has a row of its own
         ours = ours.with_options(decode='worker')
@@ -67,12 +72,19 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     return routes
 
 
+def _needs_the_training_process(cfg: Config, phase: str) -> bool:
+    """Whether a step holds a network or uses CUDA, which stock can run only with no workers."""
+    with quiet_runner(cfg, level='ERROR') as runner:
+        loader = loader_of(runner, phase)
+        return has_network(pipelines_of(loader.dataset)) or bool(loader.cuda_steps())
+
+
 def crop_steps(config: Any) -> Iterator[dict]:
-    """The configs of the crops that run a network, at any depth of ``config``."""
+    """The configs of the crops and masks that run a network, at any depth of ``config``."""
     if isinstance(config, dict):
         kind = config.get('type') if 'model' in config else None
         kind = TRANSFORMS.get(kind) if isinstance(kind, str) else kind
-        if isinstance(kind, type) and issubclass(kind, ModelCrop):
+        if isinstance(kind, type) and issubclass(kind, ViewingStep):
             yield config
         config = list(config.values())
     for item in config if isinstance(config, list | tuple) else ():

@@ -12,6 +12,7 @@ from ..errors import UsageError, suggest
 COMMANDS = {
     'train': "train a config, with the flags of mmpretrain's train.py",
     'test': "test a checkpoint, with the flags of mmpretrain's test.py",
+    'predict': 'classify files with a checkpoint, into a CSV',
     'demo': 'run the main job on generated images',
     'offload': 'show what would move to the device, and write the rewritten config',
     'doctor': 'check a config against this machine before a long run',

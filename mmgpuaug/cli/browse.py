@@ -14,10 +14,12 @@ from mmengine.runner import Runner
 from ..engine.inspection import loader_of, quiet_runner, whole_batch
 from ..errors import UsageError
 from ..feed import PackedBatch
+from ..feed.steps import type_name
 from ..guards.memory import unwrapped
-from ..networks import ModelCrop
-from ..pictures import Cell, contact_sheet, crop_cell, model_input, step_cell
+from ..networks import ViewingStep
+from ..pictures import Cell, contact_sheet, model_input, network_cell, step_cell
 from ..preprocessor.barriers import Job
+from ..transforms import Track
 from .common import config_parser, load_config, positive
 
 
@@ -46,8 +48,8 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
         preprocessor = unwrapped(runner).data_preprocessor
         rows: list[list[Cell]] = [[] for _ in batch['data_samples']]
         if isinstance(batch['inputs'], PackedBatch):
-            job = preprocessor.job(batch['inputs'], batch['data_samples'])
-            batch['inputs'].key, rows = job.key, _steps(job)
+            job = preprocessor.job(batch['inputs'], batch['data_samples'], phase == 'train')
+            batch['inputs'].key, rows = job.key, _steps(job, preprocessor)
         _add_inputs(rows, 'model input', preprocessor, batch, phase, classes)
     if stock:
         with quiet_runner(cfg, Runner) as runner:
@@ -77,14 +79,26 @@ def _add_inputs(
 
 
 @torch.no_grad()
-def _steps(job: Job) -> list[list[Cell]]:
+def _steps(job: Any, preprocessor: Any) -> list[list[Cell]]:
     """The batch after each step, by replaying its plan. A row shows its own pipeline's steps."""
     rows = [[cell] for cell in step_cell('source', job, 0)]
-    for track in job.tracks:
-        own = replace(job, tracks=[track])
-        for position, step in enumerate(track.steps):
-            columns = [crop_cell(step, own, position)] if isinstance(step, ModelCrop) else []
-            columns.append(step_cell(type(step).__name__, own, position + 1))
-            for row in track.rows:
-                rows[row] += [column[row] for column in columns]
+
+    def add(track: Track, column: list[Cell]) -> None:
+        for row in track.rows:
+            rows[row].append(column[row])
+
+    while isinstance(job, Job):
+        for track in job.tracks:
+            own = replace(job, tracks=[track])
+            for position in range(track.start, track.host_steps.start):
+                step, before = track.steps[position], track.steps[track.start : position][-1:]
+                if isinstance(step, ViewingStep) and not any(map(step.shares_with, before)):
+                    add(track, network_cell(step, own, position))
+                add(track, step_cell(type(step).__name__, own, position + 1))
+        if not job.has_host_steps:
+            break
+        tracks, job = job.tracks, preprocessor.job_after_host_steps(job)
+        for track in (track for track in tracks if track.host_steps and isinstance(job, Job)):
+            title = ' + '.join(type_name(track.steps[position]) for position in track.host_steps)
+            add(track, step_cell(title, job, 0))
     return rows

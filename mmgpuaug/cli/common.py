@@ -35,8 +35,8 @@ def positive(text: str) -> int:
 def read_config(path: str) -> Config:
     if not Path(path).is_file():
         raise UsageError(f'The config {path} is no file.')
-    if '' not in sys.path:  # as under `python -m`, so that custom_imports finds the user's modules
-        sys.path.append('')
+    # So that custom_imports finds the user's modules in the working folder, or beside the config.
+    sys.path += [one for one in ('', str(Path(path).resolve().parent)) if one not in sys.path]
     if Path(path).suffix not in ('.py', '.yaml', '.yml', '.json'):
         raise UsageError(f'{path} is no config: its name must end in .py, .yaml, .yml or .json.')
     return Config.fromfile(path)

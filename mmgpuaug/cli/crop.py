@@ -16,6 +16,7 @@ from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.workers import WorkerGuardHook
 from ..networks import ModelCrop, model_crops
+from ..preprocessor.barriers import Job
 from .common import config_parser, load_config, positive
 
 _OUTLYING = 3.5  # robust standard deviations
@@ -62,12 +63,15 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
     try:
         for batch in track(loader, f'{phase:5}'):
             if isinstance(batch['inputs'], PackedBatch):
-                preprocessor.job(batch['inputs'], batch['data_samples']).complete()
+                job = preprocessor.last_job(batch['inputs'], batch['data_samples'])
+                if isinstance(job, Job):
+                    job.complete()
     finally:  # an interrupted run keeps what it has found
         for crop in crops:
-            crop.store.save()
+            crop.store.save(must=True)
     if found:
-        print(_report(phase, found))
+        problems = dict.fromkeys(filter(None, (crop.problem() for crop in crops)))
+        print(_report(phase, found), *problems, sep='\n')
     return crops if found else []
 
 

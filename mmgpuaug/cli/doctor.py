@@ -14,12 +14,13 @@ from mmengine import Config
 
 from .. import log
 from ..engine.class_names import ClassNamesHook, is_retriever, names_in
-from ..engine.hooks import crops_of, probe_crops
+from ..engine.hooks import probe_networks, viewers_of
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.offload import offload_with_report
 from ..engine.scan import scan
 from ..errors import UsageError
 from ..feed.split import format_report
+from ..feed.steps import type_name
 from ..files import nvcodec
 from ..guards import WorkerGuardHook, memory_report
 from ..guards.budget import peak_shared_memory
@@ -27,6 +28,7 @@ from ..guards.forecast import forecast
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..kernels import select_kernels
+from ..networks import model_crops
 from . import plain_message
 from .common import config_parser, load_config, positive
 
@@ -68,7 +70,7 @@ def main(arguments: Sequence[str]) -> int:
     with contextlib.ExitStack() as stack:
         runner = None
         with findings.section('Where each step runs'):
-            print(format_report(offload_with_report(cfg)[1]))
+            print(format_report(offload_with_report(cfg, for_runner=True)[1]))
             runner = stack.enter_context(quiet_runner(cfg))
             kernels = getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto')
             chosen = type(select_kernels(kernels, device_of(runner))).__name__
@@ -114,10 +116,13 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
             runner.load_checkpoint(runner.cfg.load_from)
-        crops = [crop for phase in phases for crop in loader(phase).crops()]
-        probe_crops(crops + crops_of(runner), device_of(runner))
+        steps = [step for phase in phases for step in loader(phase).networks()] + viewers_of(runner)
+        probe_networks(steps, device_of(runner))
         for phase in phases:
             _try_phase(runner, phase, loader(phase), limits, findings)
+        problems = [crop.problem() for crop in model_crops(steps)]
+        found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
+        findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))
         print(memory_report(device_of(runner)))
     with findings.section('Classes'):
         _classes(runner, scanned or phases, loader, findings)
@@ -168,6 +173,11 @@ def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings
     choices = [(p, *item) for p, one in loaders.items() for item in one.choices.items()]
     if choices:
         print(f'\n{log.table(("loader", "option", "what it comes to, and why"), choices)}')
+    for phase, one in loaders.items():
+        findings.advice += [
+            f'{type_name(step)} in {phase} uses CUDA, so it runs in the training process.'
+            for step in one.cuda_steps()
+        ]
     for demand in (demand for demand in allowed if demand.reasons):
         findings.advice.append(
             f'{demand.name}_dataloader fits with num_workers={demand.workers}, prefetch_factor='

@@ -1,4 +1,4 @@
-"""The demo, and the small segmentation parts that it and configs/fundus use.
+"""The demo, and the parts that its configs name.
 
 Importing this package registers them.
 """

@@ -1,4 +1,4 @@
-"""A dataset of images with binary masks, and its metric."""
+"""The demo's dataset, which can leave loading to its pipeline. See ``ImageMaskDataset``."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any
 
 import mmcv
 import numpy as np
-from mmengine.evaluator import BaseMetric
 from mmengine.registry import DATASETS, METRICS
 
+from ..cropnet import MaskIoU
 from ..errors import UsageError
 from ..files import ImageListDataset
-from .networks import IGNORE
 
 
 @DATASETS.register_module()
@@ -57,16 +56,5 @@ class DemoMaskDataset(ImageListDataset):
 
 
 @METRICS.register_module()
-class DemoMaskIoU(BaseMetric):
-    """The mean overlap of ``pred_seg_map`` with ``gt_seg_map``, in percent."""
-
-    default_prefix = 'mask'
-
-    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
-        for sample in data_samples:
-            truth = sample['gt_seg_map'] == 1
-            guess = sample['pred_seg_map'] & (sample['gt_seg_map'] != IGNORE)
-            self.results.append(float((truth & guess).sum() / (truth | guess).sum().clamp(min=1)))
-
-    def compute_metrics(self, results: list) -> dict:
-        return {'IoU': 100 * float(np.mean(results))}
+class DemoMaskIoU(MaskIoU):
+    """``MaskIoU``, under its first name."""

@@ -10,7 +10,7 @@ from mmengine.hooks import Hook
 
 from ..engine import GpuAugRunner
 from ..engine.inspection import loader_of, whole_batch
-from ..pictures import contact_sheet, crop_cell, step_cell
+from ..pictures import contact_sheet, network_cell, step_cell
 from . import configs
 from .images import CLASSES, write_dataset
 
@@ -62,5 +62,5 @@ def _draw(runner: GpuAugRunner, path: Path) -> None:
     batch = whole_batch(loader_of(runner, 'val', num_workers=0, batch_size=len(CLASSES)))
     job = runner.model.data_preprocessor.job(batch['inputs'], batch['data_samples'])
     crop = job.tracks[0].steps[0]
-    columns = step_cell('source', job, 0), crop_cell(crop, job, 0), step_cell('crop', job, 1)
+    columns = step_cell('source', job, 0), network_cell(crop, job, 0), step_cell('crop', job, 1)
     contact_sheet(list(zip(*columns, strict=True)), path)

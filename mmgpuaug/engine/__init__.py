@@ -1,6 +1,10 @@
 """Offload, the runner, samplers and metrics."""
 
-from . import hooks, metrics  # noqa: F401
+from . import (  # noqa: F401
+    hooks,
+    inferencer,
+    metrics,
+)
 from .offload import offload
 from .runner import GpuAugRunner
 

@@ -16,8 +16,10 @@ from ..feed.steps import (
     check_size_is_fixed,
     device_config,
     lookup,
+    nested_steps,
     type_name,
 )
+from ..networks import ApplyToBatch, NetworkStep, RunInPreprocessor
 
 
 class ConfigSplitter(Splitter):
@@ -28,10 +30,31 @@ class ConfigSplitter(Splitter):
     """
 
     def __init__(self, scope: str | None, existing: Mapping[str, Sequence]) -> None:
+        super().__init__()
         self.scope, self.existing = scope, existing
 
     def kind(self, step: Any) -> Any:
         return lookup(step, scope=self.scope)
+
+    def is_network(self, step: Any) -> bool:
+        return bool(self.networks(step))
+
+    def networks(self, steps: Any) -> list:
+        """The configs, at any depth, of the steps that workers must not run."""
+
+        def counts(step: Any) -> bool:
+            kind = self.kind(step)
+            if kind is ApplyToBatch and isinstance(step, Mapping):
+                return step.get('model') is not None or step.get('checkpoint') is not None
+            return isinstance(kind, type) and issubclass(kind, NetworkStep | RunInPreprocessor)
+
+        return list(filter(counts, nested_steps(steps)))
+
+    def hosted(self, step: Any) -> Any:
+        return dict(type='RunInPreprocessor', transforms=[step])
+
+    def is_hosted(self, step: Any) -> bool:
+        return self.kind(step) is RunInPreprocessor
 
     def obstacle(self, step: Any, path: str) -> str:
         try:
@@ -75,14 +98,13 @@ class ConfigSplitter(Splitter):
                 )
 
     def check_workers(self, steps: Sequence, path: str, why: str) -> None:
-        """Refuse to leave a crop network in the workers. A crop with a cache file needs none."""
-        for crop in self.crops(steps):
-            cache = crop.get('cache') if isinstance(crop, Mapping) else crop.cache_file
-            if isinstance(cache, bool | None):
-                name = type_name(crop)
+        """Refuse to leave a network in the workers. A crop with a cache file needs none."""
+        for step in self.networks(steps):
+            cache = step.get('cache') if isinstance(step, Mapping) else getattr(step, 'cache', None)
+            if not self.crops([step]) or isinstance(cache, bool | None):
                 raise UsageError(
-                    f'{path}: {name} would have to run its network in the dataloader workers, '
-                    f'because {why}. Put such a step before {name}, or remove it; or give {name} '
-                    "cache='boxes.npz' and fill that with `python -m mmgpuaug crop CONFIG`, after "
-                    'which it crops in the workers without the network.'
+                    f'{path}: {type_name(step)} would have to run in the dataloader workers, '
+                    f'because {why}. Change that, or set num_workers=0. A crop can also be given '
+                    "cache='boxes.npz', filled by `python -m mmgpuaug crop CONFIG`, after which it "
+                    'crops in the workers without the network.'
                 )

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmengine import Config, ConfigDict
 from torch import nn
 
 from ..feed.steps import lookup, type_name
-from ..networks import ModelCrop
+from ..networks import NetworkStep, RunInPreprocessor, factories
 from ..networks.network import module_handle
 
+_FILE_KEYS = ('model', 'function', 'checkpoint', 'adapter', 'cache')
 PHASES = ('train', 'test', 'val')
 
 
@@ -39,15 +41,15 @@ class Feed(NamedTuple):
 def detached(cfg: Config | Mapping) -> Config:
     """A copy that shares no container, within itself or with ``cfg``, and copies no object.
 
-    A crop's nn.Module is replaced by a handle: mmengine would copy it, and cannot print it.
+    A step's nn.Module is replaced by a handle: mmengine would copy it, and cannot print it.
     """
 
     def copied(value: Any) -> Any:
         if isinstance(value, dict):  # dict.items leaves the objects of a lazy config unbuilt
             result = ConfigDict({key: copied(item) for key, item in dict.items(value)})
-            model = dict.get(result, 'model')
-            if 'type' in result and isinstance(model, nn.Module) and _is_crop(result):
-                result['model'] = module_handle(model)
+            for key in ('model', 'function') if 'type' in result else ():
+                if isinstance(dict.get(result, key), nn.Module) and _is_a(result, NetworkStep):
+                    result[key] = module_handle(result[key])
             return result
         if type(value) in (list, tuple):
             return type(value)(map(copied, value))
@@ -60,9 +62,36 @@ def detached(cfg: Config | Mapping) -> Config:
     return result
 
 
-def _is_crop(step: Any) -> bool:
+def _is_a(step: Any, *kinds: type) -> bool:
     found = lookup(step)
-    return isinstance(found, type) and issubclass(found, ModelCrop)
+    return isinstance(found, type) and issubclass(found, kinds)
+
+
+def names_files(config: Any) -> bool:
+    """Whether it is the config of a step of ours that takes a network, or other steps."""
+    if not isinstance(config, dict) or 'type' not in config:
+        return False
+    likely = any(key in config for key in ('model', 'function', 'transforms'))
+    return likely and _is_a(config, NetworkStep, RunInPreprocessor)
+
+
+def anchor_paths(cfg: Config) -> None:
+    """Look beside the config for any file that our steps name and the working folder lacks."""
+
+    def visit(value: Any, holders: tuple[str, ...]) -> None:
+        if isinstance(value, dict):
+            ours = names_files(value)
+            for key, item in list(dict.items(value)):
+                names_code = key in holders and factories.is_reference(item)
+                if isinstance(item, str) and (names_code or (ours and key in _FILE_KEYS)):
+                    value[key] = factories.anchored(item, Path(cfg.filename).parent)
+                visit(item, ('type', 'network') if ours or key == 'network' else ('network',))
+        elif isinstance(value, list | tuple):
+            for item in value:
+                visit(item, holders)
+
+    if cfg.filename:
+        visit(cfg._cfg_dict, ())
 
 
 def sites(dataset: Any, path: str) -> Iterator[Site]:

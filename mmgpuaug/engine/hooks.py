@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,26 +15,30 @@ from mmengine.runner import IterBasedTrainLoop
 from .. import compat, log
 from ..feed import FeedLoader
 from ..guards.memory import device_of, unwrapped
-from ..networks import ModelCrop
+from ..networks import ModelCrop, ViewingStep, model_crops
+
+
+def viewers_of(runner: Any) -> list[ViewingStep]:
+    """The crops and masks whose networks run in this process, as the pipelines stand now."""
+    steps = list(getattr(getattr(unwrapped(runner), 'data_preprocessor', None), 'networks', ()))
+    for phase in ('train', 'val', 'test'):
+        loader = getattr(compat.built_loop(runner, phase), 'dataloader', None)
+        steps += loader.networks() if isinstance(loader, FeedLoader) else []
+    return list({id(step): step for step in steps if isinstance(step, ViewingStep)}.values())
 
 
 def crops_of(runner: Any) -> list[ModelCrop]:
-    """The model-driven crops that run in this process, as the pipelines stand now."""
-    crops = list(getattr(getattr(unwrapped(runner), 'data_preprocessor', None), 'crops', ()))
-    for phase in ('train', 'val', 'test'):
-        loader = getattr(compat.built_loop(runner, phase), 'dataloader', None)
-        crops += loader.crops() if isinstance(loader, FeedLoader) else []
-    return list({id(crop): crop for crop in crops}.values())
+    return model_crops(viewers_of(runner))
 
 
-def probe_crops(crops: list[ModelCrop], device: torch.device) -> None:
-    for crop in {crop.signature(): crop for crop in crops}.values():
-        crop.probe(device)
+def probe_networks(steps: Sequence[Any], device: torch.device) -> None:
+    for step in {s.signature(): s for s in steps if isinstance(s, ViewingStep)}.values():
+        step.probe(device)
 
 
 @HOOKS.register_module()
 class ModelCropHook(Hook):
-    """Looks after CropBySeg and CropByDet. ``GpuAugRunner`` and ``offload`` add it.
+    """Looks after CropBySeg, CropByDet and MaskBySeg. ``GpuAugRunner`` and ``offload`` add it.
 
     Before the run it tries each network. After each epoch it logs the counts, hands new boxes to
     the other ranks, whose shards will reshuffle, and saves the cache file.
@@ -42,7 +47,7 @@ class ModelCropHook(Hook):
     priority = 'ABOVE_NORMAL'
 
     def before_run(self, runner: Any) -> None:
-        probe_crops(crops_of(runner), device_of(runner))
+        probe_networks(viewers_of(runner), device_of(runner))
 
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -55,28 +60,33 @@ class ModelCropHook(Hook):
                 self._after_epoch(runner)
 
     def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
-        crops = crops_of(runner)
-        if not crops:
+        steps = viewers_of(runner)
+        if not steps:
             return
+        crops = model_crops(steps)
         stores = list({id(crop.store): crop.store for crop in crops if crop.cache}.values())
-        counts: Counter[str] = sum((crop.counts for crop in crops), Counter())
-        for crop in crops:
-            crop.counts.clear()
+        counts: dict[str, Counter[str]] = defaultdict(Counter)
+        for step in steps:
+            counts['crops' if step in crops else 'masks'].update(step.counts)
+            step.counts.clear()
         tally = getattr(unwrapped(runner).data_preprocessor, 'tally', Counter())
-        counts += tally
+        counts['crops'].update(seen=tally['seen'], empty=tally['empty'])
         tally.clear()
         gathered = all_gather_object((counts, [store.take_new() for store in stores]))
         for number, store in enumerate(stores):
             for _, boxes in gathered:
                 store.merge(boxes[number])
             store.save()
-        total: Counter[str] = sum((counts for counts, _ in gathered), Counter())
-        runner.message_hub.update_info(f'crops/{mode}', dict(total))
-        if total['seen']:
-            (log.warn if total['empty'] else log.info)(
-                f'{crops[0].name} in {mode}: {total["seen"]} images, {total["predicted"]} '
-                f'through the network, {total["empty"]} with nothing found.'
-            )
+        for kind, name in (('crops', crops[0].name if crops else ''), ('masks', 'MaskBySeg')):
+            total: Counter[str] = sum((counts[kind] for counts, _ in gathered), Counter())
+            runner.message_hub.update_info(f'{kind}/{mode}', dict(total))
+            if total['seen']:
+                (log.warn if total['empty'] else log.info)(
+                    f'{name} in {mode}: {total["seen"]} images, {total["predicted"]} through the '
+                    f'network, {total["empty"]} with nothing found.'
+                )
+        for problem in filter(None, (crop.problem() for crop in crops)):
+            log.warn_once(problem)
 
 
 class LoopKeysHook(Hook):

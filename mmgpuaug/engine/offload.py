@@ -53,26 +53,32 @@ def offload(cfg: Config | Mapping) -> Config:
     return result
 
 
-def offload_with_report(cfg: Config | Mapping) -> tuple[Config, list[Row]]:
+def offload_with_report(
+    cfg: Config | Mapping, for_runner: bool = False
+) -> tuple[Config, list[Row]]:
     """:func:`offload`, with the rows of its table in place of the log."""
-    rewrite = Rewrite(config_tree.detached(cfg))
+    rewrite = Rewrite(config_tree.detached(cfg), for_runner)
     rewrite.run()
     return rewrite.cfg, rewrite.rows
 
 
 class Rewrite:
-    """Turns ``cfg`` itself into the explicit form."""
+    """Turns ``cfg`` itself into the explicit form.
 
-    def __init__(self, cfg: Config) -> None:
-        self.cfg, self.options = cfg, Options.of(cfg)
+    Args:
+        for_runner: Whether GpuAugRunner builds it, whose loaders give up workers if they must.
+    """
+
+    def __init__(self, cfg: Config, for_runner: bool = False) -> None:
+        self.cfg, self.options, self.for_runner = cfg, Options.of(cfg), for_runner
+        config_tree.anchor_paths(cfg)
         self.scope = cfg.get('default_scope')
         self.rows: list[Row] = []
         self.pipelines: dict[str, list] = {}
         self.splitter = ConfigSplitter(self.scope, self.pipelines)
         self.hindrance = self._hindrance()
 
-    def run(self, always: bool = False) -> None:
-        """With ``always``, the preprocessor becomes ours even if no pipeline moves."""
+    def run(self) -> None:
         feeds = list(config_tree.feeds(self.cfg))
         for feed in feeds:
             self._move(feed)
@@ -84,9 +90,9 @@ class Rewrite:
         if self.options.streaming_metrics:
             for key in ('val_evaluator', 'test_evaluator'):
                 config_tree.rewrite_metrics(self.cfg.get(key), self._stream)
-        if self.pipelines or always:
+        if self.pipelines or self.for_runner:
             self._write_preprocessor()
-        if self.splitter.crops(list(self.pipelines.values())):
+        if self.splitter.networks(list(self.pipelines.values())):
             hooks = list(self.cfg.get('custom_hooks') or ())
             if not any(type_name(hook) == 'ModelCropHook' for hook in hooks):
                 self.cfg.custom_hooks = [*hooks, dict(type='ModelCropHook')]
@@ -122,7 +128,7 @@ class Rewrite:
         done = [site for site in feed.sites if self.splitter.is_packed_raw(site.steps)]
         todo = [site for site in feed.sites if site not in done]
         for site in done:
-            self._report_done(feed.name, site)
+            self._report_done(feed, site)
         try:
             if self.hindrance:
                 raise StaysStockError(self.hindrance)
@@ -130,12 +136,20 @@ class Rewrite:
             splits = [self.splitter.split(site.steps, site.path) for site in todo]
         except StaysStockError as reason:  # for all of the feed: a batch is either packed or not
             for site in todo:
-                self.splitter.check_workers(site.steps, site.path, f'nothing moves: {reason}')
+                self._check_workers(feed, site.steps, site.path, f'nothing moves: {reason}')
                 self.rows.append(Row(feed.name, 'every step', 'workers', str(reason)))
             return
         for site, split in zip(todo, splits, strict=True):
-            self.splitter.check_workers(split.head, site.path, split.why)
             self._write(feed.name, site, split)
+
+    def _check_workers(self, feed: Feed, steps: list, path: str, why: str) -> None:
+        lenient = self.for_runner and feed.name != 'prototype'
+        if not lenient and (feed.loader or {}).get('num_workers'):
+            self.splitter.check_workers(steps, path, why)
+
+    def _keep_results(self, pack: Any) -> None:
+        if any(map(self.splitter.is_hosted, self.pipelines[pack['pipeline']])):
+            pack['keep_results'] = True
 
     def _write(self, name: str, site: Site, split: Split) -> None:
         original = site.steps
@@ -158,6 +172,7 @@ class Rewrite:
     def _pack(self, name: str, tail: list, stock_pack: Any, known: bool) -> dict:
         pack = {k: v for k, v in dict.items(stock_pack) if k not in ('_scope_', 'input_key')}
         pack.update(type='PackRawInputs', pipeline=self._register(name, tail))
+        self._keep_results(pack)
         keys = list(pack.get('meta_keys', PackInputs.DEFAULT_META_KEYS))
         wanted = [step['from_key'] for step in nested_steps(tail) if step.get('from_key')]
         if not set(wanted) <= {*keys, *(pack.get('algorithm_keys') or ())}:
@@ -165,7 +180,7 @@ class Rewrite:
         if type_name(stock_pack) == 'PackRawInputs':
             pack.pop('fallback', None)
             return pack
-        if not known and not self.splitter.crops(tail):
+        if not known and not self.splitter.networks(tail):
             pack['fallback'] = [*tail, stock_pack]
         return pack
 
@@ -180,7 +195,7 @@ class Rewrite:
         self.pipelines[free] = steps
         return free
 
-    def _report_done(self, name: str, site: Site) -> None:
+    def _report_done(self, feed: Feed, site: Site) -> None:
         *head, last = site.steps
         packs = last['transforms'][0] if 'transforms' in last else [last]
         for pack in (pack for pack in packs if pack.get('pipeline') not in self.pipelines):
@@ -190,8 +205,10 @@ class Rewrite:
                 'data_preprocessor inside model hides the top-level one.'
             )
         why = 'it comes before a PackRawInputs that the config already has'
-        self.splitter.check_workers(head, site.path, why)
-        self._report(name, head, packs, why)
+        self._check_workers(feed, head, site.path, why)
+        for pack in packs:
+            self._keep_results(pack)
+        self._report(feed.name, head, packs, why)
 
     def _report(self, name: str, head: list, packs: list, why: str) -> None:
         views = [(self.pipelines[pack['pipeline']], pack) for pack in packs]

@@ -29,12 +29,14 @@ from ..guards.decoder import settle_explicit
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..guards.reading import ReadingHook
+from ..networks import BuiltSteps
 from ..preprocessor import GpuDataPreprocessor
 from . import config_tree
 from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options
 from .setup import Setup, pipeline_names
+from .sharing import remember_cuda_steps, with_built_steps
 from .uneven import LossWeightHook, UnevenBatchSampler
 
 _REWRITTEN = (
@@ -65,6 +67,7 @@ class GpuAugRunner(Runner):
         if kwargs.get('model') is not None and kwargs['model'] is typed.get('model'):  # from_cfg
             self._setup = Setup(typed)
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
+        self._built_steps = BuiltSteps()
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
         compat.mend_retrieval_metrics()
         super().__init__(*args, **kwargs)
@@ -126,6 +129,7 @@ class GpuAugRunner(Runner):
             loader = self._feed_loader({**config, 'dataset': dataset}, phase)
             loader.options.announced = None  # its steps run where the table says
         loader.routes()  # so that a fault shows now
+        remember_cuda_steps(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
 
@@ -143,6 +147,7 @@ class GpuAugRunner(Runner):
         return explicit.loader['dataset']
 
     def _feed_loader(self, config: dict, phase: str) -> FeedLoader:
+        config['dataset'] = with_built_steps(config['dataset'], self._built_steps)
         auto = config.get('num_workers') == 'auto'
         if auto:
             config['num_workers'] = Limits.read().cores
@@ -185,8 +190,9 @@ class GpuAugRunner(Runner):
             kernels=getattr(preprocessor, 'new_kernels', None),
             prefetch=options.prefetch,
             hindrance=hindrance,
-            digest=bool(getattr(preprocessor, 'crops', None)),
+            digest=any(step._needs_digest for step in getattr(preprocessor, 'networks', ())),
             hub=self.message_hub,
+            built=self._built_steps,
             announced=setup.rows_of(phase) if setup else (),
         )
 
@@ -218,7 +224,7 @@ class GpuAugRunner(Runner):
             raise UsageError(f'The checkpoint {filename} is no file. Check load_from or --resume.')
         compat.allow_mmengine_checkpoints()
         weights = list(self.model.parameters())
-        versions = [weight._version for weight in weights]  # every write to a tensor counts up
+        versions = list(map(compat.write_count, weights))
         try:
             checkpoint = super().load_checkpoint(filename, *args, **kwargs)
         except (pickle.UnpicklingError, EOFError, KeyError, OSError, RuntimeError) as error:
@@ -228,7 +234,7 @@ class GpuAugRunner(Runner):
                 f'{filename} cannot be read as a checkpoint: it is damaged, is another kind of '
                 f"file, or holds objects that torch's safe loading refuses. torch said: {error}"
             ) from error
-        if weights and versions == [weight._version for weight in weights]:
+        if weights and versions == list(map(compat.write_count, weights)):
             raise UsageError(
                 f'No weight in {filename} fits the model, which would stay untrained. Check that '
                 "it is this model's checkpoint; a backbone's goes in model.backbone.init_cfg."

@@ -9,6 +9,7 @@ from mmengine import Config
 
 from ..feed.split import Row
 from ..feed.steps import lookup, nested_steps, type_name
+from ..networks import HostStep
 from ..transforms import TWINS, DeviceTransform
 from . import config_tree
 from .offload import Rewrite
@@ -25,12 +26,13 @@ class Setup:
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
-        rewrite = Rewrite(config_tree.detached(typed))
+        rewrite = Rewrite(config_tree.detached(typed), for_runner=True)
         given = set(rewrite.pipelines)
-        rewrite.run(always=True)
+        rewrite.run()
         self.explicit, self.hindrance = rewrite.cfg, rewrite.hindrance
         self.rows, self.pipelines = rewrite.rows, rewrite.pipelines
         self.cfg, typed = config_tree.detached(self.explicit), config_tree.detached(typed)
+        config_tree.anchor_paths(typed)
         for feed, before in zip(*map(config_tree.feeds, (self.cfg, typed)), strict=True):
             # A retrieval model builds its gallery's loader itself, with the stock Runner's code.
             if feed.name == 'prototype' or pipeline_names(before):
@@ -65,6 +67,10 @@ def _name_twins(steps: Any, scope: Any, every: bool = False) -> None:
             step['type'] = f'mmgpuaug.{type_name(step)}'  # type: ignore[index]
             if isinstance(step.get('policies'), str):  # these have no configs to rename
                 step['_scope_'] = 'mmgpuaug'  # type: ignore[index]
-        elif isinstance(found, type) and issubclass(found, DeviceTransform):
+        elif (
+            isinstance(found, type)
+            and issubclass(found, DeviceTransform)
+            and not issubclass(found, HostStep)
+        ):
             inside = [step.get('transforms'), step.get('policies')]
             _name_twins(inside, step.get('_scope_', scope), every or found not in TWINS.values())

@@ -18,6 +18,7 @@ from .claims import Claims
 from .upload import stage
 
 Pixels = torch.Tensor | list[torch.Tensor]  # N x C x H x W, or each image's C x H x W
+UNFINISHED = 'unfinished'  # the key of a sample's extras that holds its whole results dict
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class PackedBatch:
         recording: What the kernels' ``record`` has made of the plan, if it is whole.
         listed: Act as ``pseudo_collate``'s list of images, and not as one tensor.
         claims: Where the data samples have placeholders for their targets, the record of those.
+        room: The image cache of its loader.
     """
 
     sources: Sources
@@ -44,16 +46,23 @@ class PackedBatch:
     recording: Any = None
     listed: bool = False
     claims: Claims | None = None
+    room: Any = None
 
     def __post_init__(self) -> None:
         self._handed: Pixels | None = None  # what hooks were given of ``plan``'s result
         self._unedited: list[torch.Tensor] = []
-        self._finished: Plan | Pixels | None = None
+        self._finished: Plan | PackedBatch | Pixels | None = None
 
     @property
     def unplanned(self) -> list[Track]:
         """The tracks that the preprocessor has yet to plan."""
         return [t for t in self.tracks if t.steps is None or t.done < len(t.steps)]
+
+    @property
+    def starts_on_host(self) -> bool:
+        """Whether ordinary transforms get every image before any device step does."""
+        sent = ((extras or {}).get(UNFINISHED) for extras in self.sources.extras)
+        return all(one is not None and one.untouched for one in sent)
 
     @property
     def edited(self) -> bool:
@@ -69,7 +78,8 @@ class PackedBatch:
 
     def mark_targets(self, samples: Sequence[Any]) -> None:
         """Before hooks get the batch, tie each mask, box and keypoint to its data sample."""
-        self.claims = Claims.placed(samples, self.sources.extras)
+        if not any(UNFINISHED in extras for extras in self.sources.extras if extras):
+            self.claims = Claims.placed(samples, self.sources.extras)
 
     def or_plain(self) -> PackedBatch | Pixels:
         """Itself or, once a hook's images no longer fit the plan, those images."""
@@ -87,9 +97,9 @@ class PackedBatch:
         images = replace(images, data=upload(images.data, kernels.device))
         return Execution(kernels, images, done=len(self.plan.stages))
 
-    def note_finished(self, plan: Plan) -> None:
-        """From now on, hooks see the result of ``plan``, which has the rest of the steps too."""
-        self._finished = plan
+    def note_finished(self, result: Plan | PackedBatch | Pixels) -> None:
+        """From now on, hooks see this, which has been through the rest of the steps too."""
+        self._finished = result
 
     def part(self, start: int, stop: int) -> PackedBatch | Pixels:
         """Samples ``start`` to ``stop``."""
@@ -99,7 +109,7 @@ class PackedBatch:
                   for t in self.tracks]  # fmt: skip
         plan = self.plan.take(np.arange(start, stop))
         plan.tally.clear()  # the whole batch has reported it
-        part = PackedBatch(self.sources.part(start, stop), tracks, plan, self.key)
+        part = PackedBatch(self.sources.part(start, stop), tracks, plan, self.key, room=self.room)
         part.listed, part.claims = self.listed, self.claims and self.claims.part(start)
         if self._handed is not None:
             part._handed, part._unedited = self._handed[start:stop], self._unedited[start:stop]
@@ -178,6 +188,8 @@ class PackedBatch:
     def _pixels(self) -> Pixels:
         if isinstance(self._finished, Plan):
             self._finished = self._render(self._finished)
+        if isinstance(self._finished, PackedBatch):
+            self._finished = self._finished._pixels()
         if self._finished is not None:
             return self._finished
         if self._handed is None:

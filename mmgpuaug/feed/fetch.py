@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from mmengine.dataset import pseudo_collate
 from mmengine.structures import BaseDataElement
 
 from ..errors import UsageError
 from ..files import BadFileError, Layout, LoadOptions
-from ..kernels import Kernels
+from ..kernels import Execution, Kernels, host_buffer, select_kernels
 from ..structures import Key, Plan, Sources, global_seed
 from ..targets import metainfo
+from ..transforms import Track
 from .batch import PackedBatch
 from .columns import from_columns, set_columns, to_columns
+from .host import HostRun, NotCachedError, rows_after, rows_of
+from .image_cache import CacheRoom
+from .pack import RawImage, tracks_of
 from .pipeline import Deferral, WatchedRoute, is_trusted, pipelines_of
 from .planning import Planned, View, plan_batch
 from .reading import ReadOptions
 from .ring import Place, Ring, RingFile, one_off_buffer
 from .split import StaysStockError
+from .upload import stage
 
 _OWN_KEYS = ('inputs', 'data_samples')
 _MOST_ROUNDS = 100  # of replacing the rows of one batch that cannot be decoded
@@ -43,7 +50,7 @@ class Parcel:
         sources: Their buffer is None if it is the ticket's slot.
         listed: Whether the collate function leaves tensors in a list.
         cold: Whether it waits for boxes that later epochs will know.
-        cache_use: How many of its images came from the image cache, and how many could have.
+        cache_use: The ``images`` that could have come from the image cache, and the ``hits``.
         obstacle: If the batch was made as stock makes it, why. The parcel is then empty.
     """
 
@@ -54,7 +61,7 @@ class Parcel:
     tta: bool = False
     listed: bool = False
     cold: bool = False
-    cache_use: tuple[int, int] = (0, 0)
+    cache_use: Mapping[str, int] = field(default_factory=dict)
     obstacle: str = ''
 
     def pin_memory(self) -> Parcel:
@@ -62,7 +69,7 @@ class Parcel:
             self.sources = self.sources.with_data(self.sources.data.pin_memory())
         return self
 
-    def open(self, ring: Ring | None) -> dict[str, Any]:
+    def open(self, ring: Ring | None, room: CacheRoom | None = None) -> dict[str, Any]:
         """In the training process, the batch's ``inputs`` and ``data_samples``."""
         sources = self.sources
         size = 0 if sources is None else int(sources.starts[-1])
@@ -77,6 +84,7 @@ class Parcel:
             for view in self.views
         ]
         for batch, own in zip(inputs, samples, strict=True):
+            batch.room = room
             batch.mark_targets(own)
         return dict(
             zip(_OWN_KEYS, (v if self.tta else v[0] for v in (inputs, samples)), strict=True)
@@ -178,9 +186,14 @@ class Fetcher:
     def _planned(self, ticket: Ticket) -> tuple[Parcel, Any]:
         samples = self.deferred(ticket.indices)
         for attempt in range(_MOST_ROUNDS):
-            caching = self.read.cache is not None
-            views, reading, cold, cached = self.plan(samples, ticket.key, self.read, caching)
-            sources, rejected = self._write(reading, ticket.place)
+            use: Counter[str] = Counter()
+            ahead, rejected = self._past_host_steps(samples, ticket.key, use)
+            if not isinstance(ahead[0]['inputs'], RawImage | list):  # it is no longer uint8
+                return Parcel(ticket.key, ticket.place), self._collated(ahead)
+            if not rejected:
+                caching = self.read.cache is not None and ahead is samples
+                views, reading, cold, cached = self.plan(ahead, ticket.key, self.read, caching)
+                sources, rejected = self._write(reading, ticket.place)
             if not rejected:
                 break
             others = ticket.key.generator('replacements', attempt)
@@ -195,13 +208,58 @@ class Fetcher:
         for view in views:
             if any(track.steps is not None for track in view.tracks):
                 set_columns(view.samples, {}, metainfo(view.plan, sources))
-        if torch.utils.data.get_worker_info() is not None:
+        views[0].plan.tally.update(seen=use.pop('seen', 0), empty=use.pop('empty', 0))
+        if _in_worker():
             views = [self._for_sending(view, sources) for view in views]
         rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
-        tta, use = isinstance(samples[0]['inputs'], list), (reading.hits, int((cached >= 0).sum()))
-        listed = isinstance(self.collate([0]), list)
+        tta, listed = isinstance(samples[0]['inputs'], list), isinstance(self.collate([0]), list)
+        use.update(hits=reading.hits, images=int((cached >= 0).sum()))
         parcel = Parcel(ticket.key, ticket.place, sources, views, tta, listed, cold, use)
         return parcel, self.collate(rest) if rest[0] else {}
+
+    def _past_host_steps(self, samples: list[dict], key: Key, use: Counter) -> tuple[list, list]:
+        """Take the batch through its ordinary transforms here, if none needs the training process.
+
+        That is so if they are portable and no network before them has to run, or if their results
+        are cached. Also returns the rows that could not be decoded.
+        """
+        images, fields = ([sample[name] for sample in samples] for name in _OWN_KEYS)
+        if isinstance(images[0], list) or not all(image.steps for image in images):
+            return samples, []
+        tracks = tracks_of(images)
+        if not all(map(_ends_with_twins, tracks)):
+            return samples, []
+        run = HostRun(key, _HOST, CacheRoom(cache=self.read.cache), in_worker=True)
+        hostings = [track.steps[n]._hosting for track in tracks for n in track.host_steps]
+        try:
+            if hostings[0].cache_token and self.read.cache is not None:
+                rows = rows_of(images)
+            elif all(one.portable for one in hostings) and self.read.resamples and _in_worker():
+                caching = self.read.cache is not None
+                (view,), reading, _, cached = self.plan(samples, key, self.read, caching)
+                if any(track.done != track.host_steps.start for track in view.tracks):
+                    return samples, []
+                sources, rejected = self._write(reading, None, host_buffer(reading.nbytes))
+                if rejected:
+                    return samples, rejected
+                sources, tracks = stage(sources, _HOST), view.tracks
+                execution = Execution(
+                    select_kernels('cpu', _HOST), sources.images, 0, sources.shortcut
+                )
+                rows = rows_after(view.plan, execution, sources)
+                set_columns(fields, {}, metainfo(view.plan, sources))
+                use.update(view.plan.tally, hits=reading.hits, images=int((cached >= 0).sum()))
+            else:
+                return samples, []
+            outputs = run.run(tracks, rows, fields)
+        except NotCachedError:
+            return samples, []
+        use.update(hits=run.hits, images=run.lookups)
+        return [{**one, 'inputs': new} for one, new in zip(samples, outputs, strict=True)], []
+
+    def _collated(self, samples: list[dict]) -> Any:
+        alike = len({sample['inputs'].shape for sample in samples}) == 1
+        return (self.collate if alike else pseudo_collate)(samples)
 
     def _for_sending(self, view: View, sources: Sources) -> View:
         """Do here all that the training process need not do."""
@@ -211,7 +269,9 @@ class Fetcher:
             view.plan.fold()
         return view._replace(samples=to_columns(view.samples), recording=recording)
 
-    def _write(self, layout: Layout, place: Place | None) -> tuple[Sources, list[int]]:
+    def _write(
+        self, layout: Layout, place: Place | None, buffer: Any = None
+    ) -> tuple[Sources, list[int]]:
         """The batch's buffer, and the rows that could not be decoded and may be replaced."""
         rejected = []
 
@@ -221,10 +281,22 @@ class Fetcher:
             self.load.count_skipped(error)
             rejected.append(row)
 
+        if buffer is not None:
+            return layout.write(buffer, reject), rejected
         if self.ring is None or place is None or layout.nbytes > place.size:
             return layout.write(one_off_buffer(layout.nbytes, self.pin_for), reject), rejected
         sources = layout.write(self.ring.buffer(place, layout.nbytes), reject)
         return sources.with_data(None), rejected
+
+
+def _in_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def _ends_with_twins(track: Track) -> bool:
+    """Whether it has ordinary transforms, and no barrier after the first run of them."""
+    hosted = track.host_steps
+    return bool(hosted) and not any(step.is_barrier() for step in track.steps[hosted.stop :])
 
 
 def _holds(sample: Any, inputs: Any) -> bool:

@@ -15,10 +15,10 @@ from mmengine.logging import MessageHub
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import compat, log
-from ..errors import UsageError
 from ..files import LoadImageFromFile, LoadOptions
 from ..kernels import Kernels
-from ..networks import ModelCrop, model_crops
+from ..networks import BuiltSteps, HostStep, ModelCrop, NetworkStep, model_crops, steps_in
+from .cuda_use import holds_cuda, try_in_a_worker, users_steps
 from .fetch import Fetcher
 from .image_cache import CacheRoom
 from .keys import Keys
@@ -27,11 +27,12 @@ from .pipeline import Pipeline, Route, adopt, pipelines_of
 from .prefetch import Prefetcher
 from .reading import ReadOptions
 from .ring import Ring, RingFile
-from .split import Row, Splitter, StaysStockError, format_report
+from .split import Row, StaysStockError, format_report
 from .steps import type_name
 from .workers import SPARE_SLOTS, FeedWorkers, StockWorkers, sampling_options, worker_options
 
 _HOST = torch.device('cpu')
+_NO_WORKERS = dict(num_workers=0, persistent_workers=False, prefetch_factor=None, timeout=0)
 
 
 @dataclass
@@ -46,6 +47,7 @@ class FeedOptions:
         hindrance: Why no steps may be left to the preprocessor, unless PackRawInputs asks for it.
         digest: Whether a PackRawInputs may hash its images, which only a box cache needs.
         announced: The lines about this loader that the log has had already.
+        built: The ordinary transforms that the run's loaders share.
     """
 
     name: str = 'train'
@@ -60,6 +62,7 @@ class FeedOptions:
     digest: bool = True
     hub: MessageHub | None = None
     announced: Sequence[Row] | None = None
+    built: BuiltSteps = field(default_factory=BuiltSteps)
 
 
 class FeedLoader(DataLoader):
@@ -75,6 +78,7 @@ class FeedLoader(DataLoader):
         discarded: How many batches the consumer is about to throw away; they are not uploaded.
         obstacles: The first of each kind of reason that workers gave for making a stock batch.
         choices: For ``cache`` and ``decode``, what was settled and why.
+        needs_no_workers: Whether it has given them up, for a step that cannot run in one.
     """
 
     def __init__(self, stock: DataLoader, options: FeedOptions) -> None:
@@ -83,7 +87,8 @@ class FeedLoader(DataLoader):
         shown = ('sampler', 'batch_size', 'drop_last')
         compat.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
         self.options, self.keys, self.ring = options, Keys(options.name, options.hub), Ring()
-        self.discarded, self.obstacles = 0, set[str]()
+        self.discarded, self.obstacles, self.needs_no_workers = 0, set[str](), False
+        self._examined: dict[int, tuple[Any, bool | None]] = {}
         self.cache, self.choices = CacheRoom(), dict[str, str]()
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
 
@@ -95,20 +100,26 @@ class FeedLoader(DataLoader):
     def routes(self) -> list[Route] | None:
         """Take over the pipelines as they are now, and split them. None if they stay stock."""
         pipelines, name = self._adopt(), self.options.name
+        self._examine([one for one in pipelines if isinstance(one, Pipeline)])
         try:
             if reason := self.out_of_reach():
                 raise StaysStockError(reason)
             if self.options.hindrance and not all(map(_is_explicit, pipelines)):
                 raise StaysStockError(self.options.hindrance)
-            routes = [Route(pipeline.name, pipeline.transforms, {}) for pipeline in pipelines]
+            routes = [Route(pipeline, {}) for pipeline in pipelines]
         except StaysStockError as error:
             if not any(map(_is_explicit, pipelines)):
                 self._announce([Row(name, 'every step', 'workers', str(error))])
-            self._prepare_crops(pipelines, None)
+            self._keep_networks(pipelines, None)
+            self.give_up_workers_for(pipelines, f'nothing moves: {error}')
             return None
         if not any(map(_is_explicit, pipelines)):
-            self._announce([row for route in routes for row in Splitter().rows(name, route.split)])
-        self._prepare_crops(pipelines, routes)
+            self._announce(
+                [row for route in routes for row in route.splitter.rows(name, route.split)]
+            )
+        self._keep_networks(pipelines, routes)
+        heads = [step for route in routes for step in route.split.head]
+        self.give_up_workers_for(heads, 'it comes before a PackRawInputs')
         return routes
 
     def out_of_reach(self) -> str:
@@ -124,10 +135,34 @@ class FeedLoader(DataLoader):
             return "its dataset's pipeline is no plain Compose"
         return ''
 
-    def crops(self) -> list[ModelCrop]:
-        """The model-driven crops of its pipelines that run in the training process."""
+    def networks(self) -> list[NetworkStep]:
+        """The steps of its pipelines that run a network in the training process."""
         tails = [tail for one in pipelines_of(self.dataset) for tail in _kept(one).values()]
-        return list({id(crop): crop for tail in tails for crop in model_crops(tail)}.values())
+        found = (step for tail in tails for step in steps_in(tail) if isinstance(step, NetworkStep))
+        return list({id(step): step for step in found}.values())
+
+    def crops(self) -> list[ModelCrop]:
+        return model_crops(self.networks())
+
+    def cuda_steps(self) -> list[Any]:
+        """The user's steps that were found to use CUDA."""
+        return [step for step, uses_cuda in self._examined.values() if uses_cuda]
+
+    def give_up_workers_for(self, steps: Sequence[Any], why: str) -> None:
+        """Load in the training process, if the workers could not run one of these steps."""
+        on_cuda = set(map(id, self.cuda_steps()))
+        for step in steps_in(steps) if self.num_workers else ():
+            if isinstance(step, ModelCrop) and step.has_stored_boxes():
+                step.release_network()  # a worker builds it only to check the boxes
+            elif id(step) in on_cuda or getattr(step, '_is_network', False) is True:
+                log.warn(
+                    f'{self.options.name}_dataloader: num_workers {self.num_workers} -> 0, which '
+                    f'is slower. Workers cannot run {type_name(step)}, and would have to, since '
+                    f'{why}.'
+                )
+                self.needs_no_workers = True
+                compat.reconfigure_loader(self, **_NO_WORKERS)
+                return
 
     def worker_steps(self) -> list[Any]:
         """The steps that its workers run."""
@@ -198,30 +233,42 @@ class FeedLoader(DataLoader):
                     step.digest &= self.options.digest
         return pipelines
 
-    def _prepare_crops(self, pipelines: list[Any], routes: list[Route] | None) -> None:
-        """Load the networks that run here, and keep those of the others from the workers."""
+    def _examine(self, pipelines: list[Pipeline]) -> None:
+        """Find out which of the user's steps use CUDA, once for each step."""
+        steps = {
+            id(s): s for one in pipelines for s in one.transforms if id(s) not in self._examined
+        }
+        own = {key: inner for key, step in steps.items() if (inner := users_steps(step))}
+        verdicts: dict[int, bool | None] = {key: True for key in own if holds_cuda(own[key])}
+        unknown = [key for key in own if key not in verdicts]
+        if unknown and self.num_workers and not isinstance(self.dataset, IterableDataset):
+            tried = [steps[key] for key in unknown]
+            found = try_in_a_worker(self.dataset, pipelines, tried, self.worker_init_fn)
+            verdicts.update(zip(unknown, found, strict=True))
+        self._examined.update({key: (step, verdicts.get(key)) for key, step in steps.items()})
+        for pipeline in pipelines:
+            known = [self._examined[id(step)] for step in pipeline.transforms]
+            pipeline.on_cuda = [step for step, verdict in known if verdict]
+            pipeline.cleared = [step for step, verdict in known if verdict is False]
+
+    def _keep_networks(self, pipelines: list[Any], routes: list[Route] | None) -> None:
+        """Load the networks that run here, and keep their steps for the batches to find."""
         for number, pipeline in enumerate(pipelines):
+            for step in [s for s in steps_in([pipeline]) if isinstance(s, HostStep)]:
+                step.load(self.options.built)
             tails = {} if routes is None else routes[number].tails
             kept = {n: t.kept(frozen=False) for n, t in tails.items() if t and t.has_barrier}
             if isinstance(pipeline, Pipeline) and kept != pipeline.kept:
                 pipeline.kept = kept
+        for step in self.networks():
+            step.load()
         for crop in self.crops():
-            crop.load()
             crop.share(self.options.name, len(self.dataset))  # type: ignore[arg-type]
-        heads = pipelines if routes is None else [s for route in routes for s in route.split.head]
-        for crop in model_crops(heads) if self.num_workers else ():
-            crop.keep_only_boxes()
-            if not len(crop.store):
-                raise UsageError(
-                    f'{crop.name} stays in the workers of {self.options.name}_dataloader, and its '
-                    f'cache {crop.cache_file or "in memory"} has no boxes. Run `python -m mmgpuaug '
-                    "crop CONFIG` first, with cache='boxes.npz' in the crop."
-                )
 
     def _announce(self, rows: list[Row]) -> None:
         """Log the table again if other steps move than it has said."""
         before, self.options.announced = self.options.announced, rows
-        moved = [{row.step for row in one if row.runs == 'device'} for one in (rows, before or ())]
+        moved = [{row[1:3] for row in one if row.runs != 'workers'} for one in (rows, before or ())]
         if before is not None and moved[0] != moved[1]:
             log.info(f'where each step runs now:\n{format_report(rows)}')
 

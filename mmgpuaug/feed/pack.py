@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import copy
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from mmcv.transforms import Compose
-from mmengine.registry import TRANSFORMS
 from mmpretrain.datasets.transforms import PackInputs, PackMultiTaskInputs
+from mmpretrain.structures import DataSample
 
 from .. import compat
 from ..errors import UsageError
-from ..files import Layout, Loaded, is_packable, unpackable
+from ..files import EncodedImage, Layout, Loaded, is_packable, unpackable
+from ..registry import new_transform
 from ..structures import Facts, Key
 from ..targets import TARGET_KEYS, collect_extras
 from ..transforms import Track, make_plan
-from .batch import PackedBatch
+from .batch import UNFINISHED, PackedBatch
 from .ring import one_off_buffer
+
+_NO_IMAGE = np.zeros((1, 1, 3), np.uint8)
 
 
 @dataclass(eq=False)
@@ -29,11 +33,42 @@ class RawImage:
     Attributes:
         name: That of its track.
         steps: Those still to run. None means the preprocessor's pipeline of that name.
+        done: How many of them it has been through after all.
     """
 
     loaded: Loaded
     name: str
     steps: Sequence[Any] | None = None
+    done: int = 0
+
+
+@dataclass
+class Unfinished:
+    """What an ordinary transform in the training process will need of a sample.
+
+    Attributes:
+        results: Its dict, less what travels in the batch's buffer.
+        packs: By track, the stock step that makes its data sample.
+        targets: The targets that those pack.
+        untouched: Whether no device step comes before the transform.
+        flat: Whether its image had no channel axis.
+        file: The hash of its file, if its image is just what that holds.
+    """
+
+    results: dict
+    packs: Mapping[str, Callable[[dict], dict]]
+    targets: tuple[str, ...] = ()
+    untouched: bool = False
+    has_image: bool = True
+    flat: bool = False
+    file: bytes | None = None
+
+    def sample(self, track: str) -> Any:
+        """The data sample as far as it can be made before the transform."""
+        try:
+            return data_sample_of(self.results, self.targets, self.packs[track])
+        except (TypeError, ValueError):  # the transform may be what makes a label a number
+            return DataSample()
 
 
 class _Sample(dict):
@@ -58,13 +93,30 @@ def loaded_of(results: dict, targets: Collection[str], digest: bool) -> Loaded:
     return Loaded(image, collect_extras(results, image.shape[:2], targets), digest)
 
 
+def unfinished_of(
+    results: dict, packs: Mapping[str, Callable], targets: tuple[str, ...], untouched: bool
+) -> Loaded:
+    """As :func:`loaded_of`, with all of ``results`` kept for an ordinary transform."""
+    image, rest = results.get('img'), dict(results)
+    if is_packable(image):
+        loaded = loaded_of(results, () if untouched else TARGET_KEYS, digest=False)
+        rest = {k: v for k, v in rest.items() if k != 'img' and (untouched or k not in TARGET_KEYS)}
+    else:
+        loaded = Loaded(_NO_IMAGE)
+    file = isinstance(image, EncodedImage)
+    sent = Unfinished(copy.deepcopy(rest), packs, targets, untouched, 'img' in results)
+    sent.flat = file or getattr(image, 'ndim', None) == 2
+    sent.file = loaded.file_digest if untouched else None
+    return loaded._replace(extras={**(loaded.extras or {}), UNFINISHED: sent})
+
+
 def data_sample_of(results: dict, targets: Collection[str], pack: Callable[[dict], dict]) -> Any:
     """What the stock step ``pack`` makes of all but the image and its ``targets``."""
     rest = {key: value for key, value in results.items() if key != 'img' and key not in targets}
     return pack(rest)['data_samples']
 
 
-@TRANSFORMS.register_module()
+@new_transform
 class PackRawInputs(PackInputs):
     """Ends a worker pipeline: hands the image, as it is, to a pipeline of the preprocessor.
 
@@ -76,6 +128,7 @@ class PackRawInputs(PackInputs):
         digest: Whether to hash the image, which the box cache of a model-driven crop needs.
         fallback: Stock steps, ending in a pack step, for images that are not uint8.
         multi_task_fields, task_handlers: As in ``PackMultiTaskInputs``.
+        keep_results: Send the whole results dict, which a ``RunInPreprocessor`` needs.
 
     Example:
         >>> step = dict(type='PackRawInputs', pipeline='train')
@@ -90,11 +143,12 @@ class PackRawInputs(PackInputs):
         fallback: list | None = None,
         multi_task_fields: Sequence[str] | None = None,
         task_handlers: dict | None = None,
+        keep_results: bool = False,
     ) -> None:
         keys = TARGET_KEYS if algorithm_keys is None else algorithm_keys
         super().__init__('img', [key for key in keys if key not in TARGET_KEYS], meta_keys)
         self.targets = [key for key in keys if key in TARGET_KEYS]
-        self.pipeline, self.digest = pipeline, digest
+        self.pipeline, self.digest, self.keep_results = pipeline, digest, keep_results
         self.fallback = Compose(fallback) if fallback else None
         self.tasks = None
         if multi_task_fields is not None:
@@ -105,12 +159,20 @@ class PackRawInputs(PackInputs):
             if self.fallback is None:
                 raise unpackable(results, 'PackRawInputs')
             return self.fallback(results)
+        if self.keep_results:
+            packs = {self.pipeline: self.pack_fields}
+            loaded = unfinished_of(results, packs, tuple(self.targets), untouched=False)
+            sample = loaded.extras[UNFINISHED].sample(self.pipeline)  # type: ignore[index]
+            return raw_sample(RawImage(loaded._replace(digest=self.digest), self.pipeline), sample)
         image = RawImage(loaded_of(results, self.targets, self.digest), self.pipeline)
         return raw_sample(image, data_sample_of(results, (), self.pack_fields))
 
     def pack_fields(self, results: dict) -> dict:
         """The stock part of its work."""
-        return self.tasks(results) if self.tasks else super().transform(results)
+        packed = self.tasks(results) if self.tasks else super().transform(results)
+        for key in (key for key in self.targets if key in results and 'img' in results):
+            packed['data_samples'].set_field(results[key], key)  # no device step is left to do it
+        return packed
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(pipeline={self.pipeline!r})'
@@ -121,10 +183,8 @@ def tracks_of(images: Sequence[RawImage]) -> list[Track]:
     rows: dict[tuple[str, bool], list[int]] = {}
     for row, image in enumerate(images):
         rows.setdefault((image.name, image.steps is None), []).append(row)
-    return [
-        Track(name, images[members[0]].steps, np.array(members))  # type: ignore[arg-type]
-        for (name, _), members in sorted(rows.items())
-    ]
+    groups = [(images[members[0]], np.array(members)) for _, members in sorted(rows.items())]
+    return [Track(one.name, one.steps, members, one.done, one.done) for one, members in groups]  # type: ignore[arg-type]
 
 
 def pack_images(images: Sequence[RawImage], **_: Any) -> PackedBatch:

@@ -20,14 +20,16 @@ import torch
 
 from .. import compat
 from ..files import LoadImageFromFile, is_packable
+from ..networks import HostStep
 from ..targets import TARGET_KEYS
-from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample
+from .batch import UNFINISHED
+from .cuda_use import is_library
+from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample, unfinished_of
 from .split import Split, Splitter, StaysStockError
 from .steps import type_name
 from .tail import AbsentStep, Tail
 from .watch import Seals, Settings
 
-_KNOWN_PACKAGES = ('mmengine', 'mmcv', 'mmpretrain', 'mmgpuaug')
 _FETCHING = ('__getitem__', '__getitems__', 'prepare_data', 'get_data_info')
 _EDITED = 'the dataset changes its pipeline as it loads samples'
 
@@ -40,10 +42,12 @@ class Route:
 
     Attributes:
         tails: By name. That of a PackRawInputs is None: the preprocessor has its steps.
+        takes_anything: Whether its tail starts with an ordinary transform.
     """
 
-    def __init__(self, name: str, steps: Sequence[Any], tokens: Mapping[str, str]) -> None:
-        self.split: Split = Splitter().split(steps)
+    def __init__(self, pipeline: Pipeline, tokens: Mapping[str, str]) -> None:
+        name, self.splitter = pipeline.name, Splitter(pipeline.on_cuda, pipeline.cleared)
+        self.split: Split = self.splitter.split(pipeline.transforms)
         self.tails: dict[str, Tail | None] = {}
         self._views, self._digest, targets = [], False, set()
         for number, (own, pack) in enumerate(self.split.views, 1):
@@ -64,6 +68,10 @@ class Route:
         if len(targets) > 1:
             raise StaysStockError('its test-time views pack different targets')
         self._targets, self._head = targets.pop(), list(self.split.head)
+        hosted = [[s._hosting is not None for s in own] for own, _ in self.split.views]
+        self.takes_anything = all(one[:1] == [True] for one in hosted)
+        kept = (getattr(pack, 'keep_results', False) for _, pack in self.split.views)
+        self._keeps_results = any(map(any, hosted)) or any(kept)
         self._known_head = all(map(_is_known_step, self._head))
         self._fresh = self._known_head and LoadImageFromFile in map(type, self._head)
         readers = [n for n, step in enumerate(self._head) if type(step) is not mmcv.LoadAnnotations]
@@ -82,12 +90,18 @@ class Route:
         """The sample, from what the head gave. Its views share one image."""
         # The pixels are read after the batch's last sample, when a buffer may have been reused.
         copies = {key: copy.deepcopy(results[key]) for key in self._targets if key in results}
-        if not self._fresh and isinstance(results['img'], np.ndarray):
+        if not self._fresh and isinstance(results.get('img'), np.ndarray):
             copies['img'] = results['img'].copy()
         results = {**results, **copies} if copies else results
-        loaded, views = loaded_of(results, self._targets, self._digest), []
+        if self._keeps_results:
+            packs = {name: pack for name, _, pack, _ in self._views}
+            loaded = unfinished_of(results, packs, self._targets, self.takes_anything)
+            loaded = loaded._replace(digest=self._digest and not self.takes_anything)
+        else:
+            loaded = loaded_of(results, self._targets, self._digest)
+        views, sent = [], (loaded.extras or {}).get(UNFINISHED)
         for name, tail, pack, keys in self._views:
-            sample = data_sample_of(results, self._targets, pack)
+            sample = sent.sample(name) if sent else data_sample_of(results, self._targets, pack)
             for key in (key for key in keys if key in results and key not in sample):
                 sample.set_field(results[key], key, field_type='metainfo')
             views.append(raw_sample(RawImage(loaded, name, tail), sample))
@@ -102,14 +116,9 @@ class Route:
                 seals.add(samples[number] if self.split.tta else samples, self._targets)
 
 
-def _is_known(code: Any) -> bool:
-    """Whether a class or a method is stock's or ours."""
-    return str(getattr(code, '__module__', '')).partition('.')[0] in _KNOWN_PACKAGES
-
-
 def _is_known_step(step: Any) -> bool:
     """A container does not count, since it may hold a user's step."""
-    return _is_known(type(step)) and not hasattr(step, 'transforms')
+    return is_library(type(step)) and not hasattr(step, 'transforms')
 
 
 class WatchedRoute(Route):
@@ -123,10 +132,19 @@ class WatchedRoute(Route):
     def __init__(
         self, pipeline: Pipeline, tokens: Mapping[str, str], trusted: bool = False
     ) -> None:
-        super().__init__(pipeline.name, pipeline.transforms, tokens)
+        super().__init__(pipeline, tokens)
         self.pipeline, self._steps = pipeline, list(pipeline.transforms)
         # The head runs at once, so its settings are free to change.
-        watched = [*self._steps[len(self.split.head) :], *(pack for _, pack in self.split.views)]
+        # So are those of ordinary transforms in the tail, which may keep any state.
+        hosted = {
+            id(s)
+            for own, _ in self.split.views
+            for host in own
+            if host._hosting
+            for s in (host, *getattr(host, 'transforms', ()))
+        }
+        planned = [step for step in self._steps[len(self.split.head) :] if id(step) not in hosted]
+        watched = [*planned, *(pack for _, pack in self.split.views)]
         self._settings = Settings(() if trusted and self._known_head else watched)
 
     def changed(self) -> bool:
@@ -189,7 +207,7 @@ class Deferral:
         if results is None:
             return None
         image = results.get('img')
-        if not is_packable(image):
+        if not (route.takes_anything or is_packable(image)):
             kind = f'{image.dtype} {tuple(image.shape)}' if hasattr(image, 'dtype') else type(image)
             self.obstacle = f'it has an image that is not uint8 with 1 or 3 channels: {kind}'
             return _run(pipeline.transforms[len(route.split.head) :], results)
@@ -221,11 +239,14 @@ class Pipeline:
     Attributes:
         name: Sets its draws apart from those of the loader's other pipelines.
         kept: By name, the tails that have a barrier, if the loader has them planned apart.
+        on_cuda, cleared: The user's steps that are known to use CUDA, and to run without it.
     """
 
     transforms: list
     name = ''
     kept: Mapping[str, Tail] = {}
+    on_cuda: Sequence[Any] = ()
+    cleared: Sequence[Any] = ()
 
     def __call__(self, results: dict) -> Any:
         deferral = _deferral.get()
@@ -241,13 +262,15 @@ class Pipeline:
             return {**vars(self), 'kept': {}}
         # A barrier may hold a network on the GPU, or a function that cannot be pickled.
         away = {
-            id(step)
+            id(step.transforms[0] if type(step) is HostStep else step): AbsentStep(
+                type_name(step), step
+            )
             for tail in self.kept.values()
             for step in tail[tail.reach :]
-            if step.is_barrier()
+            if step.is_barrier() and not (step._hosting and step._hosting.portable)
         }
-        steps = [AbsentStep(type_name(s), s) if id(s) in away else s for s in self.transforms]
-        return {**vars(self), 'transforms': steps}
+        steps = [away.get(id(step), step) for step in self.transforms]
+        return {**vars(self), 'transforms': steps, 'on_cuda': ()}
 
 
 class Compose(Pipeline, mmengine.dataset.Compose):
@@ -276,7 +299,7 @@ def leaf_datasets(dataset: Any) -> Iterator[Any]:
 def is_trusted(dataset: Any) -> bool:
     """Whether only stock's code or ours runs around its pipelines when it fetches a sample."""
     methods = (getattr(one, name, None) for one in _datasets(dataset) for name in _FETCHING)
-    return all(method is None or _is_known(method) for method in methods)
+    return all(method is None or is_library(method) for method in methods)
 
 
 def _datasets(dataset: Any) -> Iterator[Any]:

@@ -10,11 +10,13 @@ import numpy as np
 from ..files import EncodedImage, Layout
 from ..networks import UnknownBoxError
 from ..structures import Facts, Key, Plan
-from ..targets import moving_keys
+from ..targets import mask_census, moving_keys
 from ..transforms import Track, make_plan
 from .pack import RawImage, tracks_of
 from .reading import Reading, ReadOptions, cache_levels
 from .tail import Tail
+
+_CENSUS_BATCHES = 4
 
 
 class View(NamedTuple):
@@ -34,7 +36,7 @@ class Planned(NamedTuple):
     """A batch before any pixel is touched.
 
     Attributes:
-        cold: Whether it waits for boxes that later epochs will know.
+        cold: Whether it waits for boxes, or other results, that later epochs will know.
         cached: For each image, after how many stages the image cache keeps it; -1 for not at all.
     """
 
@@ -79,10 +81,14 @@ def plan_batch(
             plan, tracks, _ = _plan(tracks, stops, facts, key, None)
             cold = cold or bool(files.all())
             cached[:] = -1  # what is kept later is the crop, and not the whole image
+        if any(map(_starts_cached, tracks)):  # what is kept is that step's result
+            cold, cached[:] = True, -1
         for track in tracks:
             if track.steps is None or Tail(track.steps[track.done :]).needs_digest:
                 hashed[track.rows] = [loaded[row].digest for row in track.rows]
         views.append(View(plan, tracks, fields))
+    if key.batch < _CENSUS_BATCHES and 'gt_seg_map' in targets:
+        views[0].plan.tally.update(mask_census(one.extras for one in loaded))
     cached = np.where(hashed, np.minimum(cached, 0), cached)
     reading = Reading(loaded, views[0].plan if alone else None, options, cached, hashed)
     if reading.shortcut is not None:  # no step after a barrier may join a stage that has run
@@ -91,7 +97,14 @@ def plan_batch(
 
 
 def _reach(track: Track) -> int:
+    if track.start:  # a worker takes a batch past a barrier only if no other follows
+        return len(track.steps)
     return track.steps.reach if isinstance(track.steps, Tail) else 0
+
+
+def _starts_cached(track: Track) -> bool:
+    hosting = track.steps[0]._hosting if track.steps and not track.start else None
+    return hosting is not None and hosting.cache_token is not None
 
 
 def _plan(

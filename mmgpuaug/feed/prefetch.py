@@ -47,10 +47,10 @@ def side_stream(device: torch.device) -> SideStream | None:
 
 
 def _packed(batch: Any) -> list[PackedBatch]:
-    """A batch's packed inputs: none, one, or one for each test-time view."""
+    """A batch's inputs that go to the device: none, one, or one for each test-time view."""
     inputs = batch.get('inputs') if isinstance(batch, Mapping) else None
     views = inputs if isinstance(inputs, list) else [inputs]
-    return [view for view in views if isinstance(view, PackedBatch)]
+    return [view for view in views if isinstance(view, PackedBatch) and not view.starts_on_host]
 
 
 class Prefetcher:

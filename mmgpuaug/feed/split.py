@@ -13,13 +13,16 @@ from mmpretrain.datasets import transforms as stock
 
 from .. import log
 from ..files import LoadImageFromFile
-from ..networks import ModelCrop
+from ..networks import HostStep, ModelCrop, RunInPreprocessor
 from ..targets import TARGET_KEYS
-from ..transforms import TWINS, DeviceTransform, as_twin
+from ..transforms import TWINS, DeviceTransform, Hosting, as_twin
+from .cuda_use import users_steps
 from .pack import PackRawInputs
 from .steps import nested_steps, type_name
+from .tail import has_network
 
 PACKS = (stock.PackInputs, stock.PackMultiTaskInputs, PackRawInputs)
+TRAINING_PROCESS = 'training process'
 _LOADS = (mmcv_stock.LoadImageFromFile, LoadImageFromFile)
 _KEEP_UINT8 = (
     *_LOADS, mmcv_stock.LoadAnnotations, mmcv_stock.RandomResize,
@@ -68,7 +71,29 @@ class Split:
 
 
 class Splitter:
-    """Splits built steps, and turns those that move into twins. A subclass reads configs."""
+    """Splits built steps, and turns those that move into twins. A subclass reads configs.
+
+    Args:
+        on_cuda: A user's steps that use CUDA.
+        cleared: Those that are known to run in a worker.
+    """
+
+    def __init__(self, on_cuda: Sequence[Any] = (), cleared: Sequence[Any] = ()) -> None:
+        self._on_cuda, self._cleared = set(map(id, on_cuda)), set(map(id, cleared))
+
+    def is_network(self, step: Any) -> bool:
+        """Whether workers must not run the step, nor therefore any step after it."""
+        return id(step) in self._on_cuda or has_network([step])
+
+    def hosted(self, step: Any) -> Any:
+        """What stands among the device steps for one that has no twin."""
+        free = id(step) in self._cleared or not users_steps(step)
+        return HostStep(
+            [step], Hosting(free and not self.is_network(step), id(step) in self._on_cuda)
+        )
+
+    def is_hosted(self, step: Any) -> bool:
+        return getattr(step, '_hosting', None) is not None
 
     def kind(self, step: Any) -> Any:
         """The step's class."""
@@ -95,12 +120,18 @@ class Splitter:
         # Steps that were put before a PackRawInputs are meant for the workers.
         raw = any(self.kind(pack) is PackRawInputs for _, pack in result.views)
         tail: list = []
-        while result.head and not result.why and not raw:
+        first = next((n for n, s in enumerate(body) if not raw and self.is_network(s)), len(body))
+        for position, step in enumerate(body[first:], first):
+            tail.append(self.hosted(step) if self.obstacle(step, f'{path}[{position}]') else step)
+        del result.head[first:]
+        # An ordinary transform takes whatever the steps before it give, so they stay as they are.
+        takes_anything = bool(tail) and self.is_hosted(tail[0])
+        while result.head and not (result.why or raw or takes_anything):
             result.why = self.obstacle(result.head[-1], f'{path}[{len(result.head) - 1}]')
             if not result.why:
                 tail.insert(0, result.head.pop())
         result.views = [(tail + own, pack) for own, pack in result.views]
-        result.known = self._gives_uint8(result.head)
+        result.known = takes_anything or self._gives_uint8(result.head)
         return result
 
     def rows(self, name: str, split: Split) -> list[Row]:
@@ -111,6 +142,8 @@ class Splitter:
                 reason = 'it reads the files'
             elif self.crops([step]):
                 reason = 'it crops from its cache file, without the network'
+            elif not split.why and split.views[0][0]:
+                reason = f'it comes before {_names(split.views[0][0][0])[0]}'
             elif position == len(head) - 1:
                 reason = split.why.removeprefix(f'{type_name(step)} cannot move: ')
             else:
@@ -118,10 +151,20 @@ class Splitter:
             rows.append(Row(name, type_name(step), 'workers', reason))
         for number, (tail, _) in enumerate(split.views, 1):
             view = f'{name}, view {number}' if len(split.views) > 1 else name
-            rows += [
-                Row(view, step, 'device') for step in map(type_name, tail or ['normalisation'])
-            ]
+            for step in tail or ['normalisation']:
+                where = (
+                    (TRAINING_PROCESS, self._why_hosted(step))
+                    if self.is_hosted(step)
+                    else ('device',)
+                )
+                rows += [Row(view, one, *where) for one in _names(step)]
         return rows
+
+    def _why_hosted(self, step: Any) -> str:
+        if type(step) is not HostStep:
+            return 'it runs on one image at a time'
+        uses_cuda = id(step.transforms[0]) in self._on_cuda
+        return 'it uses CUDA' if uses_cuda else 'it has no twin, and follows a network'
 
     def crops(self, steps: Any) -> list:
         """The model-driven crops among ``steps``, and inside the configs among them."""
@@ -160,6 +203,16 @@ class Splitter:
         if pillow:
             raise StaysStockError('it packs PIL images')
         return known
+
+
+def _names(step: Any) -> list[str]:
+    """That of a step, or those of the ordinary transforms that it stands for."""
+    holds = isinstance(step, HostStep) or type_name(step) == RunInPreprocessor.__name__
+    inner = _arguments(step)['transforms'] if holds else [step]
+    return [
+        type_name(one).rpartition(':')[2]
+        for one in (inner if isinstance(inner, list | tuple) else [inner])
+    ]
 
 
 def _views(augmentation: Any) -> list[list]:

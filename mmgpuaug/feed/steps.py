@@ -12,7 +12,7 @@ from mmpretrain.datasets.transforms.auto_augment import AUTOAUG_POLICIES, RANDAU
 from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
 
 from ..errors import UsageError, suggest
-from ..networks import ApplyToBatch, model_crops
+from ..networks import ApplyToBatch, RunInPreprocessor, model_crops
 from ..registry import TRANSFORMS
 from ..transforms import TWINS, DeviceTransform
 from ..transforms.policies import uniform_size
@@ -101,7 +101,7 @@ def device_config(config: Any, scope: str | None = 'mmgpuaug') -> Any:
     elif lookup(result, TRANSFORMS) is not cls:  # it is registered under another scope
         name = f'{STOCK_TRANSFORMS.scope}.{type_name(config)}'  # unlike a class, it can be dumped
         result['type'] = name if TRANSFORMS.get(name) is cls else cls
-    for key in (key for key in _NESTING if key in result):
+    for key in (key for key in _NESTING if key in result and cls is not RunInPreprocessor):
         value = result[key]
         if isinstance(value, str):  # its operations could have been registered anew
             named = RANDAUG_POLICIES if 'RandAugment' in cls.__name__ else AUTOAUG_POLICIES
@@ -181,7 +181,6 @@ class DevicePipeline:
             except UsageError as error:
                 raise UsageError(f'pipelines[{name!r}][{position}]: {error}') from error
         check_size_is_fixed(self.steps, f'pipelines[{name!r}]')
-        self.crops = model_crops(self.steps)
 
 
 def check_size_is_fixed(steps: Sequence[DeviceTransform], where: str) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..networks import ModelCrop
+from ..networks import ModelCrop, steps_in
 from ..structures import Plan
 from ..transforms import TWINS, DeviceTransform
 from .steps import type_name
@@ -39,13 +39,21 @@ class Tail(list):
     @property
     def reach(self) -> int:
         """How many steps a worker can plan if the crops among them have their boxes cached."""
+        leaves = [inner for step in self for inner in step.walk() if not _holds_steps(inner)]
+        # A mask beside a crop needs the whole image, whether or not the box is known.
+        paired = [
+            a
+            for a, b in itertools.pairwise(leaves)
+            if isinstance(a, ModelCrop) and a.shares_with(b)
+        ]
         for number, step in enumerate(self):
             cached = not any(earlier.random for earlier in self[: number + 1])
             barriers = (
                 inner for inner in step.walk() if inner.is_barrier() and not _holds_steps(inner)
             )
             if not all(
-                cached and isinstance(b, ModelCrop) and b.is_plain_when_known() for b in barriers
+                cached and isinstance(b, ModelCrop) and b.is_plain_when_known() and b not in paired
+                for b in barriers
             ):
                 return number
         return len(self)
@@ -92,6 +100,11 @@ class Tail(list):
         return _find, (self.token, [type_name(step) for step in self])
 
 
+def has_network(steps: Iterable[Any]) -> bool:
+    """Whether any of these built steps, or any inside them, must not run in a worker."""
+    return any(getattr(step, '_is_network', False) is True for step in steps_in(steps))
+
+
 def _holds_steps(step: DeviceTransform) -> bool:
     """Whether it is a container of ours, and so a barrier only by what it holds."""
     return type(step) in TWINS.values()
@@ -110,6 +123,7 @@ class AbsentStep(DeviceTransform):
     def __init__(self, name: str, step: DeviceTransform | None = None) -> None:
         self.__name__, inside = name, Tail([step] if step else [])
         self._needs_digest, self._keys = inside.needs_digest, inside.sample_keys
+        self._hosting, self._is_network = getattr(step, '_hosting', None), has_network(inside)
 
     def sample_keys(self) -> list[str]:
         return self._keys

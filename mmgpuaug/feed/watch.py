@@ -18,6 +18,7 @@ from ..transforms import DeviceTransform
 # The metainfo that a plan writes.
 PLANNED_KEYS = (
     'img_shape', 'source_shape', 'scale_factor', 'homography_matrix', 'flip', 'flip_direction',
+    'source_crop',
 )  # fmt: skip
 _HOLDERS = (DeviceTransform, mmcv.Compose, mmengine.dataset.Compose, mmcv.TestTimeAug)
 _SCALARS = frozenset((bool, int, float, str, type(None)))

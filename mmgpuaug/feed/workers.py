@@ -83,7 +83,7 @@ class FeedWorkers(StockWorkers):
     def __init__(
         self, loader: Any, fetcher: Fetcher, keep: Any, before_fetch: Callable[[], Any] | None
     ) -> None:
-        self._ring, self._obstacles, self._use = loader.ring, loader.obstacles, loader.cache.use
+        self._ring, self._obstacles, self._room = loader.ring, loader.obstacles, loader.cache
         self._keep, self._name = keep, fetcher.name
         self._tickets = _Tickets(loader.batch_sampler, loader.ring, before_fetch)
         self._loader = DataLoader(
@@ -115,8 +115,8 @@ class FeedWorkers(StockWorkers):
 
     def _open(self, message: Any) -> Any:
         parcel, rest = message
-        batch = parcel.open(self._ring if self._tickets.slots else None)
-        self._use.update(dict(zip(('hits', 'images'), parcel.cache_use, strict=True)))
+        batch = parcel.open(self._ring if self._tickets.slots else None, self._room)
+        self._room.use.update(parcel.cache_use)
         if not parcel.obstacle:
             return {**batch, **rest}
         if _kind(parcel.obstacle) not in map(_kind, self._obstacles):

@@ -62,13 +62,13 @@ class ImageListDataset(CustomDataset):
 
     def _find_samples(self) -> list:
         if not self.with_label:
-            return [name for name in super()._find_samples() if not _is_hidden(name)]
-        folders = [name for name in find_folders(self.img_prefix)[0] if not _is_hidden(name)]
+            return [name for name in super()._find_samples() if not is_hidden(name)]
+        folders = [name for name in find_folders(self.img_prefix)[0] if not is_hidden(name)]
         self.folder_to_idx = self._numbered(folders)
         samples, empty = get_samples(
             self.img_prefix,
             self.folder_to_idx,
-            lambda name: self.is_valid_file(name) and not _is_hidden(name),
+            lambda name: self.is_valid_file(name) and not is_hidden(name),
         )
         if not samples:
             raise UsageError(
@@ -139,7 +139,7 @@ def _composed(name: object) -> str:
     return unicodedata.normalize('NFC', str(name))
 
 
-def _is_hidden(path: str) -> bool:
+def is_hidden(path: str) -> bool:
     """Jupyter's and macOS's by-products, such as .ipynb_checkpoints and ._photo.jpg."""
     return any(part.startswith('.') or part == '__MACOSX' for part in re.split(r'[/\\]', path))
 

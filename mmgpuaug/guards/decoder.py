@@ -9,9 +9,9 @@ import torch
 
 from .. import log
 from ..feed import FeedLoader, pipelines_of, upload
+from ..feed.tail import has_network
 from ..files import BadFileError, EncodedImage, nvcodec
 from ..files.decode import decode_stored
-from ..networks import model_crops
 from .survey import Survey
 
 MOST_ERROR = 0.5  # grey levels, on average over a file or a window
@@ -67,8 +67,8 @@ def why_workers(loader: FeedLoader) -> str:
         return f'the model is on {loader.options.device}'
     if _may_skip(loader):
         return 'bad files may be skipped'
-    if model_crops(pipelines_of(loader.dataset)) or loader.options.digest:
-        return "a crop network must see stock's own pixels"
+    if has_network(pipelines_of(loader.dataset)) or loader.cuda_steps() or loader.options.digest:
+        return "a network must see stock's own pixels"
     return 'the image cache keeps what they decode' if loader.cache.size else ''
 
 

@@ -14,6 +14,7 @@ from mmengine.dist import get_rank
 from mmengine.runner import set_random_seed
 from torch import nn
 
+from .. import compat
 from ..errors import UsageError
 from ..feed import FeedLoader, pipelines_of
 from ..networks.network import FrozenNetwork
@@ -21,8 +22,8 @@ from ..networks.network import FrozenNetwork
 WORKING_CONFIG = """\
     custom_imports = dict(imports=['mmgpuaug'])
     runner_type = 'GpuAugRunner'
-    # in the pipeline, in place of that step; for other work on the device, see ApplyToBatch
-    dict(type='CropBySeg', model='my_package.nets:UNet', checkpoint='unet.pth')"""
+    # in the pipeline, round that step
+    dict(type='RunInPreprocessor', transforms=[dict(type='MyStep')])"""
 
 
 def worker_steps(loader: Any) -> Iterator[Any]:
@@ -84,7 +85,7 @@ class WorkerInit:
             type(multiprocessing.current_process()).__name__ == 'Process'
             and multiprocessing.get_start_method() == 'fork'
         ):
-            torch.cuda._lazy_init = _refuse_cuda
+            compat.on_cuda_start(_refuse_cuda)
         if self.original is not None:
             self.original(worker_id)
         worker = torch.utils.data.get_worker_info()
@@ -93,7 +94,6 @@ class WorkerInit:
 
 
 def _refuse_cuda() -> NoReturn:
-    """Stands in for CUDA's start-up, which every real use of CUDA calls."""
     worker = torch.utils.data.get_worker_info()
     steps = list(_walk(pipelines_of(getattr(worker, 'dataset', None))))
     culprit, frame = 'The dataset', inspect.currentframe()
@@ -106,5 +106,5 @@ def _refuse_cuda() -> NoReturn:
         frame = frame.f_back
     raise UsageError(
         f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move that '
-        f"work to the model's device with this config:\n{WORKING_CONFIG}"
+        f'work to the training process with this config:\n{WORKING_CONFIG}'
     )

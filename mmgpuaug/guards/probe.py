@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from mmpretrain.structures import DataSample
 from torch.utils.data import DataLoader
 
 from .. import compat
-from ..feed import FeedLoader, PackedBatch
+from ..feed import FeedLoader, PackedBatch, pipelines_of
 from ..feed.fetch import Fetcher
 from ..feed.split import StaysStockError
 from .survey import SAMPLES, Survey, is_enough, some_indices, take_survey
@@ -74,13 +74,17 @@ class _Probe(torch.utils.data.Dataset):
     collate: Callable
     batch_size: int
     fetcher: Fetcher | None
+    stops_at_obstacle: bool
 
-    def __getitem__(self, _: int) -> Measurement:
+    def __getitem__(self, _: int) -> Measurement | str:
+        """The measurement, or why batches cannot be planned."""
         if self.fetcher is not None:
             try:
                 survey = take_survey(self.fetcher)
                 return Measurement(worker_bytes=_private(), survey=survey)
             except StaysStockError as reason:
+                if self.stops_at_obstacle:
+                    return str(reason)
                 self.fetcher.obstacle = str(reason)
         return self._collated(some_indices(self.dataset, SAMPLES))
 
@@ -129,8 +133,22 @@ def measure(loader: DataLoader, worker_init: Callable[[int], None]) -> Measureme
     if isinstance(loader.dataset, torch.utils.data.IterableDataset) or not len(loader.dataset):  # type: ignore[arg-type]
         return Measurement()
     fetcher = loader.fetcher() if isinstance(loader, FeedLoader) else None
-    probe = DataLoader(
-        _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher),
+    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher, False)
+    if isinstance(loader, FeedLoader) and any(
+        getattr(one, 'kept', None) for one in pipelines_of(loader.dataset)
+    ):
+        found = _in_a_worker(replace(probe, stops_at_obstacle=True), loader, worker_init)
+        if isinstance(found, Measurement):
+            return found
+        loader.give_up_workers_for(pipelines_of(loader.dataset), found)
+        if loader.needs_no_workers:
+            return Measurement()
+    return _in_a_worker(probe, loader, worker_init)
+
+
+def _in_a_worker(probe: _Probe, loader: DataLoader, worker_init: Callable[[int], None]) -> Any:
+    once = DataLoader(
+        probe,
         batch_size=None,
         sampler=[0],
         num_workers=1,
@@ -139,4 +157,4 @@ def measure(loader: DataLoader, worker_init: Callable[[int], None]) -> Measureme
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),  # leaves the global one alone
     )
-    return list(probe)[0]  # noqa: RUF015 (running to the end stops the worker)
+    return list(once)[0]  # noqa: RUF015 (running to the end stops the worker)

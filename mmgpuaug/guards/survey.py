@@ -20,6 +20,7 @@ _ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tel
 _MOST_HEADERS, _HEADER_SECONDS = 128, 0.25
 _DEVIATIONS = 3  # by which a slot, or the image cache, exceeds the mean
 _LIKELY_CROP = 3 << 20  # the bytes of a crop whose box is not known yet
+_LIKELY_FIELDS = 1 << 14
 _EXAMPLES = 4  # of each kind of JPEG
 
 
@@ -75,7 +76,9 @@ class Survey:
                 self._keep_examples(
                     [reading.samples[i].image for i in np.flatnonzero(reading.encoded).tolist()]
                 )
-        self.in_cache += (reading.image_lengths if planned.cold else reading.kept_lengths).tolist()
+        # A transform's cached result has its sample's other values with it.
+        unknown = np.diff(reading.starts) + _LIKELY_FIELDS
+        self.in_cache += (unknown if planned.cold else reading.kept_lengths).tolist()
 
     def _keep_examples(self, images: list[Any]) -> None:
         for image in images:

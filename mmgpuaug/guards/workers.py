@@ -56,16 +56,19 @@ class WorkerGuardHook(Hook):
         self, loaders: Mapping[str, DataLoader], limits: Limits, by_iteration: bool = False
     ) -> tuple[list[Demand], list[Demand]]:
         """Check, measure and fit ``loaders``. Returns what each asked for, and what fits."""
-        auto = {name: self.auto or hasattr(one, 'auto_workers') for name, one in loaders.items()}
-        asked, measured = [], {}
+        asked, measured, auto = [], {}, {}
         for name, loader in loaders.items():
+            auto[name] = self.auto or hasattr(loader, 'auto_workers')
             workers = limits.cores if auto[name] else loader.num_workers
+            if workers and not getattr(loader, 'needs_no_workers', False):
+                self._report_networks(name, loader, workers)
+                measured[name] = measure(loader, WorkerInit(loader.worker_init_fn))
+            if getattr(loader, 'needs_no_workers', False):
+                workers, auto[name] = 0, False
+                measured.pop(name, None)
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
             demand.stays = by_iteration and name == 'train'
             demand.pinned = loader.pin_memory and torch.cuda.is_available()
-            if workers:
-                self._report_networks(name, loader, workers)
-                measured[name] = measure(loader, WorkerInit(loader.worker_init_fn))
             asked.append(demand)
         settled = settle(loaders, measured, limits)
         for demand in (demand for demand in asked if demand.workers):
@@ -115,7 +118,7 @@ class WorkerGuardHook(Hook):
                 message = (
                     f'{step_name(step)} in {name}_dataloader holds a network '
                     f'({type(network).__name__}, {size}). Each of {workers} worker(s) would run '
-                    f'its own copy, and none can use CUDA. This runs one copy, on the device:\n'
+                    f'its own copy, and none can use CUDA. This runs one copy, which may:\n'
                     f'{WORKING_CONFIG}'
                 )
                 if self.policy == 'error':

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..structures import (
+    Blank,
     Call,
     Colour,
     Fill,
@@ -24,6 +25,7 @@ from ..structures import (
     Warp,
 )
 from .base import Kernels
+from .blank import blank
 from .memory import upload
 
 
@@ -62,6 +64,14 @@ class Execution:
         op.scale(slice(None), np.asarray(size), interp)
         # New kernels: a preview that fails must leave nothing queued on the batch's own.
         return Execution(type(self.kernels)(self.kernels.device), images).run([op])
+
+    def stacked(self, plan: Plan, index: np.ndarray) -> torch.Tensor:
+        """Run and close all of ``plan``. Returns the images ``index``, which have one size."""
+        plan.sealed = len(plan.stages)
+        images = self.follow(plan).images
+        if (images.sizes == images.sizes[0]).all():
+            return self.dense().index_select(0, upload(index.astype(np.int64), self.kernels.device))
+        return torch.stack([self.result().tensor(i) for i in index.tolist()])
 
     def run(self, stages: Sequence[Stage]) -> Execution:
         """Queue ``stages``; :meth:`finish`, :meth:`dense` and :meth:`result` issue them."""
@@ -118,6 +128,8 @@ class Execution:
             self.kernels.colour(self.images, op)
         elif isinstance(op, Fill):
             self.kernels.fill(self.images, op)
+        elif isinstance(op, Blank):
+            blank(self.result(), op)
         elif isinstance(op, Warp):
             source, self.images = self.images, self.images.swapped(op.active)
             self.kernels.warp(source, op, self.images)

@@ -75,8 +75,10 @@ def _exercise(kernels: Kernels) -> torch.Tensor:
             plan.table(one[i], rng.permutation(256))
         else:
             plan.adjust(one[i], kind, 20 if kind == ColourKind.HUE else 1.5)
-    for interp in plan.branches(Interp):
-        plan.scale(one[interp], (18, 22), interp)
+    for interp in plan.branches(list(Interp)[: Interp.PILLOW_LANCZOS]):
+        plan.scale(one[interp], (26, 30), interp)
+    for row, interp in plan.branches(enumerate(2 * list(Interp)[Interp.PILLOW_LANCZOS : -1])):
+        plan.scale(one[row], (18, 22), interp)
     plan.crop(one[6], (1, 2), (18, 22))
     plan.pad(one[:, 0], (1, 0), (1, 2), (1, 2, 3))
     plan.warp(one[0], [[0.9, 0.2, 1], [0.1, 1, -2]], Interp.CV2_BICUBIC)

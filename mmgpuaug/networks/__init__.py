@@ -1,8 +1,26 @@
-"""A user's network as a step: loading and calling it, the crops, and the box cache."""
+"""A user's network as a step: loading and calling it, the steps, and the box cache."""
 
 from .apply_to_batch import ApplyToBatch
 from .crop_by_det import CropByDet
 from .crop_by_seg import CropBySeg
+from .mask_by_seg import MaskBySeg
 from .model_crop import ModelCrop, UnknownBoxError, model_crops
+from .ordinary import BuiltSteps, HostStep, RunInPreprocessor
+from .step import NetworkStep, steps_in
+from .viewing import ViewingStep
 
-__all__ = ['ApplyToBatch', 'CropByDet', 'CropBySeg', 'ModelCrop', 'UnknownBoxError', 'model_crops']
+__all__ = [
+    'ApplyToBatch',
+    'BuiltSteps',
+    'CropByDet',
+    'CropBySeg',
+    'HostStep',
+    'MaskBySeg',
+    'ModelCrop',
+    'NetworkStep',
+    'RunInPreprocessor',
+    'UnknownBoxError',
+    'ViewingStep',
+    'model_crops',
+    'steps_in',
+]

@@ -1,33 +1,41 @@
-"""Runs any function of a dense batch as a step."""
+"""Runs any function or network of a dense batch as a step."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from mmengine.registry import TRANSFORMS
 
 from .. import log
 from ..errors import UsageError
+from ..kernels import upload
+from ..registry import new_transform
 from ..structures import Plan, global_seed
-from ..transforms import DeviceTransform
-from . import factories
+from .network import FrozenNetwork, Function
+from .step import NetworkStep
 
 
-@TRANSFORMS.register_module()
-class ApplyToBatch(DeviceTransform):
-    """Call a function, such as a kornia module, on the images as one tensor.
+@new_transform
+class ApplyToBatch(NetworkStep):
+    """Call a function or a network, such as a kornia module or a denoiser, on the batch.
 
-    The function takes and returns N x C x H x W float32 from 0 to 1, and keeps the shape. Its
+    It takes N x C x H x W float32 and returns images in the same convention, of any one size. Its
     draws from the global generators follow the batch's random key.
 
     Args:
         function: A callable, ``'package.module:function'``, or a config that builds a callable.
         to_rgb: Whether it is handed RGB instead of the pipeline's BGR.
-        keeps_geometry: Promises that it moves no pixel. Without that, a batch with masks, boxes
-            or keypoints is refused, since they could not follow.
+        keeps_geometry: Promises that it moves no pixel, though it may scale the whole image.
+            Without that, a batch with masks, boxes or keypoints is refused.
+        model: In place of ``function``, a network, named as for ``CropBySeg``.
+        checkpoint, chunk_size, adapter, amp: As in ``CropBySeg``.
+        mean, std: It gets ``(pixel - mean) / std``; by default that is 0 to 1.
+        frozen: Whether a module with parameters or running statistics stays in eval mode. Any
+            other module is in train mode in training. No optimizer ever sees either.
 
     Example:
         >>> step = dict(type='ApplyToBatch',
@@ -35,19 +43,48 @@ class ApplyToBatch(DeviceTransform):
     """
 
     def __init__(
-        self, function: Callable | str | Mapping, to_rgb: bool = True, keeps_geometry: bool = False
+        self,
+        function: Callable | str | Mapping | None = None,
+        to_rgb: bool = True,
+        keeps_geometry: bool = False,
+        *,
+        model: Any = None,
+        checkpoint: str | None = None,
+        mean: float | Sequence[float] | None = None,
+        std: float | Sequence[float] | None = 255,
+        chunk_size: int | None = None,
+        frozen: bool = True,
+        adapter: Callable | str | None = None,
+        amp: bool = False,
     ) -> None:
-        if isinstance(function, str):
-            function = factories.resolve(function)
-        elif isinstance(function, Mapping):
-            function = factories.build(function)
-        if not callable(function):
-            raise UsageError(f'ApplyToBatch: function={function!r} is not callable.')
-        self.function, self.to_rgb, self.keeps_geometry = function, to_rgb, keeps_geometry
-        self.name = f'ApplyToBatch({getattr(function, "__name__", type(function).__name__)})'
+        if (function is None) == (model is None):
+            raise UsageError('ApplyToBatch takes either function= or model=.')
+        given = model if function is None else function
+        super().__init__(given, checkpoint, mean, std, to_rgb, chunk_size, adapter, amp)
+        if not (callable(self.model) or isinstance(self.model, str | Mapping)):
+            raise UsageError(f'ApplyToBatch: function={given!r} is not callable.')
+        self.keeps_geometry, self.frozen = keeps_geometry, frozen
+        self._is_network = model is not None or checkpoint is not None
         self._range_checked = False
 
+    @cached_property
+    def network(self) -> FrozenNetwork:
+        network = FrozenNetwork.shared(self.model, self.checkpoint, not self._is_network)
+        function = _unwrapped(network.module)
+        self.name = f'ApplyToBatch({getattr(function, "__name__", type(function).__name__)})'
+        return network
+
+    @property
+    def function(self) -> Callable:
+        return _unwrapped(self.network.module)
+
+    def arguments(self) -> dict[str, Any]:
+        shown = super().arguments()
+        del shown['function' if self._is_network else 'model']
+        return shown
+
     def plan(self, plan: Plan, index: np.ndarray) -> None:
+        self.load()
         if (plan.sizes[index] != plan.sizes[index[:1]]).any():
             raise UsageError(
                 f'{self.name} needs images of one size. Put a resize or crop before it.'
@@ -58,26 +95,63 @@ class ApplyToBatch(DeviceTransform):
                 f'{targets} cannot follow the image through {self.name}. If it moves no '
                 'pixel, say so with keeps_geometry=True.'
             )
-        plan.call(index, partial(self._call, int(plan.rng.integers(1 << 32))))
+        self.require_channels(plan.channels)
+        if not len(index):
+            return
+        # It runs now, since the size of its result is known only then.
+        pixels = plan.planning.pixels.stacked(plan, index)
+        training = plan.planning.facts.training and not (self.frozen and self.network.has_weights)
+        with global_seed(int(plan.rng.integers(1 << 32)), pixels.device):
+            parts = self.in_chunks(
+                len(index), pixels.device, lambda rows: self._call(pixels[rows], training)
+            )
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise UsageError(
+                f'{self.name} returned several sizes for one batch: '
+                f'{sorted({tuple(part.shape[1:3]) for part in parts})}. Make it return one size, '
+                f'or set chunk_size={len(index)}.'
+            )
+        result = torch.cat(parts) if len(parts) > 1 else parts[0]
+        if result.shape != pixels.shape:
+            plan.scale(index, result.shape[1:3])
+        plan.call(index, lambda _: result)
 
-    def _call(self, seed: int, pixels: torch.Tensor) -> torch.Tensor:
-        batch = (pixels.flip(3) if self.to_rgb else pixels).permute(0, 3, 1, 2).contiguous() / 255
-        if isinstance(self.function, torch.nn.Module):
-            self.function.to(batch.device)
-        with global_seed(seed, batch.device):
-            result = self.function(batch)
-        if getattr(result, 'shape', None) != batch.shape or not result.is_floating_point():
+    def _chunk(self, device: torch.device) -> int:
+        """An augmentation may draw for the batch as a whole, so it gets all of it."""
+        return (
+            super()._chunk(device) if self.chunk_size or self.network.has_weights else sys.maxsize
+        )
+
+    def _call(self, pixels: torch.Tensor, training: bool) -> torch.Tensor:
+        normal = np.array(np.broadcast_arrays(self.mean, self.std), np.float32)[..., None, None]
+        mean, std = upload(normal, pixels.device)
+        batch = (pixels.flip(3) if self.to_rgb else pixels).permute(0, 3, 1, 2).contiguous()
+        result = self.call((batch - mean) / std, training)
+        wanted = self.network.batch_size or len(batch), batch.shape[1]
+        if not (
+            torch.is_tensor(result)
+            and result.is_floating_point()
+            and result.ndim == 4
+            and result.shape[:2] == wanted
+        ):
             found = (result.dtype, tuple(result.shape)) if torch.is_tensor(result) else type(result)
             raise UsageError(
-                f'{self.name} returned {found}. It must return floats from 0 to 1 in the shape '
-                f'that it was given, {tuple(batch.shape)}.'
+                f'{self.name} returned {found}. It must return floats in the shape {wanted[0]} x '
+                f'{wanted[1]} x H x W. adapter= takes a function that turns any other output into '
+                'that.'
             )
+        result = result[: len(batch)].float() * std + mean
         if not self._range_checked:  # once, since the host must wait for the answer
             self._range_checked = True
-            if ((result - 0.5).abs() > 1).float().mean() > 0.01:
+            if ((result - 127.5).abs() > 255).float().mean() > 0.01:
                 log.warn(
-                    f'{self.name} returned values far outside 0 to 1, and they are clipped. To '
-                    "normalise, use the data_preprocessor's mean and std."
+                    f'{self.name} returned values far outside 0 to 1, or the range that mean and '
+                    "std give, and they are clipped. To normalise the model's input, use the "
+                    "data_preprocessor's mean and std."
                 )
-        pixels = (result * 255).round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
+        pixels = result.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
         return pixels.flip(3) if self.to_rgb else pixels
+
+
+def _unwrapped(module: torch.nn.Module) -> Callable:
+    return module.forward if isinstance(module, Function) else module

@@ -1,48 +1,66 @@
 """Remembers the box that a network found in each image, in memory and optionally in a file.
 
-The file (format 1) is a NumPy ``.npz`` with ``version``, ``keys`` (N x 16 uint8) and ``boxes``
-(N x 4 int32: x0, y0, x1, y1, all 0 for "nothing found"). A key hashes the image's pixels together
-with the network and every setting that can change its box, so an entry cannot go stale and one file
-can serve several networks. ``file_keys`` and ``file_boxes``, if it has them, are the same boxes
-under a hash of the image's file, which needs no decoding. The zip format's checksums reveal damage.
+No hash of a network can take in all that it depends on. So the boxes that a file holds for one are
+not relied on until it has given the first few of them again.
 """
 
 from __future__ import annotations
 
-import os
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from filelock import FileLock
 
 from .. import log
 from ..errors import UsageError
 from ..files.shared import SharedTable
+from . import box_file
+from .box_file import BOX_BYTES, NO_OWNER, Entries
 
-FORMAT_VERSION = 1
-MAX_ENTRIES = 2_000_000  # about 600 MiB; later boxes are not kept, since every epoch needs all
+MAX_ENTRIES = 2_000_000  # about 600 MiB
+CHECKS = 8
 _caches: weakref.WeakValueDictionary[object, BoxCache] = weakref.WeakValueDictionary()
-_ARRAYS = (('keys', 'boxes'), ('file_keys', 'file_boxes'))
-# Boxes by the keys of pixels, and by the keys of files.
-Entries = tuple[dict[bytes, bytes], dict[bytes, bytes]]
+
+
+@dataclass
+class Check:
+    """How many more of some stored boxes the network must give again."""
+
+    left: int = CHECKS
+    failed: bool = False
+    on_end: Callable[[bool], None] | None = None
+
+    def passes(self, boxes: int) -> None:
+        self.left -= boxes
+        if not self.left and self.on_end:
+            self.on_end(True)
+
+    def fail(self) -> None:
+        self.left, self.failed = 0, True
+        if self.on_end:
+            self.on_end(False)
 
 
 class BoxCache:
-    """Maps 16-byte keys to boxes."""
+    """Maps 16-byte keys to boxes, each four int32. An owner is a network with its settings."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
-        self._boxes: Entries = {}, {}
+        self._boxes: Entries = (path and box_file.read(path)) or ({}, {})
         self._unshared: Entries = {}, {}
+        self._unsaved: Entries = {}, {}
+        self._checks: dict[bytes, Check] = {}  # its keys are the owners that this process uses
+        self._old_checks: dict[bytes, Check] = {}
+        self._fresh: set[bytes] = set()  # the keys that need no check, while their owner has one
+        self._stale: set[bytes] = set()  # the owners whose boxes are to leave the file
+        self._full = False
         self._mirrors: weakref.WeakSet[SharedTable] = weakref.WeakSet()
         self._mirror: SharedTable | None = None
         self._readers: dict[object, int] = {}
-        if path is not None and path.exists():
-            self.merge(self._read(path))
-        self._unsaved = False
 
     @classmethod
     def shared(cls, owner: object, path: str | None = None) -> BoxCache:
@@ -59,20 +77,41 @@ class BoxCache:
     def __deepcopy__(self, memo: dict) -> BoxCache:
         return self
 
-    def get(self, key: bytes, by_file: bool = False) -> bytes | None:
-        """A box, as four int32."""
-        return self._boxes[by_file].get(key)
+    def check(self, owner: bytes) -> Check:
+        """That of the boxes that the file has for ``owner``, which is in use from now on."""
+        if owner not in self._checks:
+            stored = any(value.endswith(owner) for value in self._boxes[0].values())
+            end = partial(BoxCache._end_check, weakref.proxy(self), owner)
+            self._checks[owner] = Check(CHECKS * stored, on_end=end)
+        return self._checks[owner]
 
-    def put(self, key: bytes, box: bytes, by_file: bool = False) -> None:
-        if self._add(key, box, by_file):
-            self._unshared[by_file][key] = box
+    def old_check(self, owner: bytes) -> Check:
+        """That of 0.1.0's boxes. Those that fail it stay, since they may be another network's."""
+        return self._old_checks.setdefault(owner, Check())
+
+    def has_boxes_for(self, owner: bytes) -> bool:
+        return any(value.endswith((owner, NO_OWNER)) for value in self._boxes[0].values())
+
+    def get(self, key: bytes | None, by_file: bool = False, owner: bytes = b'') -> bytes | None:
+        value = self._boxes[by_file].get(key or b'')
+        return value[:BOX_BYTES] if value and value.endswith(owner) else None
+
+    def sure(self, key: bytes | None, by_file: bool = False) -> bytes | None:
+        """A box that needs no check."""
+        value = self._boxes[by_file].get(key or b'', b'')
+        check = self._checks.get(value[BOX_BYTES:])
+        return value[:BOX_BYTES] if check and (not check.left or key in self._fresh) else None
+
+    def put(self, key: bytes, box: bytes, by_file: bool = False, owner: bytes = NO_OWNER) -> None:
+        if self._add(key, box + owner, by_file):
+            self._unshared[by_file][key] = box + owner
         else:
             log.warn_once(
                 f'the box cache is full at {MAX_ENTRIES:,} images; the rest are not kept.'
             )
 
     def mirror(self, reader: object, images: int) -> SharedTable:
-        """The boxes of files, for workers to read. It gets later ones for as long as it is held.
+        """The sure boxes of files, for workers to read. It gets later ones while it is held.
 
         It has room for the ``images`` of every ``reader`` so far, and for edits of them all.
         """
@@ -80,9 +119,8 @@ class BoxCache:
             self._readers[reader] = images
             room = len(self._boxes[1]) + 2 * sum(self._readers.values())
             self._mirror = SharedTable(min(room, MAX_ENTRIES))
-            for key, box in self._boxes[1].items():
-                self._mirror.put(key, box)
             self._mirrors.add(self._mirror)
+            self._fill([self._mirror])
         return self._mirror
 
     def take_new(self) -> Entries:
@@ -92,83 +130,66 @@ class BoxCache:
 
     def merge(self, entries: Entries) -> None:
         for by_file, found in zip((False, True), entries, strict=True):
-            for key, box in found.items():
-                self._add(key, box, by_file)
+            for key, value in found.items():
+                self._add(key, value, by_file)
 
-    def _add(self, key: bytes, box: bytes, by_file: bool) -> bool:
-        boxes = self._boxes[by_file]
-        if len(boxes) >= MAX_ENTRIES and key not in boxes:
-            return False
-        boxes[key], self._unsaved = box, True
-        for table in self._mirrors if by_file else ():
-            table.put(key, box)
-        return True
-
-    def save(self) -> None:
-        """Add this process's boxes to the file. A reader sees the old file or the new one."""
-        if self.path is None or not self._unsaved:
+    def save(self, must: bool = False) -> None:
+        """Add this process's boxes to the file. A failure is an error only if it ``must``."""
+        if self.path is None or not (any(self._unsaved) or self._stale):
             return
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f'{self.path}.lock'):
-                on_disk = self._read(self.path) if self.path.exists() else ({}, {})
-                self._write(
-                    self.path, [{**a, **b} for a, b in zip(on_disk, self._boxes, strict=True)]
-                )
-            self._unsaved = False
+                merged = box_file.read(self.path) or (dict(self._boxes[0]), dict(self._boxes[1]))
+                for boxes, new in zip(merged, self._unsaved, strict=True):
+                    _remove(boxes, [k for k, v in boxes.items() if v[BOX_BYTES:] in self._stale])
+                    boxes.update(new)
+                    _make_room(boxes, self._checks, len(boxes) - MAX_ENTRIES)
+                    _remove(boxes, list(itertools.islice(boxes, MAX_ENTRIES, None)))
+                box_file.write(self.path, merged)
+            self._unsaved, self._stale = ({}, {}), set()
         except OSError as error:
-            log.warn_once(f'cannot write the box cache {self.path} ({error}); it stays in memory.')
+            problem = f'cannot write the box cache {self.path} ({error.strerror or error})'
+            if must:
+                raise UsageError(f'{problem}. Free some room, or name another file.') from error
+            log.warn_once(f'{problem}; it stays in memory.')
 
-    @staticmethod
-    def _write(path: Path, entries: Sequence[dict[bytes, bytes]]) -> None:
-        arrays: dict[str, Any] = {}
-        for (keys, boxes), found in zip(_ARRAYS, entries, strict=True):
-            arrays[keys] = np.frombuffer(b''.join(found), dtype=np.uint8).reshape(-1, 16)
-            arrays[boxes] = np.frombuffer(b''.join(found.values()), dtype='<i4').reshape(-1, 4)
-        draft = path.with_name(f'{path.name}.{os.getpid()}.draft')
-        for leftover in path.parent.iterdir():  # of a writer that was killed; we hold the lock
-            if leftover.name.startswith(f'{path.name}.') and leftover.suffix == '.draft':
-                leftover.unlink(missing_ok=True)
-        with draft.open('wb') as file:
-            np.savez(file, version=FORMAT_VERSION, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
+    def _add(self, key: bytes, value: bytes, by_file: bool) -> bool:
+        boxes, check = self._boxes[by_file], self.check(value[BOX_BYTES:])
+        if len(boxes) >= MAX_ENTRIES and key not in boxes:
+            if not self._full:
+                _make_room(boxes, self._checks, 1 + MAX_ENTRIES // 10)
+            if len(boxes) >= MAX_ENTRIES:
+                self._full = True
+                return False
+        boxes[key] = self._unsaved[by_file][key] = value
+        if check.left:
+            self._fresh.add(key)
+        for table in self._mirrors if by_file else ():
+            table.put(key, value[:BOX_BYTES])
+        return True
 
-    @staticmethod
-    def _read(path: Path) -> Entries:
-        if path.is_dir():
-            raise UsageError(f"cache='{path}' is a folder. Name a file, such as 'boxes.npz'.")
-        try:
-            with path.open('rb') as file, np.load(file) as content:
-                version = int(content['version'])
-                if version == FORMAT_VERSION:
-                    by_file = _entries(content, *_ARRAYS[1]) if _ARRAYS[1][0] in content else {}
-                    return _entries(content, *_ARRAYS[0]), by_file
-        except PermissionError as error:
-            raise UsageError(f'The box cache {path} may not be read; check its owner.') from error
-        except Exception as error:  # a damaged zip fails in many ways
-            _set_aside(path, error)
-            return {}, {}
-        raise UsageError(
-            f'The box cache {path} has format {version}, and this release reads format '
-            f'{FORMAT_VERSION}. Upgrade mmgpuaug, or name another file.'
-        )
+    def _end_check(self, owner: bytes, passed: bool) -> None:
+        if passed:
+            self._fill(self._mirrors)
+            return
+        self._stale.add(owner)
+        for boxes in self._boxes:
+            stale = (key for key, value in boxes.items() if value.endswith(owner))
+            _remove(boxes, [key for key in stale if key not in self._fresh])
+
+    def _fill(self, tables: Collection[SharedTable]) -> None:
+        for table, key in itertools.product(tables, self._boxes[1]):
+            if box := self.sure(key, by_file=True):
+                table.put(key, box)
 
 
-def _entries(content: Any, keys: str, boxes: str) -> dict[bytes, bytes]:
-    columns = (content[name].view('V16').ravel().tolist() for name in (keys, boxes))
-    return dict(zip(*columns, strict=True))
+def _make_room(boxes: dict[bytes, bytes], in_use: Collection[bytes], count: int) -> None:
+    """Remove the oldest boxes of other networks. Every epoch needs all of those in use."""
+    others = (key for key, value in boxes.items() if value[BOX_BYTES:] not in in_use)
+    _remove(boxes, list(itertools.islice(others, max(count, 0))))
 
 
-def _set_aside(path: Path, error: Exception) -> None:
-    names = (path.with_name(f'{path.name}.damaged{n or ""}') for n in range(1000))
-    aside = next(name for name in names if not name.exists())
-    try:
-        path.rename(aside)
-    except OSError:  # another rank was first, or the folder is read-only
-        aside = path
-    log.warn(
-        f'the box cache {path} is damaged ({type(error).__name__}) and will be rebuilt. The old '
-        f'file is kept as {aside}.'
-    )
+def _remove(boxes: dict[bytes, bytes], keys: list[bytes]) -> None:
+    for key in keys:
+        del boxes[key]

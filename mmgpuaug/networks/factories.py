@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import importlib.machinery
 import importlib.util
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,7 +14,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from mmengine.registry import MODELS
+from mmengine.registry import MODELS, DefaultScope
 
 from ..errors import UsageError, suggest
 
@@ -48,21 +50,50 @@ def _on_path(folder: Path) -> Iterator[None]:
 
 
 def _module(where: str) -> Any:
-    if where.endswith('.py'):
-        key = f'_mmgpuaug_file_{abs(hash(Path(where).resolve()))}'
-        if key not in sys.modules:
-            spec = importlib.util.spec_from_file_location(key, where)
-            assert spec is not None and spec.loader is not None
-            sys.modules[key] = importlib.util.module_from_spec(spec)
-            try:
-                with _on_path(Path(where).resolve().parent):
-                    spec.loader.exec_module(sys.modules[key])
-            except BaseException:
-                del sys.modules[key]
-                raise
-        return sys.modules[key]
-    with _on_path(Path.cwd()):
-        return importlib.import_module(where)
+    if not where.endswith('.py'):
+        with _on_path(Path.cwd()):
+            return importlib.import_module(where)
+    path = Path(where).resolve()
+    for module in list(sys.modules.values()):  # a file that runs twice registers its classes twice
+        file = getattr(module, '__dict__', {}).get('__file__')
+        if isinstance(file, str) and file.endswith(path.name) and Path(file).resolve() == path:
+            return module
+    # Under its own name if an import finds it by that, so that a later import gets this module.
+    found = (
+        None if path.stem in sys.modules else importlib.machinery.PathFinder.find_spec(path.stem)
+    )
+    own = found is not None and Path(found.origin or '').resolve() == path
+    name = path.stem if own else f'_mmgpuaug_file_{abs(hash(path))}'
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        with _on_path(path.parent):
+            spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return sys.modules[name]
+
+
+def anchored(name: str, folder: Path) -> str:
+    """A path or reference as it is or, if only ``folder`` has what it names, with that in it."""
+    where, colon, attribute = name.rpartition(':') if is_reference(name) else (name, '', '')
+    file = where
+    if colon and not where.endswith('.py'):
+        with _on_path(Path.cwd()):
+            if where in sys.modules or importlib.util.find_spec(where.partition('.')[0]):
+                return name
+        file = f'{where.replace(".", "/")}.py'
+    if os.path.exists(file) or not os.path.exists(folder / file):
+        return name
+    return f'{(folder / file).resolve()}{colon}{attribute}'
+
+
+def users_scope() -> str:
+    """The scope of the user's config. Ours is in force only while twins are being built."""
+    scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
+    return 'mmpretrain' if scope in (None, 'mmgpuaug') else scope
 
 
 def build(config: Mapping[str, Any]) -> Any:
@@ -72,7 +103,8 @@ def build(config: Mapping[str, Any]) -> Any:
         arguments.pop('_scope_', None)
         return resolve(arguments.pop('type'))(**arguments)
     try:
-        return MODELS.build(arguments)
+        with DefaultScope.overwrite_default_scope(users_scope()):
+            return MODELS.build(arguments)
     except KeyError as error:
         if 'registry' not in str(error) and 'type' in arguments:
             raise

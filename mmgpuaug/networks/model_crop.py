@@ -1,4 +1,4 @@
-"""What CropBySeg and CropByDet share: the network, the cache, and the way from box to crop."""
+"""What CropBySeg and CropByDet share: the box cache, and the way from a box to a crop."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -15,96 +16,56 @@ import torch
 import xxhash
 
 from .. import compat, log
-from ..errors import UsageError, require_choice
+from ..errors import UsageError
 from ..files.shared import SharedTable
-from ..kernels.memory import is_out_of_memory
-from ..structures import Finish, Plan
-from ..transforms.resize import Scaling, width_height
-from .box_cache import BoxCache
-from .network import FrozenNetwork
+from ..structures import Plan
+from ..targets.shapes import corners, mapped
+from .box_cache import CHECKS, BoxCache, Check
+from .step import steps_in
+from .viewing import Look, ViewingStep
 
-_DEFAULT_CHUNK = {'cuda': 32, 'cpu': 2}
 _SAVE_INTERVAL = 120  # seconds
 _WIDEST_MARGIN = 4.0  # of the box
+_NEARLY_ALL = 0.95
+_signature = methodcaller('signature')
 
 
 class UnknownBoxError(Exception):
     """A crop that is being planned without pixels needs its network."""
 
 
-class ModelCrop(Scaling):
+class ModelCrop(ViewingStep):
     """Crops each image round what a frozen network finds in a small view of it.
 
-    Subclasses write :meth:`reduce` and :meth:`boxes`. See ``CropBySeg`` for the arguments.
+    Subclasses also write :meth:`box`. See ``CropBySeg`` for the arguments.
 
     Attributes:
-        counts: Images since the last report: ``seen``, ``predicted`` and ``empty``.
         on_boxes: If set, it is called with each sample, its box and its image's size.
         known: The boxes that workers can read, once :meth:`share` has been called.
     """
 
-    random = False
     known: SharedTable | None = None
 
-    def __init__(
-        self,
-        model: Any,
-        checkpoint: str | None = None,
-        resize_shape: int | Sequence[int] = (512, 512),
-        mean: float | Sequence[float] | None = None,
-        std: float | Sequence[float] | None = None,
-        to_rgb: bool = True,
-        margin: float = 20,
-        square: bool = False,
-        on_empty: str = 'full',
-        chunk_size: int | None = None,
-        cache: bool | str = True,
-        interpolation: str = 'bilinear',
-        backend: str = 'pillow',
-    ) -> None:
-        self.name = name = type(self).__name__
-        require_choice(f'{name}: on_empty', on_empty, ('full', 'center', 'error'))
+    def __init__(self, *args: Any, margin: float = 20, square: bool = False, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         if isinstance(margin, bool) or not isinstance(margin, int | float) or margin < 0:
             raise UsageError(
-                f'{name}: margin={margin!r} must be pixels (int) or a fraction (float).'
+                f'{self.name}: margin={margin!r} must be pixels (int) or a fraction (float).'
             )
         if isinstance(margin, float) and not margin <= _WIDEST_MARGIN:
             raise UsageError(
-                f'{name}: margin={margin!r} is a float, so it means {margin:g} times the box on '
-                f'each side, and the most is {_WIDEST_MARGIN}. For pixels, write a whole number.'
+                f'{self.name}: margin={margin!r} is a float, so it means {margin:g} times the box '
+                f'on each side, and the most is {_WIDEST_MARGIN}. For pixels, write a whole number.'
             )
-        if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
-            raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
-        self.mean = np.ravel(0.0 if mean is None else mean).astype(np.float64)
-        self.std = np.ravel(1.0 if std is None else std).astype(np.float64)
-        if not {len(self.mean), len(self.std)} <= {1, 3} or not self.std.all():
-            raise UsageError(f'{name}: mean and std take one or three numbers, and std no zero.')
-        self.model = os.fspath(model) if isinstance(model, os.PathLike) else model
-        self.checkpoint = None if checkpoint is None else os.fspath(checkpoint)
-        self.resize_shape = width_height(f'{name}: resize_shape', resize_shape)
-        self.to_rgb, self.margin, self.square, self.on_empty = to_rgb, margin, square, on_empty
-        self.chunk_size, self.cache = chunk_size, cache
-        self.cache_file = None if isinstance(cache, bool | None) else os.fspath(cache)
-        self._set_filter(interpolation, backend)
-        self.counts: Counter[str] = Counter()
+        self.margin, self.square = margin, square
+        self.cache_file = None if isinstance(self.cache, bool | None) else os.fspath(self.cache)
         self.on_boxes: Any = None
         self._saved_at = time.monotonic()
+        self._census: Counter[str] = Counter()
 
-    def reduce(self, output: Any, images: int) -> torch.Tensor:
-        """What the host needs of the network's output for ``images`` images, a row for each."""
+    def box(self, reduced: np.ndarray) -> np.ndarray:
+        """x0, y0, x1, y1, as fractions of the image; zeros if nothing was found."""
         raise NotImplementedError
-
-    def boxes(self, reduced: np.ndarray) -> np.ndarray:
-        """(n, 4) x0, y0, x1, y1, as fractions of the image; zeros where nothing was found."""
-        raise NotImplementedError
-
-    def settings(self) -> tuple:
-        """The subclass's arguments that can change a box."""
-        raise NotImplementedError
-
-    @cached_property
-    def network(self) -> FrozenNetwork:
-        return FrozenNetwork.shared(self.model, self.checkpoint)
 
     @cached_property
     def store(self) -> BoxCache:
@@ -115,15 +76,8 @@ class ModelCrop(Scaling):
         return store
 
     @cached_property
-    def _key(self) -> str:
-        view = (
-            self.resize_shape,
-            self.mean.tolist(),
-            self.std.tolist(),
-            self.to_rgb,
-            self.interp.name,
-        )
-        return repr((self.name, self.network.fingerprint, view, self.settings()))
+    def _owner(self) -> bytes:
+        return xxhash.xxh3_64_digest(self._key.encode())
 
     def signature(self) -> str:
         return repr((self._key, self.margin, self.square, self.on_empty))
@@ -132,12 +86,9 @@ class ModelCrop(Scaling):
         return False
 
     def load(self) -> None:
-        """Load the network and the cache now, so that a fault in either shows early."""
-        _ = self.network, self.cache and (self._key, self.store)
-
-    @property
-    def _needs_digest(self) -> bool:  # type: ignore[override]
-        return bool(self.cache)
+        super().load()
+        if self.cache:
+            self.store.check(self._owner)
 
     def share(self, loader: str, images: int) -> None:
         """Before workers start: let them read the boxes of a dataset of this length."""
@@ -148,46 +99,27 @@ class ModelCrop(Scaling):
         """Whether a worker can plan it, for images whose boxes are cached."""
         return self.known is not None and bool(self.cache) and self.on_boxes is None
 
-    def keep_only_boxes(self) -> None:
-        """Before workers start: keep what the file cache needs, and let the network go."""
-        self.load()
-        del self.network
-
-    def probe(self, device: torch.device) -> None:
-        """Run the network on a blank image, so that a wrong output shows before training."""
-        try:
-            self._reduced(torch.zeros(1, 3, *self.resize_shape, device=device))
-        except UsageError as error:
-            try:  # it may be a network for grey images
-                self._reduced(torch.zeros(1, 1, *self.resize_shape, device=device))
-            except UsageError:
-                raise error from error.__cause__
+    def has_stored_boxes(self) -> bool:
+        """Whether its cache file may let it crop in a worker, as an ordinary transform."""
+        return self.cache_file is not None and self.store.has_boxes_for(self._owner)
 
     def __getstate__(self) -> dict:
-        # Copies (EMA's, a spawned worker's) find the process's own network and cache again.
-        state = {k: v for k, v in vars(self).items() if k not in ('network', 'store')}
+        state = {k: v for k, v in super().__getstate__().items() if k != 'store'}
         if self.known is not None and compat.is_pickling_for_a_worker():
-            state['model'] = None  # the worker only looks boxes up
+            state['model'] = state['adapter'] = None  # the worker only looks boxes up
         return state
 
-    def __deepcopy__(self, memo: dict) -> ModelCrop:
-        return self
-
-    def arguments(self) -> dict[str, Any]:
-        model = type(self.model).__name__ if isinstance(self.model, torch.nn.Module) else self.model
-        return {**super().arguments(), 'model': model}
-
     def plan(self, plan: Plan, index: np.ndarray) -> None:
-        plan.seal()  # on a hit too, so that the cache changes no stage
-        facts, in_worker = plan.planning.facts, plan.planning.pixels is None
-        files = self._keys(plan, facts.files, index)
-        if in_worker:
+        look, facts = self.look(plan, index), plan.planning.facts
+        if plan.planning.pixels is None:  # in a worker
+            files = look.keys(self._key, facts.files, index, _signature)
             found = [key and self.known and self.known.get(key) for key in files]
             if not all(found):
                 raise UnknownBoxError
             boxes, counts = _unpacked(found), plan.tally
         else:
-            boxes, counts = self._find(plan, index, files), self.counts
+            boxes, counts = self._find(look, index), self.counts
+            self._take_census(boxes, plan.sizes[index])
         empty = boxes[:, 2] == 0
         counts.update(seen=len(index), empty=int(empty.sum()))
         if self.on_boxes is not None:
@@ -195,119 +127,84 @@ class ModelCrop(Scaling):
                 self.on_boxes(facts.fields[i], box, plan.sizes[i])
         elif empty.any():
             self._report_empty(plan.describe(index[empty][0]))
-        plan.crop(index, *self.windows(boxes, plan.sizes[index]))
+        look.corners[index], sizes = self.windows(boxes, plan.sizes[index])
+        plan.crop(index, look.corners[index], sizes)
+        _note_source_crops(plan, index)
 
-    def _keys(self, plan: Plan, digests: Sequence[bytes | None], index: np.ndarray) -> list[Any]:
-        history = plan.planning.history
-        if not self.cache or history is None or not digests:
-            return [None] * len(index)
-        prefix = xxhash.xxh3_128_digest(
-            repr([self._key, *(s.signature() for s in history)]).encode()
-        )
-        chosen = (digests[i] for i in index.tolist())
-        return [digest and xxhash.xxh3_128_digest(prefix + digest) for digest in chosen]
-
-    def _find(self, plan: Plan, index: np.ndarray, files: list[Any]) -> np.ndarray:
+    def _find(self, look: Look, index: np.ndarray) -> np.ndarray:
         """Boxes from the cache, or else from the network. Each is then kept under both its keys."""
-        pairs = list(zip(self._keys(plan, plan.planning.facts.digests, index), files, strict=True))
-        found: list[Any] = [
-            (file and self.store.get(file, by_file=True)) or (pixels and self.store.get(pixels))
-            for pixels, file in pairs
-        ]
+        if not self.cache:
+            return _unpacked(self._new_boxes(look, index))
+        facts, store, owner = look.plan.planning.facts, self.store, self._owner
+        files, pixels = (
+            look.keys(self._key, digests, index, _signature)
+            for digests in (facts.files, facts.digests)
+        )
+        pairs = list(zip(pixels, files, strict=True))
+        found = [store.sure(pixel) or store.sure(file, by_file=True) for pixel, file in pairs]
+        if not all(found):
+            stored = [
+                store.get(one, owner=owner) or store.get(file, True, owner) for one, file in pairs
+            ]
+            self._take_checked(found, stored, store.check(owner), look, index)
+        if not all(found) and self.cache_file:
+            keys = look.keys(self._first_key, facts.digests, index, _first_signature)
+            self._take_checked(
+                found, list(map(store.get, keys)), store.old_check(owner), look, index
+            )
         missing = [k for k, box in enumerate(found) if not box]
-        if missing:
-            boxes = self.pixel_boxes(self.predict(plan, index[missing]), plan.sizes[index[missing]])
-            for k, box in zip(missing, boxes, strict=True):
-                found[k] = box.astype('<i4').tobytes()
-        self.counts.update(predicted=len(missing))
-        for keys, box in zip(pairs, found, strict=True):
-            for key, by_file in zip(keys, (False, True), strict=True):
-                if key and not self.store.get(key, by_file):
-                    self.store.put(key, box, by_file)
+        for k, box in zip(missing, self._new_boxes(look, index[missing]), strict=True):
+            found[k] = box
+        for keys_of_one, found_box in zip(pairs, found, strict=True):
+            for key, by_file in zip(keys_of_one, (False, True), strict=True):
+                if key and found_box and not store.sure(key, by_file):
+                    store.put(key, found_box, by_file, owner)
         if self.cache_file and time.monotonic() - self._saved_at > _SAVE_INTERVAL:
-            self.store.save()
+            store.save()
             self._saved_at = time.monotonic()
         return _unpacked(found)
 
-    def predict(self, plan: Plan, index: np.ndarray) -> np.ndarray:
-        """Run the network on the images of a sealed ``plan``, in chunks.
-
-        Its reduced output comes to the host in one copy.
-        """
-        if torch.utils.data.get_worker_info() is not None:
-            raise UsageError(
-                f'{self.name} has no box for {plan.describe(index[0])}, and it runs no network in '
-                "a dataloader worker. Add runner_type = 'GpuAugRunner' to the config, so that it "
-                "moves to the device. If it must stay in the workers, give it cache='boxes.npz', "
-                'put no random step before it, and run `python -m mmgpuaug crop CONFIG` after '
-                'every change to the images, the network or the settings.'
-            )
-        if plan.channels == 1 and len(self.mean) + len(self.std) > 2:
-            raise UsageError(f'{self.name}: the images have one channel, so give one mean and std.')
-        pixels = plan.planning.pixels
-        device = pixels.kernels.device
-        gain, bias = (
-            np.broadcast_to(v, plan.channels) for v in (1 / self.std, -self.mean / self.std)
-        )
-        finish = Finish(self.resize_shape, gain, bias)
-        chunk = self.network.batch_size or self.chunk_size or _DEFAULT_CHUNK.get(device.type, 8)
-        parts, start = [], 0
-
-        def view(rows: np.ndarray) -> torch.Tensor:
-            preview = pixels.preview(plan, rows, self.resize_shape, self.interp)
-            return preview.finish(finish, self.to_rgb)
-
-        pixels.follow(plan, plan.sealed).result()  # for all chunks, so a smaller one is no help
-        while start < len(index):
-            now = index[start : start + chunk]
-            try:
-                parts.append(self._reduced(view(now)))
-                start += len(now)
-            except Exception as error:
-                if not is_out_of_memory(error) or len(now) == 1 or self.network.batch_size:
-                    raise
-                chunk = self.chunk_size = len(now) // 2
+    def _take_checked(
+        self, found: list, stored: list, check: Check, look: Look, index: np.ndarray
+    ) -> None:
+        """Fill gaps in ``found`` from ``stored``, if the network agrees with the first few."""
+        rows = [k for k, box in enumerate(stored) if box and not found[k] and not check.failed]
+        tried = rows[: check.left]
+        # A forked worker cannot use a network that the training process has put on the GPU.
+        if tried and not (_in_worker() and getattr(self.network.device, 'type', '') == 'cuda'):
+            sizes = look.plan.sizes[index[tried]]
+            now = self.pixel_boxes(look.reduced(self, index[tried]), sizes)
+            slack = np.tile(-(-sizes // self.resize_shape)[:, ::-1], 2)  # a pixel of the view
+            if (abs(now - _unpacked([stored[k] for k in tried])) > slack).any():
                 log.warn(
-                    f'{self.name} ran out of memory on {len(now)} images at a time, and now takes '
-                    f'{chunk}. chunk_size sets that number.'
+                    f'{self.name}: the network no longer gives the boxes that {self.cache_file} '
+                    'holds for it, so they are found anew.'
                 )
-        return torch.cat(parts).cpu().numpy()
+                check.fail()
+                return
+            check.passes(len(tried))
+        for k in rows:
+            found[k] = stored[k]
 
-    def pixel_boxes(self, reduced: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    def _new_boxes(self, look: Look, index: np.ndarray) -> list[bytes]:
+        self.counts.update(predicted=len(index))
+        if not len(index):
+            return []
+        self._refuse_in_a_worker(
+            f'has no box for {look.plan.describe(index[0])}',
+            "If it must stay in the workers, give it cache='boxes.npz', put no random step before "
+            'it, and run `python -m mmgpuaug crop CONFIG` after every change to the images, the '
+            'network or the settings.',
+        )
+        boxes = self.pixel_boxes(look.reduced(self, index), look.plan.sizes[index])
+        return [box.astype('<i4').tobytes() for box in boxes]
+
+    def pixel_boxes(self, reduced: list[np.ndarray], sizes: np.ndarray) -> np.ndarray:
         """Whole-pixel boxes in images of ``sizes``, rounded outwards; zeros for nothing found."""
         sizes = np.tile(sizes[:, ::-1], 2)
-        exact = (self.boxes(reduced) * sizes).round(4).clip(0, sizes)
+        exact = (np.array(list(map(self.box, reduced))) * sizes).round(4).clip(0, sizes)
         boxes = np.column_stack([np.floor(exact[:, :2]), np.ceil(exact[:, 2:])]).astype(np.int64)
         return boxes * (boxes[:, 2:] > boxes[:, :2]).all(axis=1, keepdims=True)
-
-    def _reduced(self, view: torch.Tensor) -> torch.Tensor:
-        images, wanted = len(view), self.network.batch_size or len(view)
-        if wanted > images:
-            view = torch.cat([view, view.new_zeros(wanted - images, *view.shape[1:])])
-        try:
-            output = self.network(view)
-        except (RuntimeError, AssertionError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise UsageError(
-                f'{self.name}: the network failed on an input of shape {tuple(view.shape)}. Check '
-                'that it takes that many channels (the load step has color_type) and that size '
-                f'(resize_shape). It said: {error}'
-            ) from error
-        return self.reduce(output, wanted).narrow(0, 0, images)
-
-    def _report_empty(self, sample: str) -> None:
-        if self.on_empty == 'error':
-            raise UsageError(
-                f"{self.name} found nothing in {sample}. Check the network's mean, std and to_rgb, "
-                "or fall back with on_empty='full' or 'center'."
-            )
-        if not vars(self).get('_warned'):
-            self._warned = True
-            log.warn(
-                f'{self.name} found nothing in {sample}; on_empty={self.on_empty!r} applies. Such '
-                'images are counted at the end of each epoch.'
-            )
 
     def windows(self, boxes: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Corner and size of each crop, with its margin, inside its image."""
@@ -324,6 +221,58 @@ class ModelCrop(Scaling):
         size = np.where(empty[:, None], whole, size)
         return np.where(empty[:, None], (sizes - size) // 2, start), size
 
+    def _take_census(self, boxes: np.ndarray, sizes: np.ndarray) -> None:
+        before, empty = self._census['images'], boxes[:, 2] == 0
+        whole = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) >= _NEARLY_ALL * sizes.prod(axis=1)
+        specks = (boxes[:, :1:-1] <= -(-2 * sizes // self.resize_shape)).all(axis=1) & ~empty
+        self._census.update(
+            images=len(boxes), whole=int((whole | empty).sum()), specks=int(specks.sum())
+        )
+        if before < CHECKS <= self._census['images'] and (problem := self.problem()):
+            log.warn_once(problem)
+
+    def problem(self) -> str:
+        """What the boxes so far say is wrong with the config, and its mend; or nothing."""
+        images, whole, specks = (self._census[key] for key in ('images', 'whole', 'specks'))
+        if images > 1 and whole >= _NEARLY_ALL * images:
+            scaled = (self.std != 1).any()
+            cause = 'Check checkpoint, mean, std and to_rgb' if scaled else (
+                'It gets pixels from 0 to 255: if it was trained on 0 to 1, add std=255'
+            )  # fmt: skip
+            return (
+                f'{self.name} finds everything or nothing in nearly every image, so the crops are '
+                f'the whole images. {cause}. `python -m mmgpuaug browse CONFIG` shows its masks.'
+            )
+        if specks > 1 and specks >= _NEARLY_ALL * (images - whole):
+            return (
+                f"{self.name}'s boxes are all specks in the top left corner. If the detector gives "
+                "them from 0 to 1, add box_format='normalized_xyxy' or 'normalized_cxcywh'."
+            )
+        return ''
+
+
+def _note_source_crops(plan: Plan, index: np.ndarray) -> None:
+    """Where the images now lie in their files; unknown if an earlier step has resized those."""
+    if plan.source_crops is None:
+        plan.source_crops = np.full((len(plan), 4), np.nan)
+    sources, sizes = plan.planning.facts.sizes[index].tolist(), plan.sizes[index, ::-1]
+    shown = corners(np.column_stack([0 * sizes, sizes]).astype(np.float64))
+    points = mapped(np.linalg.inv(plan.matrices()[index]), shown)
+    plan.source_crops[index] = np.column_stack([points.min(axis=1), points.max(axis=1)])
+    for i, size in zip(index.tolist(), sources, strict=True):
+        if plan.samples and list(plan.samples[i].get('ori_shape', size)[:2]) != size:
+            plan.source_crops[i] = np.nan
+
+
+def _first_signature(step: Any) -> str:
+    if isinstance(step, ModelCrop):
+        return repr((step._first_key, step.margin, step.square, step.on_empty))
+    return step.signature()
+
+
+def _in_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
 
 def _unpacked(boxes: list[Any]) -> np.ndarray:
     return np.frombuffer(b''.join(boxes), dtype='<i4').reshape(-1, 4).astype(np.int64)
@@ -331,13 +280,7 @@ def _unpacked(boxes: list[Any]) -> np.ndarray:
 
 def model_crops(steps: Iterable[Any]) -> list[ModelCrop]:
     """The model-driven crops among built steps, at any depth."""
-    crops = []
-    for step in steps:
-        if isinstance(step, ModelCrop):
-            crops.append(step)
-        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', ())
-        crops += model_crops(inner if isinstance(inner, Iterable) else ())
-    return crops
+    return [step for step in steps_in(steps) if isinstance(step, ModelCrop)]
 
 
 def _save_in(pid: int, store: BoxCache) -> None:

@@ -1,29 +1,29 @@
-"""The frozen network of a model-driven crop: one copy per process, outside every module tree."""
+"""The network of a step: one copy per process, outside every module tree."""
 
 from __future__ import annotations
 
 import inspect
 import io
-import linecache
+import os
+import re
 import weakref
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
-from .. import log
+from .. import compat, log
 from ..errors import UsageError
-from ..kernels.memory import as_bytes
 from ..structures import global_seed
-from . import factories
+from . import factories, identity
 from .weights import load_weights
 
 _HANDLE = '<nn.Module '
+_LOADS_ITSELF = re.compile('init_cfg|pretrained|kornia')
 _networks: weakref.WeakValueDictionary[str, FrozenNetwork] = weakref.WeakValueDictionary()
 _handles: dict[str, nn.Module] = {}
 
@@ -38,26 +38,31 @@ def module_handle(module: nn.Module) -> str:
 class FrozenNetwork:
     """Holds a network where checkpoints, optimizers, EMA, ``train()`` and ``half()`` miss it."""
 
-    def __init__(self, model: Any, checkpoint: str | None) -> None:
+    def __init__(self, model: Any, checkpoint: str | None, functions: bool = False) -> None:
         self.batch_size: int | None = None  # of a program that was exported for one
+        self.device: torch.device | None = None
         self._program: Any = None
         self._script: bytes | None = None
+        self._source = model  # which keeps its id from being given to another object
+        self._file = model if isinstance(model, str) and os.path.isfile(model) else None
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
-            self.module = self._build(model, initialise=checkpoint is None)
+            self.module = self._build(model, checkpoint is None, functions)
         if checkpoint is not None:
             load_weights(self.module, checkpoint)
-        self._files = [model] if isinstance(model, str) and Path(model).is_file() else []
-        self._device: torch.device | None = None
-        ready = isinstance(model, nn.Module) or self._files or 'init_cfg' in repr(model)
+        ready = isinstance(model, nn.Module) or self._file or _LOADS_ITSELF.search(repr(model))
         if checkpoint is None and not ready and list(self.module.parameters()):
             log.warn_once(
-                f'the crop network {type(self.module).__name__} has no checkpoint=. Unless it '
-                'loads its own weights, they are random.'
+                f'the network {type(self.module).__name__} has no checkpoint=. Unless it loads its '
+                'own weights, they are random.'
             )
 
     @classmethod
-    def shared(cls, model: Any, checkpoint: str | None) -> FrozenNetwork:
-        """The process's one copy of this network."""
+    def shared(cls, model: Any, checkpoint: str | None, functions: bool = False) -> FrozenNetwork:
+        """The process's one copy of this network.
+
+        Args:
+            functions: Whether a function stands for itself, and is no factory of a network.
+        """
         if isinstance(model, str) and model.startswith(_HANDLE):
             if model not in _handles:
                 raise UsageError(
@@ -65,49 +70,45 @@ class FrozenNetwork:
                     "Name the network with a config or 'package.module:factory' and a checkpoint."
                 )
             model = _handles[model]
-        files = [Path(f) for f in (model, checkpoint) if isinstance(f, str) and Path(f).is_file()]
-        stamps = [(file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files]
+        files = [Path(f) for f in (model, checkpoint) if isinstance(f, str) and os.path.isfile(f)]
+        stamps: list = [(f.resolve(), f.stat().st_mtime_ns, f.stat().st_size) for f in files]
+        if isinstance(model, nn.Module):  # it may have been trained since it was last used
+            stamps.append(sum(map(compat.write_count, model.parameters())))
         name = sorted(model.items()) if isinstance(model, Mapping) else model
-        key = repr((id(model) if callable(model) else name, checkpoint, stamps))
-        network = _networks.get(key)
-        if network is None:
-            network = _networks[key] = cls(model, checkpoint)
-            network._source = model  # keeps its id from being given to another object
+        key = repr((id(model) if callable(model) else name, checkpoint, stamps, functions))
+        network = _networks.get(key) or cls(model, checkpoint, functions)
+        if network.has_weights or not functions:  # an augmentation is each step's own to edit
+            _networks[key] = network
         return network
 
-    _source: Any
+    @cached_property
+    def has_weights(self) -> bool:
+        """Whether it has parameters or running statistics."""
+        statistics = (getattr(layer, 'running_mean', None) for layer in self.module.modules())
+        return any(one is not None for one in (*self.module.parameters(), *statistics))
 
     def __deepcopy__(self, memo: dict) -> FrozenNetwork:
         return self
 
-    def __call__(self, batch: torch.Tensor) -> Any:
-        if batch.device != self._device:
+    def __call__(self, batch: torch.Tensor, amp: bool = False, training: bool = False) -> Any:
+        if batch.device != self.device:
             self._move(batch.device)
         if self._program is None:  # an exported program is frozen in the mode that it had
-            self.module.eval()
-        with torch.no_grad(), torch.autocast(batch.device.type, enabled=False):
+            self.module.train(training)
+        with torch.no_grad(), torch.autocast(batch.device.type, enabled=amp):
             weights = (p.dtype for p in self.module.parameters() if p.is_floating_point())
             return self.module(batch.to(next(weights, torch.float32)))
 
     @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the weights, the layers, their plain settings and their code."""
-        digest = xxhash.xxh3_128()
-        for file in self._files:
-            digest.update(Path(file).read_bytes())
-        tensors = [*self.module.state_dict().items(), *self.module.named_buffers()]
-        for name, value in tensors:
-            if isinstance(value, torch.Tensor):
-                digest.update(f'{name}{value.dtype}{tuple(value.shape)}'.encode())
-                digest.update(as_bytes(value.cpu()).numpy().data)
-        layers = [] if self._files else list(self.module.modules())
-        for layer in layers:
-            plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
-            plain.pop('training', None)
-            digest.update(f'{type(layer).__name__}{sorted(plain.items())}'.encode())
-        for source in _sources(dict.fromkeys(type(layer) for layer in layers)):
-            digest.update(source.encode())
-        return digest.hexdigest()
+    def fingerprints(self) -> tuple[str, str]:
+        """What 0.1.0 knew the network by, and a hash of all else that can change its output."""
+        source = self._source
+        if isinstance(source, str) and not self._file:
+            source = factories.resolve(source)
+        elif isinstance(source, Mapping) and factories.is_reference(source.get('type')):
+            source = {**source, 'type': factories.resolve(source['type'])}
+        rest = '' if self._file else identity.fingerprint(self.module, source)
+        return identity.first_fingerprint(self.module, self._file), rest
 
     def _move(self, device: torch.device) -> None:
         if self._program is not None:  # its graph names devices too
@@ -120,21 +121,23 @@ class FrozenNetwork:
             self.module.load_state_dict(weights)
         else:
             self.module.to(device)
-        self._device = device
+        self.device = device
 
-    def _build(self, model: Any, initialise: bool) -> nn.Module:
+    def _build(self, model: Any, initialise: bool, functions: bool) -> nn.Module:
         if isinstance(model, Mapping):
             module = factories.build(model)
             if initialise and hasattr(module, 'init_weights') and 'init_cfg' in repr(model):
                 module.init_weights()
-        elif isinstance(model, str) and not Path(model).is_file() and factories.is_reference(model):
+        elif isinstance(model, str) and not self._file and factories.is_reference(model):
             module = factories.resolve(model)
         elif isinstance(model, str):
             module = self._load_file(model)
         else:
             module = model
         if callable(module) and not isinstance(module, nn.Module):
-            module = module()
+            module = Function(module) if functions and not inspect.isclass(module) else module()
+        if functions and callable(module) and not isinstance(module, nn.Module):
+            module = Function(module)
         if not isinstance(module, nn.Module):
             raise UsageError(f'model={model!r} gives {type(module).__name__}, not an nn.Module.')
         return module
@@ -160,20 +163,9 @@ class FrozenNetwork:
         )
 
 
-def _sources(classes: Iterable[type]) -> list[str]:
-    """The files that hold the methods of ``classes``, whole: ``forward`` may use any part."""
-    files = dict.fromkeys(
-        inspect.unwrap(method).__code__.co_filename
-        for cls in classes
-        for base in cls.__mro__
-        if not base.__module__.startswith('torch.')
-        for method in vars(base).values()
-        if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
-    )
-    return [''.join(linecache.getlines(file)) for file in files]
+class Function(nn.Module):
+    """Any callable, in the place of a network."""
 
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, bool | int | float | str)
+    def __init__(self, function: Callable) -> None:
+        super().__init__()
+        self.forward = function  # type: ignore[method-assign]

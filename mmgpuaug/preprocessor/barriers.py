@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import UsageError
 from ..feed import PackedBatch, stage
+from ..feed.batch import UNFINISHED
+from ..feed.columns import set_columns
+from ..feed.host import HostRun, rows_after
+from ..feed.pack import RawImage, pack_images
 from ..feed.steps import DevicePipeline
 from ..kernels import Execution, Kernels
 from ..structures import Facts, Key, Plan, Sources
-from ..targets import moving_keys
+from ..targets import metainfo, moving_keys
 from ..transforms import Track, make_plan
 
 
@@ -40,12 +45,42 @@ class Job:
         pipelines: Mapping[str, DevicePipeline],
         key: Key,
         kernels: Kernels,
+        training: bool,
     ) -> Job:
         tracks = [_with_steps(track, pipelines) for track in batch.tracks]
         sources = stage(batch.sources, kernels.device)
         channels, targets = sources.images.channels, moving_keys(sources.extras)
         facts = Facts(sources.sizes, channels, samples, sources.digests, targets, sources.files)
-        return cls(batch, sources, tracks, facts, key, kernels)
+        return cls(batch, sources, tracks, facts._replace(training=training), key, kernels)
+
+    @property
+    def has_host_steps(self) -> bool:
+        return any(track.host_steps for track in self.tracks)
+
+    def through_host_steps(self, run: HostRun) -> PackedBatch | list[torch.Tensor]:
+        """The batch after its next ordinary transforms, or its finished images if not uint8."""
+        tracks = [track._replace(done=track.host_steps.start) for track in self.tracks]
+        for track in (track for track in tracks if track.host_steps):
+            if not all(UNFINISHED in (self.sources.extras[row] or ()) for row in track.rows):
+                raise UsageError(
+                    f'pipelines[{track.name!r}] has a RunInPreprocessor, which needs the whole '
+                    'results dict. Give its PackRawInputs keep_results=True.'
+                )
+        before = [
+            track._replace(steps=track.steps[: track.host_steps.start]) for track in self.tracks
+        ]
+        plan, execution = replace(self, tracks=before).complete()
+        rows, samples = rows_after(plan, execution, self.sources), self.facts.fields
+        if self.batch.edited:
+            rows = [(replace(sent, file=None), results) for sent, results in rows]
+        set_columns(samples, {}, metainfo(plan, self.sources))
+        images = run.run(tracks, rows, samples)
+        if not isinstance(images[0], RawImage):
+            return images  # type: ignore[return-value]
+        batch = pack_images(images)  # type: ignore[arg-type]
+        batch.key, batch.listed, batch.room = self.key, self.batch.listed, self.batch.room
+        set_columns(samples, {}, metainfo(batch.plan, batch.sources))
+        return batch
 
     def complete(self) -> tuple[Plan, Execution]:
         """The whole plan, and its run, which a crop network may have begun."""
@@ -74,7 +109,9 @@ class Job:
         The batch must hold its images whole.
         """
         assert self.sources.shortcut is None
-        tracks = [track._replace(steps=track.steps[:stop], done=0) for track in self.tracks]
+        tracks = [
+            track._replace(steps=track.steps[:stop], done=track.start) for track in self.tracks
+        ]
         execution = Execution(type(self.kernels)(self.kernels.device), self.sources.images)
         return make_plan(tracks, self.facts, self.key, pixels=execution), execution
 

@@ -18,17 +18,20 @@ from ..errors import UsageError, require_choice
 from ..feed import Keys, PackedBatch
 from ..feed.claims import require_no_placeholders, require_unchanged
 from ..feed.columns import set_columns
+from ..feed.host import HostRun
 from ..feed.pack import RawImage, pack_images
 from ..feed.steps import DevicePipeline
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
-from ..networks import ModelCrop
+from ..networks import BuiltSteps, HostStep, ModelCrop, NetworkStep, model_crops, steps_in
 from ..structures import Finish, Mix, Plan, global_seed
 from ..targets import metainfo, move_targets, moving_keys
 from ..targets.kinds import MIRROR_KEYS
 from .barriers import Job
+from .findings import Findings
 from .labels import Labels, given_scores
 from .mixing import check_mixing, draw_mix, paste_targets
 
+_HOST = torch.device('cpu')
 OUTPUT_DTYPES = ('float32', 'float16', 'bfloat16', 'autocast')
 
 
@@ -95,13 +98,22 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         self._keys = Keys('train')
         self.tally: Counter[str] = Counter()  # of the crops that workers have planned
         self._unnamed_is_expected = not self.pipelines
-        for crop in self.crops:
-            crop.load()
+        self.findings, built = Findings(), BuiltSteps()
+        for step in steps_in(step for one in self.pipelines.values() for step in one.steps):
+            if isinstance(step, HostStep):
+                step.load(built)
+        for network in self.networks:
+            network.load()
+
+    @property
+    def networks(self) -> list[NetworkStep]:
+        """The steps of its own pipelines that run a network."""
+        steps = steps_in(step for one in self.pipelines.values() for step in one.steps)
+        return [step for step in steps if isinstance(step, NetworkStep)]
 
     @property
     def crops(self) -> list[ModelCrop]:
-        """The model-driven crops of its own pipelines."""
-        return [crop for pipeline in self.pipelines.values() for crop in pipeline.crops]
+        return model_crops(self.networks)
 
     @torch.compiler.disable
     def forward(self, data: dict, training: bool = False) -> dict:
@@ -112,7 +124,11 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
             self._unnamed_is_expected, batch = True, batch.or_plain()
         if isinstance(batch, PackedBatch):
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                return self._run(batch, data.get('data_samples'), training, dtype)
+                given = data.get('data_samples')
+                job = self.last_job(batch, self._samples(batch, given), training)
+                if isinstance(job, Job):
+                    return self._run(job, given is not None, training, dtype)
+                batch = job
         if not self._unnamed_is_expected:
             self._unnamed_is_expected = True
             log.warn(
@@ -131,13 +147,27 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         """Bring a batch to the device. One that has no random key gets it here."""
         key = batch.key or self._keys.for_batch(training)
         self.tally.update(batch.plan.tally)
-        return Job.of(batch, samples, self.pipelines, key, self.new_kernels())
+        self.findings.note_masks(batch.plan.tally, self.seg_pad_val)
+        kernels = select_kernels('cpu', _HOST) if batch.starts_on_host else self.new_kernels()
+        return Job.of(batch, samples, self.pipelines, key, kernels, training)
+
+    def job_after_host_steps(self, job: Job) -> Job | list[torch.Tensor]:
+        """The job after its next ordinary transforms, or the images if they are not uint8."""
+        run = HostRun(job.key, self.device, job.batch.room)
+        result = job.through_host_steps(run)
+        job.batch.note_finished(result)
+        self.findings.note_times(run.seconds)
+        if run.room is not None:
+            run.room.use.update(hits=run.hits, images=run.lookups)
+        if isinstance(result, PackedBatch):
+            return self.job(result, job.facts.fields, job.facts.training)
+        return result
 
     def new_kernels(self) -> Kernels:
         """An instance of its kernel set, for one batch."""
         return select_kernels(self.kernels, self.device)
 
-    def _run(self, batch: PackedBatch, given: Any, training: bool, dtype: torch.dtype) -> dict:
+    def _samples(self, batch: PackedBatch, given: Any) -> Sequence[Any]:
         samples = [DataSample() for _ in range(len(batch))] if given is None else given
         if len(samples) != len(batch):
             mend = "drop their inputs too: data_batch['inputs'] = inputs[rows]"
@@ -147,9 +177,19 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
                 f'The batch has {len(batch)} images and {len(samples)} data samples. A hook that '
                 f'drops samples must {mend}.'
             )
-        if isinstance(samples[0], MultiTaskDataSample):
-            samples = self.cast_data(samples)
-        job = self.job(batch, samples, training)
+        return samples
+
+    def last_job(self, batch: PackedBatch, samples: Sequence[Any], training: bool = False) -> Any:
+        """The job after all ordinary transforms, or the finished images if they are not uint8."""
+        job: Any = self.job(batch, samples, training)
+        while isinstance(job, Job) and job.has_host_steps:
+            job = self.job_after_host_steps(job)
+        if isinstance(job, Job) and isinstance(samples[0], MultiTaskDataSample):
+            job.facts = job.facts._replace(fields=self.cast_data(samples))
+        return job
+
+    def _run(self, job: Job, has_samples: bool, training: bool, dtype: torch.dtype) -> dict:
+        batch, samples = job.batch, job.facts.fields
         (plan, execution), targets = job.run(), job.facts.target_keys
         divisor = self.pad_size_divisor
         height, width = (-(-plan.sizes.max(axis=0) // divisor) * divisor).tolist()
@@ -180,7 +220,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
             set_columns(samples, fields, meta)
         if any(job.sources.extras):
             self._set_targets(job, plan, (height, width), mix)
-        return {'inputs': inputs, 'data_samples': None if given is None else samples}
+        return {'inputs': inputs, 'data_samples': samples if has_samples else None}
 
     def _labels(
         self, samples: Sequence[Any], mix: Mix | None, training: bool

@@ -1,12 +1,14 @@
 """Plain data: the images of a batch, the Plan, and its random key. Needs NumPy and torch alone."""
 
 from .images import Images
-from .plan import Plan, Planning
+from .plan import Plan
+from .planning import Note, Planning
 from .randomness import Key, Stream, global_seed
 from .shortcut import Shortcut
 from .sources import Facts, Jpeg, Layers, Plane, Sources
 from .stages import (
     PALETTE_SIZE,
+    Blank,
     Border,
     Call,
     Colour,
@@ -24,6 +26,7 @@ from .stages import (
 
 __all__ = [
     'PALETTE_SIZE',
+    'Blank',
     'Border',
     'Call',
     'Colour',
@@ -39,6 +42,7 @@ __all__ = [
     'Layers',
     'Mix',
     'Narrow',
+    'Note',
     'Plan',
     'Plane',
     'Planning',

@@ -8,7 +8,6 @@ import pickle
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +16,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from ..errors import UsageError, describe
+from .planning import Planning, extended
 from .randomness import Key, Stream
 from .sources import Facts
 from .stages import (
@@ -45,20 +45,6 @@ class _Cursor(NamedTuple):
     padded: bool = False
 
 
-@dataclass
-class Planning:
-    """What steps may consult while a Plan is being made. A finished Plan has none of it.
-
-    Attributes:
-        pixels: In the training process, the batch's ``Execution``, for a step that must see it.
-    """
-
-    facts: Facts
-    stream: Stream
-    history: tuple | None = ()
-    pixels: Any = None
-
-
 class Plan:
     """Collects the steps that transforms draw, and merges them into few stages.
 
@@ -77,7 +63,8 @@ class Plan:
             until a RandomFlip has run.
         common_size: What RandomBatchResize has drawn for the batch.
         label_swaps: Which images' segmentation labels change places, and the pairs that do.
-        tally: What crops have counted while a worker planned them.
+        source_crops: (N, 4) the box of its source that a network has cut each image to, or NaN.
+        tally: What a worker has counted while it planned.
 
     Example:
         >>> plan = Plan(np.array([[40, 60], [30, 30]]), 3, np.random.default_rng(0))
@@ -96,6 +83,7 @@ class Plan:
         self.scale_factors = np.ones(sizes.shape)
         self.flips: np.ndarray | None = None
         self.common_size: np.ndarray | None = None
+        self.source_crops: np.ndarray | None = None
         self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
         self.tally: Counter[str] = Counter()
         self.planning = Planning(Facts(sizes, channels), Stream(rng))
@@ -138,8 +126,10 @@ class Plan:
         """Plan the transforms ``steps``, in order. Each draws from a stream of its own."""
         planning, outer = self.planning, self.planning.stream
         for step in steps:
-            planning.stream = outer.next_inner()
+            planning.stream, noted = outer.next_inner(), planning.note.value
             step.plan(self, index)
+            if planning.note.value is noted:
+                planning.note.value = None
             planning.history = extended(planning.history, [step])
         planning.stream = outer
 
@@ -183,6 +173,7 @@ class Plan:
         taken.stages = [op.take(index) for op in self.stages]
         taken.tally = self.tally.copy()
         taken.flips = None if self.flips is None else self.flips[index]
+        taken.source_crops = None if self.source_crops is None else self.source_crops[index]
         taken.label_swaps = [(swapped[index], pairs) for swapped, pairs in self.label_swaps]
         return taken
 
@@ -400,9 +391,3 @@ class Plan:
         self._cursor = _Cursor(len(self.stages))
         self.stages.append(op)
         return op
-
-
-def extended(history: tuple | None, steps: Iterable[Any]) -> tuple | None:
-    """A :attr:`Planning.history` after ``steps``."""
-    steps = tuple(steps)
-    return None if history is None or any(step.random for step in steps) else history + steps

@@ -53,6 +53,7 @@ class Facts(NamedTuple):
         digests: The hash of each image's pixels, where one was asked for and they are decoded.
         target_keys: The kinds of mask and shape that come with the images.
         files: The hash of each image's file, likewise.
+        training: Whether the batch is for training. A worker does not know.
     """
 
     sizes: np.ndarray
@@ -61,6 +62,7 @@ class Facts(NamedTuple):
     digests: Sequence[bytes | None] = ()
     target_keys: Sequence[str] = ()
     files: Sequence[bytes | None] = ()
+    training: bool = True
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ S = TypeVar('S', bound='Stage')
 
 
 class Interp(IntEnum):
-    """A resampling filter. Pillow's smooth filters antialias; OpenCV's do not."""
+    """A resampling filter. Pillow's smooth filters antialias; of OpenCV's, only area does."""
 
     CV2_NEAREST = 0
     PILLOW_NEAREST = 1
@@ -26,11 +26,20 @@ class Interp(IntEnum):
     CV2_BICUBIC = 3
     PILLOW_BILINEAR = 4
     PILLOW_BICUBIC = 5
+    PILLOW_LANCZOS = 6
+    CV2_LANCZOS = 7
+    CV2_AREA = 8
+    CV2_AREA_ENLARGING = 9  # if either side grows, OpenCV blends two pixels along both
 
     @classmethod
     def named(cls, interpolation: str, backend: str = 'cv2') -> Interp:
         """The filter that mmcv uses for these two arguments."""
         return cls[f'{backend}_{interpolation}'.upper()]
+
+
+def is_smooth_pillow(interp: np.ndarray | int) -> np.ndarray | bool:
+    """These filters widen as they shrink, and round between their two passes."""
+    return (interp >= Interp.PILLOW_BILINEAR.value) & (interp <= Interp.PILLOW_LANCZOS.value)
 
 
 class Border(IntEnum):
@@ -86,7 +95,8 @@ class Resample(Stage):
         self.border = np.zeros(n, dtype=np.int64)
         self.fill = np.zeros((n, 4), dtype=np.uint8)
         self.mask_fill = np.full(n, np.nan)  # NaN: the preprocessor's ignore value
-        self.antialiased = False  # whether the recipe can ask for an antialiasing filter here
+        self.antialiased = False  # whether the recipe can ask for a smooth filter of Pillow's here
+        self.rare_filters = False  # likewise for Lanczos or area
 
     def reset(self, rows: np.ndarray | slice, sizes: np.ndarray) -> None:
         """Give new input sizes to rows that are still the identity."""
@@ -101,7 +111,11 @@ class Resample(Stage):
         self.step[rows] = 1
         self.scaled[rows] = self.high[rows] = self.size[rows] = size
         self.interp[rows] = interp
-        self.antialiased |= interp >= Interp.PILLOW_BILINEAR
+        self.antialiased |= bool(is_smooth_pillow(interp))
+        self.rare_filters |= interp >= Interp.PILLOW_LANCZOS
+        if interp == Interp.CV2_AREA:
+            grows = (self.scaled[rows] > self.length[rows]).any(axis=1)
+            self.interp[rows] = np.where(grows, Interp.CV2_AREA_ENLARGING.value, interp.value)
 
     def clear(self, rows: np.ndarray, sizes: np.ndarray) -> None:
         """Make ``rows`` the identity on images of ``sizes``."""
@@ -190,6 +204,14 @@ class Resample(Stage):
             position = position.cumsum()
         return np.minimum(position.astype(np.int64), length - 1)
 
+    def enlarging_area(self, i: int, axis: int) -> np.ndarray:
+        """The window position that each scaled pixel samples bilinearly, as OpenCV has it."""
+        length, scaled = int(self.length[i, axis]), int(self.scaled[i, axis])
+        at, zoom = np.arange(scaled), scaled / length
+        first = np.floor(at * (1 / zoom))
+        share = (at + 1 - (first + 1) * zoom).astype(np.float32)
+        return np.minimum(first + np.where(share > 0, share - np.floor(share), 0), length - 1)
+
 
 class Warp(Stage):
     """An affine map that keeps the size. ``matrix`` is as ``cv2.warpAffine`` takes it."""
@@ -276,6 +298,22 @@ class Fill(Stage):
 
 class Narrow(Stage):
     """Keep only the first channel of every image."""
+
+
+@dataclass
+class Blank(Stage):
+    """Fade the images ``index`` to ``colour`` where their masks fall from 255 to 0.
+
+    A mask spans an image of its ``wholes`` size, of which the batch now has the part from its
+    ``corners`` on. Unless ``soft``, a mask that must be scaled keeps a hard edge.
+    """
+
+    index: list[int]
+    masks: list[np.ndarray]
+    wholes: list[list[int]]
+    corners: list[list[int]]
+    colour: list[int]
+    soft: bool
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -192,3 +193,15 @@ def moving_keys(extras: Iterable[dict | None]) -> list[str]:
     """The targets that geometry changes, of those that some sample of a batch has."""
     present = {key for sample in extras if sample for key in sample}
     return [key for key, kind in KINDS.items() if kind.moves and key in present]
+
+
+def mask_census(extras: Iterable[dict | None]) -> Counter[str]:
+    """Counts the segmentation maps that have only ``'0 and 255'``, and those with ``'classes'``."""
+    counts: Counter[str] = Counter()
+    for sample in (sample for sample in extras if sample and 'gt_seg_map' in sample):
+        values = sample['gt_seg_map'].values
+        if ((values != 0) & (values != 255)).any():
+            counts['classes'] += 1
+        elif values.any():
+            counts['0 and 255'] += 1
+    return counts

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ..structures import Plan, Sources
@@ -27,6 +29,9 @@ def metainfo(plan: Plan, sources: Sources) -> dict[str, list]:
         scale_factor=_pairs(factors),
         homography_matrix=list(matrices),
     )
+    if plan.source_crops is not None:
+        boxes = plan.source_crops.tolist()
+        meta['source_crop'] = [None if math.isnan(b[0]) else tuple(map(round, b)) for b in boxes]
     if flips is not None:
         meta['flip'] = (flips > 0).tolist()
         meta['flip_direction'] = [_DIRECTIONS[code] for code in flips.tolist()]

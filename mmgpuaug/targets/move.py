@@ -113,7 +113,7 @@ def _map_stages(
     for op in plan.geometry() + frame.geometry():
         op, fill = op.take(owner), np.full(len(owner), float(ignore or 0))
         if isinstance(op, Resample):
-            op.interp, op.antialiased = op.mask_interp, False
+            op.interp, op.antialiased, op.rare_filters = op.mask_interp, False, False
             if ignore is not None:
                 fill = np.where(np.isnan(op.mask_fill), fill, op.mask_fill)
         else:

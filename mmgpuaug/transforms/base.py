@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from mmcv.transforms import BaseTransform
 
 from ..errors import UsageError
 from ..files import Layout, Loaded, is_packable, unpackable
-from ..kernels import Execution, host_buffer, select_kernels
+from ..kernels import Execution, host_buffer, select_kernels, upload
 from ..registry import TRANSFORMS
-from ..structures import Facts, Key, Plan
+from ..structures import Facts, Key, Note, Plan
 from ..targets import collect_extras, metainfo, move_targets, moving_keys
 from .planner import Track, make_plan
 
@@ -23,6 +23,20 @@ _HOST = torch.device('cpu')
 
 # Stock class -> its twin. Only these exact classes move: a subclass may mean something else.
 TWINS: dict[type, type[DeviceTransform]] = {}
+
+
+class Hosting(NamedTuple):
+    """How an ordinary transform runs among device steps.
+
+    Attributes:
+        portable: Whether a worker may run it, once no network stands in the way.
+        shows_keys: Whether all the new keys that it sets go on the sample.
+        cache_token: If the image cache is to keep its results, what sets them apart.
+    """
+
+    portable: bool = False
+    shows_keys: bool = True
+    cache_token: bytes | None = None
 
 
 class DeviceTransform(BaseTransform):
@@ -45,6 +59,9 @@ class DeviceTransform(BaseTransform):
     random = True
     _needs_digest = False
     _was_stock = False  # see as_twin
+    _is_network = False  # whether workers must not run it
+    _hosting: Hosting | None = None  # set if it is run on each image, and not planned
+    _device, _training = _HOST, True  # when it is called on one image
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         """Draw parameters from ``plan.rng`` for the images ``index``, which may be none."""
@@ -96,7 +113,10 @@ class DeviceTransform(BaseTransform):
         return f'{type(self).__name__}{sorted(settings.items())}{inner}'
 
     def transform(self, results: dict) -> dict | None:
-        """Run on one image, on the host."""
+        """Run on one image."""
+        return self._run_alone(results, Note())
+
+    def _run_alone(self, results: dict, note: Note) -> dict | None:
         stock = next((cls for cls, twin in TWINS.items() if twin is type(self)), None)
         image: Any = results.get('img')
         if stock is not None and (self._was_stock or self.obstacle() or not is_packable(image)):
@@ -106,18 +126,21 @@ class DeviceTransform(BaseTransform):
         digest = any(step._needs_digest for step in self.walk())
         extras = collect_extras(results, image.shape[:2])
         layout = Layout([Loaded(np.atleast_3d(image), extras, digest)])
-        sources, kernels = layout.write(host_buffer(layout.nbytes)), select_kernels('cpu', _HOST)
+        sources = layout.write(host_buffer(layout.nbytes))
+        sources = sources.with_data(upload(sources.data, self._device))
+        kernels = select_kernels('auto', self._device)
         targets, execution = moving_keys([extras]), Execution(kernels, sources.images)
         facts = Facts(layout.sizes, layout.channels, [results], sources.digests, targets)
+        facts = facts._replace(training=self._training)
         key = Key(seed=int(np.random.randint(1 << 63, dtype=np.int64)))
         with torch.no_grad():
-            plan = make_plan([Track('', [self], np.arange(1))], facts, key, pixels=execution)
-            pixels = execution.follow(plan).result().tensor(0).numpy().copy()
+            plan = make_plan([Track('', [self], np.arange(1))], facts, key, None, execution, note)
+            pixels = execution.follow(plan).result().tensor(0).cpu().numpy().copy()
         results['img'] = pixels[..., 0] if image.ndim == 2 else pixels
         results.update({name: values[0] for name, values in metainfo(plan, sources).items()})
         if targets:
             moved = move_targets(plan, sources, kernels)[0]
-            results.update({name: value.numpy() for name, value in moved.items()})
+            results.update({name: value.cpu().numpy() for name, value in moved.items()})
         return results
 
 
@@ -165,7 +188,10 @@ def colour(value: Any, first_only: bool = False) -> np.ndarray:
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 
-def unsupported_filter(interpolation: str, backend: str | None = 'cv2') -> str | None:
-    if interpolation not in ('nearest', 'bilinear', 'bicubic'):
+def unsupported_filter(
+    interpolation: str, backend: str | None = 'cv2', resizing: bool = False
+) -> str | None:
+    rare = ('lanczos', 'area') if backend == 'cv2' else ('lanczos',)
+    if interpolation not in ('nearest', 'bilinear', 'bicubic', *rare * resizing):
         return f'interpolation={interpolation!r} has no device kernel'
     return None if backend in ('cv2', 'pillow') else f'backend={backend!r} has no device kernel'

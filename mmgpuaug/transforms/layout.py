@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from mmengine.registry import TRANSFORMS
 
 from ..errors import UsageError, require_choice
+from ..registry import new_transform
 from ..structures import Plan
 from .base import DeviceTransform, colour
 from .resize import Scaling, require_positive, width_height
@@ -30,7 +30,7 @@ def _fractions(name: str, position: str | Sequence[float]) -> tuple[float, float
     return position[1], position[0]
 
 
-@TRANSFORMS.register_module()
+@new_transform
 class RotateToPortrait(DeviceTransform):
     """Give images that are wider than tall a quarter turn.
 
@@ -48,7 +48,7 @@ class RotateToPortrait(DeviceTransform):
         plan.turn(index[width > height], self.clockwise)
 
 
-@TRANSFORMS.register_module()
+@new_transform
 class Letterbox(Scaling):
     """Scale to fit inside ``size``, keeping the aspect ratio, then pad to it.
 
@@ -91,7 +91,7 @@ class Letterbox(Scaling):
         plan.pad(index, before, frame - fitted - before, self.pad_val)
 
 
-@TRANSFORMS.register_module()
+@new_transform
 class CropWindow(DeviceTransform):
     """Cut out a window. What lies outside the image is padding.
 

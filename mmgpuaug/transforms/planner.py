@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..structures import Facts, Key, Plan, Planning, Stream
-from ..structures.plan import extended
+from ..structures import Facts, Key, Note, Plan, Planning, Stream
+from ..structures.planning import extended
 
 
 class Track(NamedTuple):
@@ -17,16 +17,30 @@ class Track(NamedTuple):
     Attributes:
         name: Sets its draws apart from those of other tracks.
         done: How many of the steps are planned already.
+        start: How many the batch's source images had been through before.
     """
 
     name: str
     steps: Sequence[Any]
     rows: np.ndarray
     done: int = 0
+    start: int = 0
+
+    @property
+    def host_steps(self) -> range:
+        """The next run of steps that are not planned, but called on each image."""
+        hosted = [step._hosting is not None for step in self.steps]
+        first = [*hosted, True].index(True, self.done)
+        return range(first, [*hosted, False].index(False, first))
 
 
 def make_plan(
-    tracks: Sequence[Track], facts: Facts, key: Key, begun: Plan | None = None, pixels: Any = None
+    tracks: Sequence[Track],
+    facts: Facts,
+    key: Key,
+    begun: Plan | None = None,
+    pixels: Any = None,
+    note: Note | None = None,
 ) -> Plan:
     """Draw the steps of ``tracks`` that are not planned yet.
 
@@ -35,7 +49,8 @@ def make_plan(
 
     Args:
         begun: The plan of the steps that are done. It is not changed.
-        pixels: The batch's ``Execution``, which a crop network needs.
+        pixels: The batch's ``Execution``, which a network needs.
+        note: What the step before these has left. It gets what the last of them leaves.
 
     Example:
         >>> from mmgpuaug.transforms.resize import Resize
@@ -47,7 +62,7 @@ def make_plan(
         plan = Plan(facts.sizes, facts.channels, key)
     else:
         plan = begun.take(np.arange(len(begun)))
-    plan.planning = planning = Planning(facts, Stream(key), pixels=pixels)
+    plan.planning = planning = Planning(facts, Stream(key), (), pixels, note or Note())
     for track in plan.branches(tracks):
         planning.stream = Stream(key, ('steps', track.name), track.done)
         planning.history = extended((), track.steps[: track.done])

@@ -40,7 +40,7 @@ class _Container(DeviceTransform):
     def obstacle(self) -> str | None:
         for child in self.children():
             name = type(child).__name__
-            if not isinstance(child, DeviceTransform):
+            if not isinstance(child, DeviceTransform) or child._hosting:
                 return f'it holds {name}, which has no device twin'
             if getattr(child, 'narrows', False) and len(self.alternatives()) > 1:
                 return f'its {name} needs keep_channels=True'

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 from mmcv import transforms as mmcv_stock
-from mmengine.registry import TRANSFORMS
 from mmpretrain.datasets import transforms as stock
 
 from ..errors import UsageError
+from ..registry import new_transform
 from ..structures import Interp, Plan
 from .base import DeviceTransform, twin, unsupported_filter
 
@@ -26,7 +26,7 @@ class Scaling(DeviceTransform):
         return Interp.named(self.interpolation, self.backend)
 
     def obstacle(self) -> str | None:
-        return unsupported_filter(self.interpolation, self.backend)
+        return unsupported_filter(self.interpolation, self.backend, resizing=True)
 
     def uniform_size(self, before: bool) -> bool:
         return True
@@ -36,8 +36,8 @@ class Scaling(DeviceTransform):
         self.interpolation, self.backend = interpolation, backend
         if self.obstacle():
             raise UsageError(
-                f'{type(self).__name__}: {self.obstacle()}. Use nearest, bilinear or bicubic, with '
-                'cv2 or pillow.'
+                f'{type(self).__name__}: {self.obstacle()}. Use nearest, bilinear, bicubic or '
+                'lanczos, with cv2 or pillow; or area, with cv2.'
             )
 
 
@@ -127,7 +127,7 @@ class ResizeEdge(Scaling, stock.ResizeEdge):
         return before
 
 
-@TRANSFORMS.register_module()
+@new_transform
 class RandomBatchResize(Scaling):
     """Resize all images of a batch to one size, drawn for the batch.
 

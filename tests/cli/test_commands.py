@@ -10,7 +10,7 @@ import torch
 from mmengine import Config
 from mmengine.registry import TRANSFORMS
 
-from mmgpuaug import UsageError, compat
+from mmgpuaug import compat
 from mmgpuaug.cli import COMMANDS, browse, main
 from mmgpuaug.guards.limits import Limits
 
@@ -73,7 +73,7 @@ def test_help_and_errors_are_short(capsys):
 
 def test_offload_prints_and_writes(tmp_path, capsys):
     source, out = str(ROOT / 'configs/imagenet/swin-tiny_16xb64.py'), tmp_path / 'out.py'
-    change = 'train_dataloader.dataset.pipeline.1.interpolation=lanczos'
+    change = 'train_dataloader.dataset.pipeline.1.interpolation=area'
     assert main(['offload', source, '-o', str(out), '--cfg-options', change]) == 0
     assert re.search(
         r'(?s)RandomResizedCrop +workers +interp.*RandAugment +device', capsys.readouterr().out
@@ -161,17 +161,20 @@ class OwnLanguage(mmcv.Resize):
         super().__init__(scale=32, interpolation=transforms[0]['type'])
 
 
-def test_with_a_filled_cache_any_cpu_step_may_follow_the_crop(data, tmp_path):
+def test_with_a_filled_cache_a_crop_may_stay_in_the_workers(data, tmp_path):
     lanczos = dict(type='OwnLanguage', transforms=[dict(type='lanczos')])
     steps = [bright_crop(cache=str(tmp_path / 'boxes.npz')), lanczos]
     cfg, watches = flower_config(data, tmp_path, steps, steps, workers=1), (Watch(), Watch())
-    with pytest.raises(UsageError, match='Run `python -m mmgpuaug crop CONFIG` first'):
-        build(cfg).train()
+    cfg.gpuaug = dict(offload=False)
+    unfilled = build(cfg)
+    assert unfilled.train_dataloader.num_workers == 0
+    assert 'Workers cannot run CropBySeg' in log_of(unfilled)
     assert main(['crop', saved(cfg, tmp_path)]) == 0
     runner = build(cfg, watches[0])
     seen = BrightNet.seen
     runner.train()
     assert BrightNet.seen == seen and 'holds a network' not in log_of(runner)
+    assert runner.train_dataloader.num_workers == 1
     build(
         flower_config(data, tmp_path, test=[bright_crop(), lanczos]), watches[1], stock_runner=True
     ).val()

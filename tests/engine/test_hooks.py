@@ -106,7 +106,7 @@ EDITS = dict(
     add_a_stock_step=lambda d: d.pipeline.transforms.insert(-1, mmcv.RandomFlip(prob=1.0)),
     add_a_step_with_no_twin=lambda d: d.pipeline.transforms.insert(-1, DarkLeftHalf()),
     remove_a_step=lambda d: d.pipeline.transforms.pop(1),
-    give_an_argument_with_no_kernel=lambda d: setattr(d.pipeline.transforms[2], 'interpolation', 'area'),
+    give_an_argument_with_no_kernel=lambda d: vars(d.pipeline.transforms[2]).update(interpolation='box', backend='pillow'),
     replace_the_list=lambda d: setattr(d.pipeline, 'transforms', [d.pipeline.transforms[i] for i in (0, 2, 3)]),
     replace_the_pipeline=lambda d: setattr(d, 'pipeline', Compose([LOAD, dict(type='CenterCrop', crop_size=24), PACK])),
 )  # fmt: skip

@@ -18,7 +18,7 @@ from ..conftest import DATA
 from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, noise, photo_paths, photos
 
 RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
-LANCZOS = dict(type='Resize', scale=40, interpolation='lanczos')
+HAMMING = dict(type='Resize', scale=40, interpolation='hamming', backend='pillow')
 
 
 def config(train=None, **rest):
@@ -57,12 +57,12 @@ def test_the_result_is_what_could_have_been_typed():
 
 
 def test_the_longest_supported_tail_moves_and_the_table_says_why():
-    result, rows = offload_with_report(config([FLIP, LANCZOS, RESIZE, FLIP]))
-    assert result.train_dataloader.dataset.pipeline[:-1] == [LOAD, FLIP, LANCZOS]
+    result, rows = offload_with_report(config([FLIP, HAMMING, RESIZE, FLIP]))
+    assert result.train_dataloader.dataset.pipeline[:-1] == [LOAD, FLIP, HAMMING]
     assert result.data_preprocessor.pipelines.train == [RESIZE, FLIP]
     assert [tuple(row)[1:] for row in rows[1:4]] == [
         ('RandomFlip', 'workers', 'it comes before Resize'),
-        ('Resize', 'workers', "interpolation='lanczos' has no device kernel"),
+        ('Resize', 'workers', "interpolation='hamming' has no device kernel"),
         ('Resize', 'device', ''),
     ]
 
@@ -157,8 +157,6 @@ def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
     [
         ([LOAD, bright_crop(), FLIP, PACK], "no later step fixes it. Add dict.type='Resize'"),
         ([LOAD, RESIZE, PACK, bright_crop()], 'comes after PackInputs.*Insert it after the load step'),
-        ([LOAD, bright_crop(), LANCZOS, PACK], 'in the dataloader workers, because Resize cannot move.*Put such a step before'),
-        ([LOAD, dict(type='RandomApply', transforms=[bright_crop(), LANCZOS]), RESIZE, PACK], 'in the dataloader workers'),
         ([dict(LOAD, to_float32=True), bright_crop(), RESIZE, PACK], 'in the dataloader workers.*float'),
         ([LOAD, dict(type='PackRawInputs', pipeline='trian')], "names the pipeline 'trian'"),
         ([LOAD, dict(type='RandomFlip', porb=0.5), PACK], "Did you mean 'prob'"),
@@ -166,7 +164,7 @@ def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
 )  # fmt: skip
 def test_mistakes_are_refused_with_their_place_and_mend(pipeline, message):
     cfg = config()
-    cfg.train_dataloader.dataset.pipeline = pipeline
+    cfg.train_dataloader.dataset.pipeline, cfg.train_dataloader.num_workers = pipeline, 1
     with pytest.raises(UsageError, match=rf'train_dataloader\.dataset\.pipeline.*{message}'):
         offload(cfg)
 

@@ -1,6 +1,7 @@
 """A window, a shrunk image and a cached one give the model what the whole image gives."""
 
 import collections
+import ctypes
 import multiprocessing
 import resource
 import struct
@@ -200,6 +201,7 @@ def resident_peak(work, warm_up, measured):
     def measure():
         torch.set_num_threads(1)  # a thread pool does not survive a fork
         cv2.setNumThreads(0)
+        ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # no huge pages, which round each buffer up
         work(warm_up)
         before = psutil.Process().memory_info().rss
         work(measured)

@@ -122,7 +122,7 @@ def test_a_decoder_that_cannot_start_leaves_all_to_the_workers(run, card):
         (dict(machine=ROOMY), '64 core(s) can keep up'),
         (dict(cache='auto'), 'the image cache keeps what they decode'),
         (dict(on_bad_file='skip'), 'bad files may be skipped'),
-        (dict(steps=[bright_crop(), dict(type='Resize', scale=32)]), 'a crop network'),
+        (dict(steps=[bright_crop(), dict(type='Resize', scale=32)]), 'a network'),
     ],
 )
 def test_when_auto_means_the_workers(run, card, options, reason):

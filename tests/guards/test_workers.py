@@ -204,11 +204,14 @@ class HoldsNetwork(BaseTransform):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason='needs a CUDA build of torch')
-def test_case_02_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path):
+def test_under_the_stock_runner_cuda_in_a_worker_is_an_early_error_with_the_mend(data, tmp_path):
     inside = dict(type='RandomApply', transforms=[dict(type='UsesCuda')], prob=1.0)
-    runner = build(flower_config(data, tmp_path, test=[inside, RESIZE], workers=1))
+    cfg = flower_config(data, tmp_path, test=[inside, RESIZE], workers=1)
+    cfg.custom_hooks = [dict(type='WorkerGuardHook')]
+    runner = build(cfg, stock_runner=True)
     with pytest.raises(
-        UsageError, match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='CropBySeg'"
+        UsageError,
+        match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='RunInPreprocessor'",
     ):
         runner.train()
     assert runner.iter == 0
@@ -246,7 +249,8 @@ def test_under_the_stock_runner_a_crop_refuses_to_run_in_a_worker(data, tmp_path
 def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
     """A random step stays in the workers, and the model has dropout, so any stray draw shows."""
     steps = [
-        dict(type='RandomResizedCrop', scale=32, interpolation='area'),
+        dict(type='RandomResize', scale=[(40, 40), (60, 60)]),
+        dict(type='RandomResizedCrop', scale=32),
         dict(type='RandomFlip', prob=0.5),
     ]
     off, results = dict(workers=False, validation=False, memory_log=False, prefetch=False), []

@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 from mmgpuaug.kernels import Execution
 from mmgpuaug.kernels.triton import TritonKernels
 from mmgpuaug.kernels.triton.launch import LaunchQueue
-from mmgpuaug.structures import ColourKind, Finish, Images, Plan
+from mmgpuaug.structures import ColourKind, Finish, Images, Interp, Plan
 
 TYPES = dict(
     uint8='u8',
@@ -44,6 +44,8 @@ def launches(capability):
             images = Images.from_arrays([np.zeros((8, 8, channels), dtype=np.uint8)])
             plan, one = Plan(images.sizes, channels, np.random.default_rng()), np.arange(1)
             plan.warp(one, np.eye(2, 3))
+            if channels == 3:
+                plan.scale(one, (8, 8), Interp.CV2_LANCZOS)
             if channels < 4:
                 plan.adjust(one, ColourKind.EQUALIZE)
                 plan.filter(one, 1)

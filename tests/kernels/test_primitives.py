@@ -126,7 +126,10 @@ def _warping(interp):
 NOISE = np.random.default_rng(0).integers(256, size=(3, PALETTE_SIZE), dtype=np.uint8)
 # name: (the most mean error on an image, the step)
 PRIMITIVES = {
-    **{f'scale-{i.name}': (0.3 * (i > Interp.PILLOW_NEAREST), _scaling(i)) for i in Interp},
+    **{
+        f'scale-{i.name}': (0.3 * (i > Interp.PILLOW_NEAREST), _scaling(i))
+        for i in list(Interp)[:-1]
+    },
     **{f'warp-{Interp(i).name}': (0.2, _warping(Interp(i))) for i in (0, 2, 3)},
     **{
         f'slide-{x}-{y}': (

@@ -107,14 +107,11 @@ def test_a_file_serves_later_runs_and_is_never_stale(tmp_path):
     def network_runs(level=128, **options):
         torch.save(BrightNet(level).state_dict(), tmp_path / 'w.pth')
         options = dict(resize_shape=64, cache=str(tmp_path / 'b.npz')) | options
-        crop, before = (
-            CropBySeg(dict(type='BrightNet'), tmp_path / 'w.pth', **options),
-            BrightNet.seen,
-        )
+        crop = CropBySeg(dict(type='BrightNet'), tmp_path / 'w.pth', **options)
         crop(dict(img=image))
         crop.store.save()
         box_cache._caches.clear()
-        return BrightNet.seen > before
+        return crop.counts['predicted']
 
     assert network_runs() and not network_runs() and not network_runs(margin=1, square=True)
     assert network_runs(level=100)

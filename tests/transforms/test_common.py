@@ -118,6 +118,10 @@ def resizing(name, oracle=same, **arguments):
 
 
 CASES = [
+    case('Resize', 0.5, scale=(40, 25), interpolation='area'),
+    case('Resize', 0.5, scale=(30, 150), interpolation='area'),
+    case('Resize', 0.5, scale=(70, 30), interpolation='lanczos'),
+    case('Resize', 0.5, scale=(30, 90), interpolation='lanczos', backend='pillow'),
     *resizing('Resize', scale=(50, 36)),
     case('Resize', 0.5, scale=(300, 90), keep_ratio=True, backend='pillow'),
     case('Resize', 0.5, scale_factor=(1.3, 0.6), interpolation='bicubic'),

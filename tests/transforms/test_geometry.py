@@ -268,7 +268,10 @@ def test_a_kornia_module_follows_the_random_key():
             "not a registered transform. Did you mean 'RandomFlip'",
         ),
         (dict(type='Rotate', angel=3), "no argument 'angel'. Did you mean 'angle'"),
-        (dict(type='Resize', scale=8, interpolation='lanczos'), 'lanczos.*Leave it in the dataset'),
+        (
+            dict(type='Resize', scale=8, interpolation='hamming', backend='pillow'),
+            'hamming.*Leave it in the dataset',
+        ),
         (dict(type='Normalize', mean=[0], std=[1]), 'no device twin'),
         (dict(type='RandomApply', transforms=[dict(type='NumpyToPIL')]), 'NumpyToPIL cannot run'),
         (dict(type='RandomGrayscale', prob=0.2), 'keep_channels=True'),

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from ...structures import Border, Images, Interp, Resample, Warp
 from ..reference import geometry as reference
@@ -16,6 +17,9 @@ _CV2: dict[int, int] = {
     Interp.CV2_NEAREST: cv2.INTER_NEAREST,
     Interp.CV2_BILINEAR: cv2.INTER_LINEAR,
     Interp.CV2_BICUBIC: cv2.INTER_CUBIC,
+    Interp.CV2_LANCZOS: cv2.INTER_LANCZOS4,
+    Interp.CV2_AREA: cv2.INTER_AREA,
+    Interp.CV2_AREA_ENLARGING: cv2.INTER_AREA,
 }
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
 _IDENTITY = np.eye(2)
@@ -145,6 +149,10 @@ def _resized(
     """The image at ``size``, in ``out`` if given. One channel may come back as H x W."""
     if interp in _CV2:
         return cv2.resize(image, size[::-1], out, interpolation=_CV2[interp])
+    if interp == Interp.PILLOW_LANCZOS:
+        picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        resized = np.array(picture.resize(size[::-1], Image.Resampling.LANCZOS))
+        return by_rows(np.atleast_3d(resized), out)
     # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
     # and unpacks anything else a byte at a time.
     colour = image.shape[2] == 3

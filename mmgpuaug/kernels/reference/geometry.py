@@ -6,12 +6,22 @@ import numpy as np
 import torch
 
 from ...structures import Border, Interp, Resample, Warp
+from ...structures.stages import is_smooth_pillow
 from ..memory import upload
+
+_REACH: dict[int, int] = {  # in pixels each way, where it is not 1
+    Interp.CV2_BICUBIC: 2,
+    Interp.PILLOW_BICUBIC: 2,
+    Interp.PILLOW_LANCZOS: 3,
+    Interp.CV2_LANCZOS: 4,
+}
 
 
 def filter_weight(distance: np.ndarray, interp: int) -> np.ndarray:
-    """The triangle, or Keys' cubic with each library's own parameter."""
+    """The triangle, or Keys' cubic or Lanczos' window with each library's own parameter."""
     t = np.abs(distance)
+    if interp in (Interp.PILLOW_LANCZOS, Interp.CV2_LANCZOS):
+        return np.where(t < _REACH[interp], np.sinc(t) * np.sinc(t / _REACH[interp]), 0)
     if interp in (Interp.CV2_BILINEAR, Interp.PILLOW_BILINEAR):
         return np.maximum(1 - t, 0)
     a = -0.75 if interp == Interp.CV2_BICUBIC else -0.5
@@ -39,12 +49,15 @@ def _taps(op: Resample, i: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
     at, interp = op.first[i, axis] + op.step[i, axis] * shown, op.interp[i]
     if length == scaled or interp <= Interp.PILLOW_NEAREST:
         return (at if length == scaled else op.nearest(i, axis)[at])[None], np.ones((1, len(at)))
-    antialias = interp >= Interp.PILLOW_BILINEAR
+    centre, antialias = (at + 0.5) * length / scaled, is_smooth_pillow(interp)
+    if interp == Interp.CV2_AREA_ENLARGING:
+        centre, interp = op.enlarging_area(i, axis)[at] + 0.5, Interp.CV2_BILINEAR
     stretch = max(length / scaled, 1) if antialias else 1
-    support = stretch * (2 if interp in (Interp.CV2_BICUBIC, Interp.PILLOW_BICUBIC) else 1)
-    centre = (at + 0.5) * length / scaled
+    area = interp == Interp.CV2_AREA
+    support = length / scaled / 2 + 0.5 if area else stretch * _REACH.get(interp, 1)
     taps = np.floor(centre - support + 0.5) + np.arange(np.ceil(2 * support))[:, None]
-    weights = filter_weight((taps + 0.5 - centre) / stretch, interp)
+    distance = (taps + 0.5 - centre) / stretch
+    weights = (support - np.abs(distance)).clip(0, 1) if area else filter_weight(distance, interp)
     if antialias:  # Pillow drops the taps outside the window; OpenCV repeats the last pixel.
         weights *= (taps >= 0) & (taps < length)
     return taps.clip(0, length - 1).astype(np.int64), weights / weights.sum(axis=0)
@@ -60,7 +73,7 @@ def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
         for tap, weight in pairs:
             total = total + image.index_select(axis, tap) * weight.view(shape)
         # Pillow rounds between its two passes, and OpenCV does not.
-        image = to_bytes(total) if axis == 0 or op.interp[i] >= Interp.PILLOW_BILINEAR else total
+        image = to_bytes(total) if axis == 0 or is_smooth_pillow(op.interp[i]) else total
     if op.border[i] != Border.CONSTANT:
         return image
     y, x = np.ogrid[: op.size[i, 0], : op.size[i, 1]]

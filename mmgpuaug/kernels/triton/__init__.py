@@ -24,6 +24,7 @@ from ...structures import (
     Sources,
     Warp,
 )
+from ...structures.stages import is_smooth_pillow
 from ..base import GREY_WEIGHTS, Kernels
 from ..execution import Execution
 from . import colour, finish, geometry, layouts, local
@@ -68,8 +69,12 @@ class TritonKernels(Kernels):
         windows = source.window(op)
         lookups, where, used = [np.zeros(1, dtype=np.int64)], np.zeros_like(op.size), 1
         nearest = (op.interp <= Interp.PILLOW_NEAREST.value)[:, None] & (op.length != op.scaled)
-        for i, axis in np.argwhere(nearest).tolist():
-            lookups.append(op.nearest(i, axis))
+        area = (op.interp == Interp.CV2_AREA_ENLARGING.value)[:, None] & (op.length != op.scaled)
+        for i, axis in np.argwhere(nearest | area).tolist():
+            if nearest[i, axis]:
+                lookups.append(op.nearest(i, axis))
+            else:
+                lookups.append(np.rint(op.enlarging_area(i, axis) * layouts.PIXEL_PARTS))
             where[i, axis], used = used, used + len(lookups[-1])
         axes = pack(
             layouts.AXIS,
@@ -99,6 +104,7 @@ class TritonKernels(Kernels):
             _areas(op.size),
             (source.data, out.data, rows, np.concatenate(lookups).astype(np.int32)),
             C=source.channels,
+            RARE=op.rare_filters,
         )
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
@@ -247,11 +253,12 @@ def _two_passes(op: Resample) -> tuple[Resample, Resample]:
     Images with another filter are finished by the first pass and copied by the second.
     """
     split = np.zeros(op.size.shape, dtype=bool)  # the axes that are left to the second pass
-    split[:, 0] = op.interp >= Interp.PILLOW_BILINEAR.value
+    split[:, 0] = is_smooth_pillow(op.interp)
     across, down = copy.copy(op), Resample(np.where(split, op.length, op.size))
     for name in ('scaled', 'first', 'step', 'low', 'high', 'size'):
         whole, unchanged = getattr(op, name), getattr(down, name)
         setattr(across, name, np.where(split, unchanged, whole))
         setattr(down, name, np.where(split, whole, unchanged))
     down.interp, down.border, down.fill = op.interp, op.border, op.fill
+    down.rare_filters = op.rare_filters
     return across, down

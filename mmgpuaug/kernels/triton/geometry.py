@@ -5,12 +5,17 @@ import triton.language as tl
 
 from ...structures import Border, Interp
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel
-from .layouts import AXIS, INVERSE, RESAMPLE, WARP
+from .layouts import AXIS, INVERSE, PIXEL_PARTS, RESAMPLE, WARP
 
 PILLOW_NEAREST = tl.constexpr(Interp.PILLOW_NEAREST.value)
 CV2_BICUBIC = tl.constexpr(Interp.CV2_BICUBIC.value)
 PILLOW_BILINEAR = tl.constexpr(Interp.PILLOW_BILINEAR.value)
 PILLOW_BICUBIC = tl.constexpr(Interp.PILLOW_BICUBIC.value)
+PILLOW_LANCZOS = tl.constexpr(Interp.PILLOW_LANCZOS.value)
+CV2_LANCZOS = tl.constexpr(Interp.CV2_LANCZOS.value)
+CV2_AREA = tl.constexpr(Interp.CV2_AREA.value)
+CV2_AREA_ENLARGING = tl.constexpr(Interp.CV2_AREA_ENLARGING.value)
+PARTS = tl.constexpr(PIXEL_PARTS)
 CONSTANT = tl.constexpr(Border.CONSTANT.value)
 REFLECT = tl.constexpr(Border.REFLECT.value)
 
@@ -26,11 +31,16 @@ def _weight(distance, interp):
 
 
 @triton.jit
-def _axis(out, axis, interp, border, lookups):
+def _is_smooth_pillow(interp):
+    return (interp >= PILLOW_BILINEAR) & (interp <= PILLOW_LANCZOS)
+
+
+@triton.jit
+def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr):
     """The taps of output positions ``out``, along the AXIS row ``axis``.
 
     Returns the first tap, its distance from the centre, the distance between taps, their count,
-    and whether the position shows the image.
+    the filter's reach, and whether the position shows the image.
     """
     length, scaled = field(axis, AXIS.length), field(axis, AXIS.scaled)
     low, high = field(axis, AXIS.low), field(axis, AXIS.high)
@@ -42,30 +52,57 @@ def _axis(out, axis, interp, border, lookups):
     at = field(axis, AXIS.first) + field(axis, AXIS.step) * shown
 
     ratio = length.to(tl.float32) / scaled.to(tl.float32)
-    stretch = tl.where(interp >= PILLOW_BILINEAR, tl.maximum(ratio, 1.0), 1.0)
-    support = stretch * tl.where((interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC), 2.0, 1.0)
+    stretch = tl.where(_is_smooth_pillow(interp), tl.maximum(ratio, 1.0), 1.0)
+    reach = tl.where((interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC), 2.0, 1.0)
     centre = (at.to(tl.float32) + 0.5) * ratio
+    table = lookups + tl.load(axis + AXIS.lookup)
+    if RARE:
+        reach = tl.where(interp == PILLOW_LANCZOS, 3.0, tl.where(interp == CV2_LANCZOS, 4.0, reach))
+        reach = tl.where(interp == CV2_AREA, 0.5 * ratio + 0.5, reach)
+        listed = (interp == CV2_AREA_ENLARGING) & (length != scaled)
+        position = tl.load(table + at, mask=listed, other=0).to(tl.float32) / PARTS
+        centre = tl.where(listed, position + 0.5, centre)
+    support = stretch * reach
     start = tl.floor(centre - support + 0.5)
     distance = (start + 0.5 - centre) / stretch
 
     lookup = (interp <= PILLOW_NEAREST) & (length != scaled)
     single = lookup | (length == scaled)
-    table = lookups + tl.load(axis + AXIS.lookup)
     copied = tl.where(lookup, tl.load(table + at, mask=lookup, other=0), at)
     return (
         tl.where(single, copied, start.to(tl.int32)),
         tl.where(single, 0.0, distance),
         1.0 / stretch,
         tl.where(single, 1, tl.ceil(2.0 * support).to(tl.int32)),
+        reach,
         inside,
     )
 
 
 @triton.jit
-def _tap_weight(tap, distance, length, interp):
+def _sine(angle):
+    """For a positive angle, to 4e-6. The library's keeps a table for huge angles on the stack."""
+    turns = tl.floor(angle / 3.141592653589793 + 0.5)
+    x = angle - turns * 3.141592653589793
+    xx = x * x
+    series = x * (1.0 - xx / 6.0 * (1.0 - xx / 20.0 * (1.0 - xx / 42.0 * (1.0 - xx / 72.0))))
+    return tl.where(turns.to(tl.int32) % 2 == 0, series, -series)
+
+
+@triton.jit
+def _tap_weight(tap, distance, length, reach, interp, RARE: tl.constexpr):
     """Pillow drops the taps outside the window; OpenCV repeats the last pixel."""
-    kept = ((tap >= 0) & (tap < length)) | (interp < PILLOW_BILINEAR)
-    return tl.where(kept, _weight(distance, interp), 0.0)
+    weight = _weight(distance, interp)
+    if RARE:
+        t = tl.abs(distance)
+        if interp == CV2_AREA:
+            weight = tl.minimum(tl.maximum(reach - t, 0.0), 1.0)
+        if (interp == PILLOW_LANCZOS) | (interp == CV2_LANCZOS):
+            angle = 3.141592653589793 * tl.maximum(t, 1e-4)
+            window = reach * _sine(angle) * _sine(angle / reach) / (angle * angle)
+            weight = tl.where(t < reach, window, 0.0)
+    dropped = ((tap < 0) | (tap >= length)) & _is_smooth_pillow(interp)
+    return tl.where(dropped, 0.0, weight)
 
 
 @kernel
@@ -77,9 +114,11 @@ def resample_kernel(
     tiles,
     programs,
     C: tl.constexpr,
+    RARE: tl.constexpr,
     BLOCK: tl.constexpr,
     LAYOUTS: tl.constexpr,
 ):
+    """Only with ``RARE`` has it the Lanczos and area filters, so other recipes pay nothing."""
     program = tl.program_id(0)
     if program >= programs:
         return
@@ -90,11 +129,11 @@ def resample_kernel(
         return
     pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
     interp, border = field(row, RESAMPLE.interp), field(row, RESAMPLE.border)
-    y, y_distance, y_step, y_taps, y_in = _axis(
-        pixel // width, row + RESAMPLE.y, interp, border, lookups
+    y, y_distance, y_step, y_taps, y_reach, y_in = _axis(
+        pixel // width, row + RESAMPLE.y, interp, border, lookups, RARE
     )
-    x, x_distance, x_step, x_taps, x_in = _axis(
-        pixel % width, row + RESAMPLE.x, interp, border, lookups
+    x, x_distance, x_step, x_taps, x_reach, x_in = _axis(
+        pixel % width, row + RESAMPLE.x, interp, border, lookups, RARE
     )
     inside = y_in & x_in & (pixel < pixels)
     window = source + tl.load(row + RESAMPLE.source)
@@ -107,11 +146,13 @@ def resample_kernel(
     s0, s1, s2, s3 = total, total, total, total
     j = y_taps * 0
     while j < y_taps:
-        y_weight = _tap_weight(y + j, y_distance + j * y_step, y_length, interp)
+        y_weight = _tap_weight(y + j, y_distance + j * y_step, y_length, y_reach, interp, RARE)
         line = clamp(y + j, y_length) * y_stride
         k = x_taps * 0
         while k < x_taps:
-            weight = y_weight * _tap_weight(x + k, x_distance + k * x_step, x_length, interp)
+            weight = y_weight * _tap_weight(
+                x + k, x_distance + k * x_step, x_length, x_reach, interp, RARE
+            )
             at = window + (line + clamp(x + k, x_length) * x_stride)
             c0, c1, c2, c3 = load_pixel(at, c_stride, inside, C)
             s0 += weight * c0

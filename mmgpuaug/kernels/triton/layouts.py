@@ -45,7 +45,9 @@ def pack(row: ModuleType, /, **columns: np.ndarray) -> np.ndarray:
 # Names are those of the records in structures/stages.py. `source`, `out`, `image` and `corner`
 # are offsets in bytes, and strides go from one row, column and channel to the next.
 
-# One axis of a resample. `lookup` is where its table of nearest pixels starts.
+PIXEL_PARTS = 2048
+# One axis of a resample. `lookup` is where its table starts: of the nearest pixels or, for the area
+# filter when it enlarges, of positions in PIXEL_PARTS of a pixel.
 AXIS = layout(np.int64, length=1, scaled=1, first=1, step=1, low=1, high=1, lookup=1)
 RESAMPLE = layout(
     np.int64,

@@ -1,0 +1,130 @@
+"""Hashes that tell networks apart, so that a cached box is never another network's."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+from ..kernels.memory import as_bytes
+from . import factories
+
+_DEPTH = 4
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_LIBRARIES = (
+    sysconfig.get_path('stdlib'), *site.getsitepackages(), site.getusersitepackages(),
+    str(Path(__file__).parent.parent),
+)  # fmt: skip
+
+
+def first_fingerprint(module: nn.Module, file: str | None) -> str:
+    """A hash of the weights, the layers, their public settings and their code.
+
+    The cache files of 0.1.0 are keyed by it, so it must not change.
+    """
+    digest = xxhash.xxh3_128(Path(file).read_bytes() if file else b'')
+    for name, value in [*module.state_dict().items(), *module.named_buffers()]:
+        if isinstance(value, torch.Tensor):
+            digest.update(f'{name}{value.dtype}{tuple(value.shape)}'.encode())
+            digest.update(as_bytes(value.cpu()).numpy().data)
+    layers = [] if file else list(module.modules())
+    for layer in layers:
+        plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
+        plain.pop('training', None)
+        digest.update(f'{type(layer).__name__}{sorted(plain.items())}'.encode())
+    for source in _layer_files(dict.fromkeys(map(type, layers))):
+        digest.update(_text(source))
+    return digest.hexdigest()
+
+
+def fingerprint(*parts: Any) -> str:
+    """A hash of networks, configs and functions: their other state, and the user's code in them."""
+    code: list[Any] = []
+    digest = xxhash.xxh3_128(_state(parts, _DEPTH + 2, code).encode())
+    for text in sorted(map(_text, _users_files(code))):
+        digest.update(text)
+    return digest.hexdigest()
+
+
+def _state(value: Any, depth: int, code: list[Any]) -> str:
+    """Text for a value, with no address in it. Its classes and functions join ``code``."""
+    if isinstance(value, str) and factories.is_reference(value):
+        return value.rpartition(':')[2]
+    if value is None or isinstance(value, bool | int | float | str | torch.dtype):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        content = xxhash.xxh3_64_hexdigest(as_bytes(value.detach().cpu()).numpy().data)
+        return f'{value.dtype}{tuple(value.shape)}{content}'
+    if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return f'{value.dtype}{value.shape}{xxhash.xxh3_64_hexdigest(value.tobytes())}'
+    named = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    code.append(value if named else type(value))
+    name, members = getattr(code[-1], '__qualname__', ''), getattr(value, '__dict__', {})
+    if isinstance(value, nn.Module):
+        layers = list(value.modules()) if depth > _DEPTH else []  # a layer's own are among those
+        members = [{k: v for k, v in vars(m).items() if k not in _OF_EVERY_MODULE} for m in layers]
+        code += map(type, layers)
+        return name + ''.join(_state(one, _DEPTH, code) for one in members)
+    if inspect.isfunction(value):
+        members = [value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
+    elif named:
+        return name
+    elif isinstance(value, Mapping | list | tuple | set | frozenset):
+        members, name = value, ''
+    if depth == 0:
+        return name
+    if isinstance(members, Mapping):
+        items = [
+            f'{re.sub("0x[0-9a-f]+", "", str(key))}={_state(item, depth - 1, code)}'
+            for key, item in members.items()
+            if key != '_scope_'
+        ]
+    else:
+        items = [_state(item, depth - 1, code) for item in members]
+    return f'{name}{items if isinstance(members, list | tuple) else sorted(items)}'
+
+
+def _users_files(code: list[Any]) -> set[str]:
+    """The files of ``code``, and of all that those refer to, less the installed libraries."""
+    files: set[str] = set()
+    for value in code:
+        name = getattr(value, '__name__' if inspect.ismodule(value) else '__module__', None)
+        members = getattr(sys.modules.get(name), '__dict__', {}) if isinstance(name, str) else {}
+        file = members.get('__file__')
+        if isinstance(file, str) and file not in files and not file.startswith(_LIBRARIES):
+            files.add(file)
+            code += [one for one in members.values() if inspect.ismodule(one) or callable(one)]
+    return files
+
+
+def _layer_files(classes: Iterable[type]) -> Iterable[str]:
+    """The files that hold the methods of ``classes``."""
+    return dict.fromkeys(
+        inspect.unwrap(method).__code__.co_filename
+        for cls in classes
+        for base in cls.__mro__
+        if not base.__module__.startswith('torch.')
+        for method in vars(base).values()
+        if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
+    )
+
+
+def _text(file: str) -> bytes:
+    return ''.join(linecache.getlines(file)).encode()
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, bool | int | float | str)

@@ -1,0 +1,88 @@
+import mmcv
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from mmgpuaug import UsageError
+from mmgpuaug.registry import TRANSFORMS
+
+from ..support import BrightNet, bright_crop, error, flower_config, images_of, noise, run
+from .test_model_crops import Fixed, scene
+from .test_ordinary import RESIZE, TWO_EPOCHS, assert_same, trained
+
+
+def bright_mask(**options):
+    return bright_crop(type='MaskBySeg', **options)
+
+
+def photo(size=(64, 64), box=(20, 24, 44, 40)):
+    """Dark noise, with a bright box and a bright speck."""
+    return noise(*size, 3) // 4 + scene(box, (2, 2, 4, 4), size=size) // 4 * 3
+
+
+@pytest.mark.parametrize('dilate, feather', [(0, 0), (3, 0), (2, 6)])
+def test_the_background_is_filled(backend, dilate, feather):
+    image, fill = photo(), np.array([9, 99, 199])
+    distance = ndimage.distance_transform_edt(scene((20, 24, 44, 40), size=(64, 64))[..., 0] == 0)
+    share = (1 - (distance - dilate) / feather).clip(0, 1) if feather else distance <= dilate
+    step = bright_mask(fill=fill.tolist(), dilate=dilate, feather=feather)
+    found = images_of(run([step], [image], backend))[0]
+    assert np.abs(found - (fill + share[..., None] * (image - fill))).max() <= bool(feather)
+
+
+def test_a_large_photograph_is_masked_at_its_own_size():
+    image = photo((1536, 2048), (640, 480, 1280, 960))
+    kept = images_of(run([bright_mask(fill=255)], [image]))[0]
+    assert error(kept[490:950, 650:1270], image[490:950, 650:1270]) == 0
+    kept[475:965, 635:1285] = 255
+    assert (kept == 255).all()
+
+
+def test_grey_images_and_empty_masks():
+    dark = noise(40, 60) // 4 + 1
+    assert error(images_of(run([bright_mask()], [dark]))[0], dark) == 0
+    centre = images_of(run([bright_mask(on_empty='center')], [dark]))[0][..., 0]
+    assert np.array_equal(centre, np.pad(dark[:, 10:50], ((0, 0), (10, 10))))
+    with pytest.raises(UsageError, match='MaskBySeg found nothing in sample 0'):
+        run([bright_mask(on_empty='error')], [dark])
+
+
+@pytest.mark.parametrize('order', [1, -1])
+@pytest.mark.parametrize('alone', [False, True], ids=['batch', 'one image'])
+def test_beside_a_crop_the_network_sees_the_whole_image_once(order, alone):
+    shown = []
+
+    def centre_of_view(view):
+        shown.extend(view)
+        return torch.nn.functional.pad(torch.ones_like(view[:, :1, :16, :16]), (24,) * 4, value=-1)
+
+    network, image = Fixed(centre_of_view), noise(64, 64, 3)
+    steps = [bright_crop(model=network, margin=4), bright_mask(model=network)][::order]
+    if alone:
+        built = [TRANSFORMS.get(one.pop('type'))(**one) for one in steps]
+        found = mmcv.Compose(built)(dict(img=image))['img']
+    else:
+        found = images_of(run([*steps, dict(type='CenterCrop', crop_size=24)], [image]))[0]
+    assert error(found, np.pad(image[24:40, 24:40], ((4, 4), (4, 4), (0, 0)))) == 0
+    assert len(shown) == 1 and error(shown[0].permute(1, 2, 0).numpy()[..., ::-1], image) == 0
+
+
+@pytest.mark.parametrize('order', [1, -1])
+def test_in_a_run_the_pair_needs_its_network_in_the_first_epoch_alone(data, tmp_path, order):
+    def go(workers, **options):
+        model = dict(type='BrightNet', level=120 + order)
+        steps = [bright_crop(model=model, **options), bright_mask(model=model, feather=9, **options)]  # fmt: skip
+        steps, seen = [*steps[::order], RESIZE], BrightNet.seen
+        cfg = flower_config(data, tmp_path, steps, steps, workers, (8, 4), **TWO_EPOCHS)
+        return trained(cfg, stock_runner=not workers)[1], BrightNet.seen - seen
+
+    (ours, seen), (theirs, _) = go(1), go(0, cache=False)
+    assert seen == 8 + 4 + 2  # each image, and a trial of each step
+    assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize('options, message', [(dict(mode='channel'), 'blank'), (dict(dilate=-1), '0 or more'), (dict(fill=(1, 2)), 'one number or three')])  # fmt: skip
+def test_mistakes_are_named(options, message):
+    with pytest.raises(UsageError, match=message):
+        run([bright_mask(**options)], [photo()])
