@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from mmengine.dist import init_dist
 from mmengine.logging import HistoryBuffer
+from mmengine.optim import OneCycleParamScheduler
 from mmengine.registry import Registry
 from mmengine.runner import BaseLoop
 from mmengine.structures import BaseDataElement
@@ -28,11 +29,16 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .errors import UsageError
 
+_STORED_METHODS: dict[type, tuple[str, ...]] = {
+    HistoryBuffer: ('min', 'max', 'mean', 'current'),
+    OneCycleParamScheduler: ('_annealing_cos', '_annealing_linear'),
+}
 
-def _history_statistic(owner: Any, name: str) -> Any:
+
+def _stored_method(owner: Any, name: str) -> Any:
     """Stands in for ``getattr`` in a checkpoint, where the real one would let it run any code."""
-    if owner is HistoryBuffer and name in ('min', 'max', 'mean', 'current'):
-        return getattr(HistoryBuffer, name)
+    if isinstance(owner, type) and name in _STORED_METHODS.get(owner, ()):
+        return getattr(owner, name)
     raise UsageError(f'The checkpoint asks for attribute {name!r} of {owner!r}, which is not safe.')
 
 
@@ -40,12 +46,13 @@ def allow_mmengine_checkpoints() -> None:
     """Let torch's safe loader read mmengine's checkpoints.
 
     torch loads weights only, and mmengine also stores its log history: HistoryBuffers with NumPy
-    arrays and references to their own methods. The entries are added for good, and only where
-    missing, because leaving ``safe_globals()`` would also remove entries that the user made.
+    arrays and references to their own methods. OneCycleLR's state has such a reference too. The
+    entries are added for good, and only where missing, because leaving ``safe_globals()`` would
+    also remove entries that the user made.
     onedl-mmengine's loader does just that to ours, so call this again before each load.
     """
     reconstruct, scalar = np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]
-    wanted: list[Any] = [HistoryBuffer, (_history_statistic, 'builtins.getattr')]
+    wanted: list[Any] = [*_STORED_METHODS, (_stored_method, 'builtins.getattr')]
     wanted += [np.ndarray, np.dtype, *{type(np.dtype(code)) for code in '?bBhHiIlLqQefdU'}]
     for module in ('numpy.core.multiarray', 'numpy._core.multiarray'):  # NumPy 1 and 2
         wanted += [(reconstruct, f'{module}._reconstruct'), (scalar, f'{module}.scalar')]

@@ -78,7 +78,7 @@ class PackedBatch:
 
     def mark_targets(self, samples: Sequence[Any]) -> None:
         """Before hooks get the batch, tie each mask, box and keypoint to its data sample."""
-        if not any(UNFINISHED in extras for extras in self.sources.extras if extras):
+        if not any(UNFINISHED in extras for extras in filter(None, self.sources.extras)):
             self.claims = Claims.placed(samples, self.sources.extras)
 
     def or_plain(self) -> PackedBatch | Pixels:

@@ -7,6 +7,7 @@ training process has kept the steps that its workers started with.
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import uuid
 import weakref
@@ -114,7 +115,7 @@ def _find(token: str | None, names: list[str]) -> Tail:
     tail = _kept.get(token or '')
     if tail is not None and [type_name(step) for step in tail] == names:
         return tail
-    return Tail([AbsentStep(name) for name in names], token)
+    return Tail(map(_absent, names), token)
 
 
 class AbsentStep(DeviceTransform):
@@ -134,3 +135,6 @@ class AbsentStep(DeviceTransform):
             'way to that step. Change a pipeline that holds it only from a hook, and leave the '
             "pipeline's result as it is. Otherwise set num_workers=0."
         )
+
+
+_absent = functools.cache(AbsentStep)
