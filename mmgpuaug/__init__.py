@@ -10,10 +10,14 @@ from typing import Any
 __version__ = '0.2.0'
 
 __all__ = [
+    'Border',
+    'ColourKind',
     'DeviceTransform',
     'GpuAugRunner',
     'GpuDataPreprocessor',
+    'Interp',
     'PackRawInputs',
+    'Plan',
     'UsageError',
     'memory_report',
     'offload',
@@ -33,6 +37,7 @@ if find_spec('mmpretrain') is not None:
     from .feed import PackRawInputs
     from .guards import memory_report
     from .preprocessor import GpuDataPreprocessor
+    from .structures import Border, ColourKind, Interp, Plan
     from .targets import to_source
     from .transforms import DeviceTransform
 

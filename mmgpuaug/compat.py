@@ -13,10 +13,13 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import mmengine.runner.runner
 import mmpretrain
 import numpy as np
 import torch
+from mmengine import Config
 from mmengine.dist import init_dist
+from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 from mmengine.registry import Registry
@@ -170,14 +173,17 @@ def build_inferencer_pipelines_with(adapt: Callable[[Any, Any, Callable], Any]) 
         cls._init_pipeline = build
 
 
-def on_cuda_start(call: Callable[[], Any]) -> None:
-    """In a worker, call this in place of CUDA's start-up, which every real use of CUDA calls."""
-    torch.cuda._lazy_init = call
+def on_cuda_start(call: Callable[[Callable[[], None]], Any]) -> None:
+    """In a worker, put ``call`` in place of CUDA's start-up, which every real use of CUDA calls.
+
+    It is given that start-up.
+    """
+    torch.cuda._lazy_init = functools.partial(call, torch.cuda._lazy_init)
 
 
 def write_count(tensor: torch.Tensor) -> int:
     """It goes up with every write to the tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if torch.nn.parameter.is_lazy(tensor) or tensor.is_inference() else tensor._version
 
 
 def teach_default_collate(kind: type, collate: Callable) -> None:
@@ -216,6 +222,25 @@ def reconfigure_loader(loader: DataLoader, **options: Any) -> None:
     vars(loader).update(options, _iterator=None)
 
 
+def kept_workers(loader: DataLoader) -> Any:
+    """A loader's persistent workers. Hooks clear that place to restart them."""
+    return loader._iterator
+
+
+def keep_workers(loader: DataLoader, workers: Any) -> None:
+    loader._iterator = workers
+
+
+class KeptWorkers:
+    """Base of what stands in a loader where torch's iterator does, which hooks may shut down."""
+
+    def dismiss(self) -> None:
+        raise NotImplementedError
+
+    def _shutdown_workers(self) -> None:
+        self.dismiss()
+
+
 def is_pickling_for_a_worker() -> bool:
     """Whether this pickle goes to a process that is being spawned. A deep copy's does not."""
     return multiprocessing.context.get_spawning_popen() is not None
@@ -237,6 +262,77 @@ def built_loop(runner: Any, phase: str) -> BaseLoop | None:
     """A phase's loop if it exists yet. The Runner's public properties would build it."""
     loop = getattr(runner, f'_{phase}_loop')
     return loop if isinstance(loop, BaseLoop) else None
+
+
+def replace_loader(runner: Any, phase: str, build: Callable[[Any, str], Any]) -> None:
+    """Before a phase's loop is built, give it what ``build`` makes of its dataloader's config."""
+    setattr(runner, f'_{phase}_dataloader', build(getattr(runner, f'_{phase}_dataloader'), phase))
+
+
+def ranks_have_own_seeds(runner: Any) -> bool:
+    return runner._randomness_cfg.get('diff_rank_seed', False)
+
+
+def reading_checkpoints_with(read: Callable[..., Any]) -> contextlib.AbstractContextManager:
+    """In this block a Runner calls ``read`` for a checkpoint, with its own reader first."""
+    module = mmengine.runner.runner
+    return replaced(module, '_load_checkpoint', functools.partial(read, module._load_checkpoint))
+
+
+class AfterEachEpoch(Hook):
+    """A hook with one method for the end of a training epoch, a validation and a test."""
+
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
+        raise NotImplementedError
+
+    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+        self.after_any_epoch(runner, mode)
+
+
+class AfterEachIter(Hook):
+    """A hook with one method for the end of an iteration in every phase."""
+
+    def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
+        raise NotImplementedError
+
+    def _after_iter(
+        self,
+        runner: Any,
+        batch_idx: int,
+        data_batch: Any = None,
+        outputs: Any = None,
+        mode: str = 'train',
+    ) -> None:
+        self.after_any_iter(runner, batch_idx, outputs, mode)
+
+
+def config_dict(cfg: Config) -> dict:
+    """A config's own mapping. ``to_dict`` would copy it, and build a lazy config's objects."""
+    return cfg._cfg_dict
+
+
+def with_config_dict(cfg: Config, content: dict) -> Config:
+    """A config with the file name and text of ``cfg``, and this content."""
+    result = copy.copy(cfg)
+    object.__setattr__(result, '_cfg_dict', content)
+    return result
+
+
+def set_classes(dataset: Any, classes: Sequence[str]) -> None:
+    """``metainfo`` gives a copy, and has no setter."""
+    dataset._metainfo['classes'] = classes
+
+
+def wrapped_datasets(dataset: Any) -> list[Any]:
+    """Those right inside a wrapper. It may forward attribute lookups, so only its own count."""
+    members = getattr(dataset, '__dict__', {})
+    several = members.get('datasets')
+    several = several if isinstance(several, list | tuple) else ()
+    return [d for d in (*several, members.get('dataset'), members.get('_dataset')) if d is not None]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def field_names(sample: BaseDataElement) -> tuple[set[str], set[str]]:

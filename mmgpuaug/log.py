@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import io
 import logging
 from collections.abc import Sequence
 
 from mmengine.logging import print_log
+from rich.box import Box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .errors import printable
 
 _said: set[str] = set()
+_RULE_UNDER_THE_HEADER = Box('    \n' * 2 + ' -  \n' + '    \n' * 5, ascii=True)
 
 
 def info(message: str) -> None:
-    print_log(f'mmgpuaug: {message}', logger='current')
+    _log(message, logging.INFO)
 
 
 def warn(message: str) -> None:
-    print_log(f'mmgpuaug: {message}', logger='current', level=logging.WARNING)
+    _log(message, logging.WARNING)
+
+
+def _log(message: str, level: int) -> None:
+    print_log('mmgpuaug: ' + '\n'.join(map(printable, message.split('\n'))), 'current', level)
 
 
 def warn_once(message: str) -> None:
@@ -34,10 +46,11 @@ def amount(size: float) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """Aligned columns of plain text. Control characters in a cell are shown, not obeyed."""
-    cells = [
-        [''.join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell)) for cell in row]
-        for row in (header, *rows)
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ['-' * width for width in widths])
-    return '\n'.join('  '.join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    grid = Table(box=_RULE_UNDER_THE_HEADER, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)
+    for title in header:
+        grid.add_column(Text(title))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    text = io.StringIO()
+    Console(file=text, width=1 << 20, color_system=None, force_jupyter=False).print(grid)
+    return '\n'.join(map(str.rstrip, text.getvalue().splitlines()))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +14,10 @@ import numpy as np
 import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.patches import Rectangle
 
-from .errors import UsageError
+from .errors import UsageError, printable
 from .networks import ModelCrop, ViewingStep
 from .networks.segmenting import Segmenting
 from .preprocessor.barriers import Job
@@ -48,7 +51,7 @@ def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
     cells = []
     for i, (height, width) in enumerate(plan.sizes.tolist()):
         name = Path(job.facts.fields[i].get('img_path') or '').name if title == 'source' else ''
-        name = name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}'
+        name = printable(name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}')
         image = images.tensor(i).flip(2).cpu().numpy()
         cells.append(
             Cell(title, image, f'{name}\n{width} x {height}'.strip(), _on_host(targets[i]))
@@ -84,7 +87,9 @@ def model_input(
     image = pixels.round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
 
     def name(label: int) -> str:
-        return str(classes[label])[:22] if 0 <= label < len(classes) else f'class {label}'
+        return (
+            printable(str(classes[label])[:22]) if 0 <= label < len(classes) else f'class {label}'
+        )
 
     lines = [name(label) for label in sample.gt_label.tolist()] if 'gt_label' in sample else []
     if 'gt_score' in sample:
@@ -103,7 +108,7 @@ def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:
         titles = [cell.title for cell in row]  # they differ where datasets have their own steps
         for cell, axes in zip(row, line, strict=False):
             _draw(cell, axes)
-            axes.set_title('' if titles == above else cell.title, fontsize=10, parse_math=False)
+            axes.title.set(**_as_text('' if titles == above else cell.title), fontsize=10)
         for axes in line[len(row) :]:
             axes.set_visible(False)
         above = titles
@@ -133,4 +138,26 @@ def _draw(cell: Cell, axes: Any) -> None:
     points = targets.get('gt_keypoints', np.zeros((0, 3))).reshape(-1, 3)
     axes.scatter(*points[points[:, 2] > 0, :2].T, s=8, color='red')
     axes.set(xticks=[], yticks=[], xlim=(0, width), ylim=(height, 0))
-    axes.set_xlabel(cell.caption, fontsize=8, parse_math=False)
+    axes.xaxis.label.set(**_as_text(cell.caption), fontsize=8)
+
+
+def _as_text(text: str) -> dict[str, Any]:
+    """Properties that draw any text. A character that no installed font has is spelt out."""
+    fonts = {character: _font_with(character) for character in set(text) - {'\n'}}
+    shown = ''.join(c if fonts.get(c, True) else ascii(c)[1:-1] for c in text)
+    families = [FontProperties().get_name(), *sorted(filter(None, fonts.values()))]
+    return dict(text=shown, fontfamily=list(dict.fromkeys(families)), parse_math=False)
+
+
+@functools.cache
+def _font_with(character: str) -> str | None:
+    """The name of a font that has it, the default one if possible."""
+    upright = (font for font in fontManager.ttflist if font.style == 'normal')
+    for name in [FontProperties().get_name(), *sorted({font.name for font in upright})]:
+        # Last Resort has a box for everything, and TeX's fonts have their glyphs in wrong places.
+        if not name.startswith(('Last Resort', 'cm')):
+            with contextlib.suppress(RuntimeError, ValueError):  # such as an emoji font of bitmaps
+                path = findfont(FontProperties(family=[name]), fallback_to_default=False)
+                if get_font(path).get_char_index(ord(character)):
+                    return name
+    return None

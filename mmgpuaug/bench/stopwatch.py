@@ -7,8 +7,8 @@ import time
 from typing import Any, NamedTuple
 
 import psutil
-from mmengine.hooks import Hook
 
+from .. import compat
 from ..guards.probe import batch_size_of
 from .sampling import sampler_of
 from .timing import synchronize
@@ -36,7 +36,7 @@ def stretch(batches: int, workers: int, prefetch_factor: int | None) -> tuple[in
     return max(workers * (prefetch_factor or 2), 4), wave * max(-(-batches // wave), 2)
 
 
-class Stopwatch(Hook):
+class Stopwatch(compat.AfterEachIter):
     """Times at least ``batches`` batches of a BenchSampler's second epoch, then raises TimeIsUp.
 
     The first epoch is the warm-up. Batches pile up during its slow first steps, and its end drains
@@ -48,14 +48,7 @@ class Stopwatch(Hook):
     def __init__(self, batches: int) -> None:
         self.batches, self.steps = batches, 0
 
-    def _after_iter(
-        self,
-        runner: Any,
-        batch_idx: int,
-        data_batch: Any = None,
-        outputs: Any = None,
-        mode: str = 'train',
-    ) -> None:
+    def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
         loader = getattr(runner, f'{mode}_dataloader')
         self.steps += sampler_of(loader).epoch > 0
         skipped, timed = stretch(self.batches, loader.num_workers, loader.prefetch_factor)

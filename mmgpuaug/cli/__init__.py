@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import UsageError, suggest
+from ..errors import UsageError, printable, suggest
 
 COMMANDS = {
     'train': "train a config, with the flags of mmpretrain's train.py",
@@ -46,5 +46,5 @@ def plain_message(error: BaseException) -> str:
     """The message alone, without the traceback that a DataLoader puts before a worker's."""
     text = str(error).strip()
     if text.startswith('Caught '):
-        return text.rpartition(f'{type(error).__name__}: ')[2]
-    return text
+        text = text.rpartition(f'{type(error).__name__}: ')[2]
+    return '\n'.join(map(printable, text.split('\n')))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,20 +17,21 @@ from ..engine.class_names import ClassNamesHook, is_retriever, names_in
 from ..engine.hooks import probe_networks, viewers_of
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.offload import offload_with_report
-from ..engine.scan import scan
+from ..engine.scan import left_out, scan
 from ..errors import UsageError
 from ..feed.split import format_report
 from ..feed.steps import type_name
-from ..files import nvcodec
+from ..files.formats import count_by_ending
 from ..guards import WorkerGuardHook, memory_report
 from ..guards.budget import peak_shared_memory
-from ..guards.forecast import forecast
+from ..guards.forecast import forecast, holdings
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..kernels import select_kernels
 from ..networks import model_crops
 from . import plain_message
 from .common import config_parser, load_config, positive
+from .machine import machine_table
 
 _TRIED = 4  # samples of each phase that go through the model
 _NAMED = 8  # classes that are shown
@@ -66,7 +67,7 @@ def main(arguments: Sequence[str]) -> int:
     shares = (cfg.get('gpuaug') or {}).get('batch_alloc') or [1]
     limits = Limits.read(ranks=args.ranks or len(shares))
     with findings.section('Machine'):
-        print(_machine(limits))
+        print(machine_table(limits))
     with contextlib.ExitStack() as stack:
         runner = None
         with findings.section('Where each step runs'):
@@ -83,24 +84,6 @@ def main(arguments: Sequence[str]) -> int:
     ]
     print('\n'.join(lines) or 'Nothing: the run should go through.')
     return int(bool(findings.failures))
-
-
-def _machine(limits: Limits) -> str:
-    rows = [
-        ('cores', f'{limits.cores}, from {limits.cores_reason}'),
-        ('free RAM', log.amount(limits.memory)),
-        ('free /dev/shm', log.amount(limits.shared_memory)),
-        ('free file descriptors', limits.descriptors),
-        ('CUDA devices', torch.cuda.device_count()),
-    ]
-    for module, package, loss in (
-        ('triton', 'triton', 'a GPU runs the slow reference kernels'),
-        ('pynvml', 'nvidia-ml-py', 'the memory report cannot tell processes apart'),
-    ):
-        rows.append((package, 'installed' if find_spec(module) else f'missing: {loss}'))
-    missing = 'missing: workers decode whole images, and the GPU decodes none'
-    rows.append(('nvImageCodec', 'installed' if nvcodec.library() else missing))
-    return log.table((f'for each of {limits.ranks} rank(s)', ''), rows)
 
 
 def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings) -> None:
@@ -199,7 +182,8 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
     model = runner.model.train(phase == 'train')
     if phase == 'train':
         with torch.no_grad():
-            model._run_forward(model.data_preprocessor(batch, True), mode='loss')
+            data = model.data_preprocessor(batch, True)
+            model(**data, mode='loss') if isinstance(data, dict) else model(*data, mode='loss')
         print(f'train: {len(loader.dataset)} samples; a step runs.')
         return
     evaluator = runner.build_evaluator(runner.built_cfg[f'{phase}_evaluator'])
@@ -207,8 +191,9 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
     with torch.no_grad():
         outputs = getattr(model, f'{phase}_step')(batch)
     evaluator.process(outputs, batch)
-    total = len(loader.dataset)
-    expected = forecast(evaluator, len(outputs), total)
+    before, total = holdings(evaluator), len(loader.dataset)
+    evaluator.process(copy.deepcopy(outputs), batch)
+    expected = forecast(evaluator, before, len(outputs), total)
     print(f'{phase}: {total} samples; the evaluator will peak near {log.amount(expected.host)}.')
     problem = expected.problem(limits.memory * limits.ranks, None)
     if problem and expected.host > limits.memory * limits.ranks:
@@ -219,11 +204,13 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
 
 def _scan(runner: Any, phase: str, dataset: Any, findings: _Findings) -> None:
     unseen_classes = phase != 'train' and is_retriever(runner)
-    classes = (
-        None
-        if unseen_classes
-        else getattr(unwrapped(runner).data_preprocessor, 'num_classes', None)
-    )
+    preprocessor = unwrapped(runner).data_preprocessor
+    indices = any(getattr(preprocessor, key, False) for key in ('check_labels', 'to_onehot'))
+    classes = preprocessor.num_classes if indices and not unseen_classes else None
+    if others := count_by_ending(left_out(dataset)):
+        findings.advice.append(
+            f"In {phase}'s class folders, {others} type='ImageListDataset' reads more endings."
+        )
     files, labels = scan(dataset, classes)
     print(f'{len(files)} unreadable file(s), {len(labels)} sample(s) with a label out of range.')
     if files or labels:

@@ -17,7 +17,7 @@ from ..engine.class_names import names_in
 from ..engine.inspection import quiet_runner
 from ..engine.prediction import predictions
 from ..errors import UsageError
-from ..files.image_list import EXTENSIONS, is_hidden
+from ..files.formats import count_by_ending, is_hidden, readable_endings
 from . import plain_message
 from .common import config_parser, load_config, positive
 
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _files(inputs: Sequence[str]) -> list[str]:
-    paths, others = [], 0
+    paths, others, endings = [], [], readable_endings()
     for given in inputs:
         if not os.path.isdir(given):
             paths.append(given)
@@ -74,17 +74,15 @@ def _files(inputs: Sequence[str]) -> list[str]:
         for folder, folders, names in os.walk(given, followlinks=True):
             folders[:] = sorted(name for name in folders if not is_hidden(name))
             shown = sorted(name for name in names if not is_hidden(name))
-            images = [name for name in shown if name.lower().endswith(EXTENSIONS)]
+            images = [name for name in shown if name.lower().endswith(endings)]
             paths += [os.path.join(folder, name) for name in images]
-            others += len(shown) - len(images)
+            others += set(shown).difference(images)
     if not paths:
-        raise UsageError(f'{", ".join(inputs)}: no file there ends in one of {list(EXTENSIONS)}.')
-    if others:
-        print(
-            f'{others} file(s) in the folders are left out, since they end in none of '
-            f'{list(EXTENSIONS)}. A file that you name itself is always tried.',
-            file=sys.stderr,
+        raise UsageError(
+            f'{", ".join(inputs)}: no file there ends in one of {list(endings)}. {count_by_ending(others)}'
         )
+    if others:
+        print(count_by_ending(others), 'A file that you name is always tried.', file=sys.stderr)
     return paths
 
 
@@ -104,7 +102,8 @@ def _cells(sample: Any, names: Sequence[str]) -> list[Any]:
             classes.append(f'{task}: {named}' if several else named)
             labels.append(str(label))
             scores.append(f'{float(one.pred_score[label]):.6f}')
-    box = next(iter(tasks.values())).get('source_crop') or [''] * 4
+    found = sample.get('source_crop', next(iter(tasks.values())).get('source_crop'))
+    box = [''] * 4 if found is None else [round(float(edge)) for edge in found]
     return [_as_text(';'.join(classes)), ';'.join(labels), ';'.join(scores), *box, '']
 
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from ..errors import UsageError, require_choice
 from ..files import ImageListDataset, LoadImageFromFile
-from ..files.image_list import EXTENSIONS
+from ..files.formats import readable_endings
 from ..registry import offered
 from ..transforms.resize import width_height
 
@@ -62,7 +62,7 @@ class ImageMaskDataset(ImageListDataset):
             defaultdict(list),
         )
         for path in sorted(self.masks.rglob('*')):
-            if path.suffix.lower() in EXTENSIONS:
+            if path.suffix.lower() in readable_endings():
                 masks[path.relative_to(self.masks).with_suffix('')].append(path)
         for info in infos:
             name = Path(os.path.relpath(info['img_path'], self.img_prefix))

@@ -7,9 +7,9 @@ from typing import Any
 
 from mmcv.transforms import TestTimeAug
 
-from ..errors import UsageError
+from ..errors import StaysStockError, UsageError
 from ..feed import PackRawInputs
-from ..feed.split import PACKS, Split, Splitter, StaysStockError
+from ..feed.split import PACKS, Split, Splitter
 from ..feed.steps import (
     CannotMoveError,
     build_step,

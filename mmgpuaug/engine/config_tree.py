@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from mmengine import Config, ConfigDict
 from torch import nn
 
+from .. import compat
 from ..feed.steps import lookup, type_name
 from ..networks import NetworkStep, RunInPreprocessor, factories
 from ..networks.network import module_handle
@@ -57,9 +57,7 @@ def detached(cfg: Config | Mapping) -> Config:
 
     if not isinstance(cfg, Config):
         return Config(copied(dict(cfg)))
-    result = copy.copy(cfg)
-    object.__setattr__(result, '_cfg_dict', copied(cfg._cfg_dict))
-    return result
+    return compat.with_config_dict(cfg, copied(compat.config_dict(cfg)))
 
 
 def _is_a(step: Any, *kinds: type) -> bool:
@@ -91,7 +89,7 @@ def anchor_paths(cfg: Config) -> None:
                 visit(item, holders)
 
     if cfg.filename:
-        visit(cfg._cfg_dict, ())
+        visit(compat.config_dict(cfg), ())
 
 
 def sites(dataset: Any, path: str) -> Iterator[Site]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def probe_networks(steps: Sequence[Any], device: torch.device) -> None:
 
 
 @HOOKS.register_module()
-class ModelCropHook(Hook):
+class ModelCropHook(compat.AfterEachEpoch):
     """Looks after CropBySeg, CropByDet and MaskBySeg. ``GpuAugRunner`` and ``offload`` add it.
 
     Before the run it tries each network. After each epoch it logs the counts, hands new boxes to
@@ -52,14 +52,15 @@ class ModelCropHook(Hook):
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if isinstance(runner.train_loop, IterBasedTrainLoop):
-            loader = runner.train_dataloader
+        loader = runner.train_dataloader
+        has_length = isinstance(getattr(loader, 'dataset', None), Sized)
+        if isinstance(runner.train_loop, IterBasedTrainLoop) and has_length:
             batch = getattr(loader.batch_sampler, 'shares', None)
             batch = sum(batch) if batch else (loader.batch_size or 1) * runner.world_size
             if self.every_n_train_iters(runner, -(-len(loader.dataset) // batch)):
-                self._after_epoch(runner)
+                self.after_any_epoch(runner)
 
-    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         steps = viewers_of(runner)
         if not steps:
             return

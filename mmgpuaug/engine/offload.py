@@ -14,13 +14,14 @@ from mmpretrain.datasets import CIFAR10, MNIST, PackInputs
 from mmpretrain.registry import DATASETS, METRICS, MODELS
 
 from .. import compat, log
-from ..errors import UsageError
-from ..feed.split import Row, Split, StaysStockError, format_report
+from ..errors import StaysStockError, UsageError
+from ..feed.split import Row, Split, format_report
 from ..feed.steps import lookup, nested_steps, type_name
 from ..preprocessor import GpuDataPreprocessor
 from . import config_tree
 from .config_split import ConfigSplitter
 from .config_tree import Feed, Site
+from .heads import label_options
 from .metrics import STREAMING_TWINS
 from .options import Options
 
@@ -59,6 +60,8 @@ def offload_with_report(
     """:func:`offload`, with the rows of its table in place of the log."""
     rewrite = Rewrite(config_tree.detached(cfg), for_runner)
     rewrite.run()
+    if rewrite.faults:
+        raise next(iter(rewrite.faults.values()))
     return rewrite.cfg, rewrite.rows
 
 
@@ -67,6 +70,9 @@ class Rewrite:
 
     Args:
         for_runner: Whether GpuAugRunner builds it, whose loaders give up workers if they must.
+
+    Attributes:
+        faults: For that runner, by phase, what is wrong with a loader. A run may never build it.
     """
 
     def __init__(self, cfg: Config, for_runner: bool = False) -> None:
@@ -74,6 +80,7 @@ class Rewrite:
         config_tree.anchor_paths(cfg)
         self.scope = cfg.get('default_scope')
         self.rows: list[Row] = []
+        self.faults: dict[str, UsageError] = {}
         self.pipelines: dict[str, list] = {}
         self.splitter = ConfigSplitter(self.scope, self.pipelines)
         self.hindrance = self._hindrance()
@@ -81,7 +88,12 @@ class Rewrite:
     def run(self) -> None:
         feeds = list(config_tree.feeds(self.cfg))
         for feed in feeds:
-            self._move(feed)
+            try:
+                self._move(feed)
+            except UsageError as error:
+                if not (self.for_runner and feed.name in config_tree.PHASES):
+                    raise
+                self.faults[feed.name] = error
         if self.hindrance:
             return
         for feed in feeds:
@@ -198,9 +210,12 @@ class Rewrite:
     def _report_done(self, feed: Feed, site: Site) -> None:
         *head, last = site.steps
         packs = last['transforms'][0] if 'transforms' in last else [last]
-        for pack in (pack for pack in packs if pack.get('pipeline') not in self.pipelines):
+        names = [
+            pack.get('pipeline') for pack in packs if pack.get('pipeline') not in self.pipelines
+        ]
+        if names:
             raise UsageError(
-                f'{site.path}: PackRawInputs names the pipeline {pack.get("pipeline")!r}, and the '
+                f'{site.path}: PackRawInputs names the pipeline {names[0]!r}, and the '
                 f"model's data_preprocessor has {list(self.pipelines)}. Add it to pipelines; a "
                 'data_preprocessor inside model hides the top-level one.'
             )
@@ -224,19 +239,13 @@ class Rewrite:
         preprocessor = dict(dict.items(holder.get('data_preprocessor') or {}))
         preprocessor.update(type='GpuDataPreprocessor', pipelines=self.pipelines)
         preprocessor.update(self.options.of_preprocessor())
-        # The head is the authority: bases leave ImageNet's 1000 here, which stock never checks.
-        head = config_tree.inner_model(self.cfg).get('head')
-        classes = head.get('num_classes') if isinstance(head, Mapping) else None
-        if isinstance(classes, int) and (classes > 1 or _has_softmax_loss(head)):
-            preprocessor['num_classes'] = classes
-        holder['data_preprocessor'] = preprocessor
-
-
-def _has_softmax_loss(head: Any) -> bool:
-    """Under other losses, a head's one output may stand for two classes."""
-    loss = head.get('loss') or dict(type='CrossEntropyLoss')
-    names = type_name(head), type_name(loss)
-    return names == ('LinearClsHead', 'CrossEntropyLoss') and not loss.get('use_sigmoid')
+        model, typed = config_tree.inner_model(self.cfg), preprocessor.get('num_classes')
+        given = {key: preprocessor[key] for key in ['check_labels'] if key in preprocessor}
+        holder['data_preprocessor'] = {
+            **preprocessor,
+            **label_options(model, typed, self.scope),
+            **given,
+        }
 
 
 def _check_collate(loader: Any) -> None:

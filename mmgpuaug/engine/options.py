@@ -10,6 +10,7 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
+from .. import log
 from ..errors import UsageError, require_choice, suggest
 from ..files import DEFAULT_MAX_PIXELS
 from ..guards import MemoryLogHook, ReserveMemoryHook, ValidationGuardHook, WorkerGuardHook
@@ -55,7 +56,7 @@ class Options:
         """The checked options of a config."""
         given = cfg.get('gpuaug') or {}
         for key in (key for key in cfg if key != 'gpuaug' and _looks_like_our_key(key)):
-            raise UsageError(f"The config has {key!r}, which nothing reads. Did you mean 'gpuaug'?")
+            log.warn_once(f"the config has {key!r}, which is not read. Did you mean 'gpuaug'?")
         if not isinstance(given, Mapping):
             raise UsageError(f'gpuaug must be a dict of options, not {given!r}.')
         _check_keys('gpuaug', given, [field.name for field in fields(cls)])
@@ -122,6 +123,7 @@ def _looks_like_our_key(key: str) -> bool:
 
 
 def _check_keys(where: str, given: Mapping, known: Sequence[str]) -> None:
-    for key in (key for key in given if key not in known):
+    key = next((key for key in given if key not in known), None)
+    if key is not None:
         hint = suggest(key, known) or f' Its options are {list(known)}.'
         raise UsageError(f'{where} has no option {key!r}.{hint}')

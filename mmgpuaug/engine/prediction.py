@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from mmengine.dataset import BaseDataset
+from mmpretrain.datasets import PackInputs
 
 from ..errors import UsageError
 from ..feed.steps import type_name
@@ -65,6 +66,9 @@ def _steps(loader: Mapping) -> list:
     if site is None:
         raise UsageError('The config has no test_dataloader or val_dataloader with a pipeline.')
     steps = [step for step in site.steps if type_name(step) != 'LoadAnnotations']
+    if steps and isinstance(steps[-1], Mapping) and type_name(steps[-1]) == 'PackInputs':
+        keys = steps[-1].get('meta_keys', PackInputs.DEFAULT_META_KEYS)
+        steps[-1] = {**steps[-1], 'meta_keys': (*keys, 'source_crop')}
     loads = any('load' in type_name(step).lower() for step in steps)  # CIFAR's holds arrays
     return steps if loads else [dict(type='LoadImageFromFile'), *steps]
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import pickle
-import traceback
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
@@ -19,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .. import compat, log
-from ..errors import UsageError
+from ..errors import UsageError, printable
 from ..feed import FeedLoader, FeedOptions
 from ..feed.reading import ReadOptions
 from ..feed.split import format_report
@@ -29,14 +26,13 @@ from ..guards.decoder import settle_explicit
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..guards.reading import ReadingHook
-from ..networks import BuiltSteps
 from ..preprocessor import GpuDataPreprocessor
-from . import config_tree
+from . import checkpoints, config_tree
 from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options
 from .setup import Setup, pipeline_names
-from .sharing import remember_cuda_steps, with_built_steps
+from .sharing import SharedSteps
 from .uneven import LossWeightHook, UnevenBatchSampler
 
 _REWRITTEN = (
@@ -57,17 +53,13 @@ class GpuAugRunner(Runner):
         >>> gpuaug = dict(decode='device', workers=dict(policy='warn'))
     """
 
-    _train_dataloader: Any
-    _val_dataloader: Any
-    _test_dataloader: Any
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         typed = kwargs.get('cfg') or {}
         self.options, self._setup = Options.of(typed), None
         if kwargs.get('model') is not None and kwargs['model'] is typed.get('model'):  # from_cfg
             self._setup = Setup(typed)
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
-        self._built_steps = BuiltSteps()
+        self._shared, self._trains = SharedSteps(), False
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
         compat.mend_retrieval_metrics()
         super().__init__(*args, **kwargs)
@@ -78,10 +70,13 @@ class GpuAugRunner(Runner):
         for hook in (SkippedFilesHook(self._skipped), ClassNamesHook(), LoopKeysHook()):
             self.register_hook(hook)
         self.register_hook(ReadingHook())
+        self.register_hook(self._shared)
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
         if self._setup is not None:
             log.info(f'where each step runs:\n{format_report(self._setup.rows)}')
+            for phase, fault in self._setup.faults.items():
+                log.warn(f'{phase}_dataloader will fail when it is built: {fault}')
 
     @classmethod
     def from_cfg(cls, cfg: Config | dict) -> GpuAugRunner:
@@ -100,17 +95,17 @@ class GpuAugRunner(Runner):
 
     def build_train_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            self._train_dataloader = self.build_loader(self._train_dataloader, 'train')
+            compat.replace_loader(self, 'train', self.build_loader)
         return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            self._val_dataloader = self.build_loader(self._val_dataloader, 'val')
+            compat.replace_loader(self, 'val', self.build_loader)
         return super().build_val_loop(loop)
 
     def build_test_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            self._test_dataloader = self.build_loader(self._test_dataloader, 'test')
+            compat.replace_loader(self, 'test', self.build_loader)
         return super().build_test_loop(loop)
 
     @property
@@ -122,14 +117,19 @@ class GpuAugRunner(Runner):
         """The dataloader of a phase, with our feed. A built one is left alone."""
         if not isinstance(config, Mapping):
             return config
-        self._check_steps(config, phase)
-        loader = self._feed_loader(dict(config), phase)
+        if self._setup is not None and phase in self._setup.faults:
+            raise self._setup.faults[phase]
+        try:
+            loader = self._feed_loader(dict(config), phase)
+        except KeyError:
+            self._check_steps(config, phase)
+            raise
         dataset = self._explicit_dataset(config, phase) if loader.out_of_reach() else None
         if dataset is not None:
             loader = self._feed_loader({**config, 'dataset': dataset}, phase)
             loader.options.announced = None  # its steps run where the table says
         loader.routes()  # so that a fault shows now
-        remember_cuda_steps(config['dataset'], loader, self.cfg.get('default_scope'))
+        self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
 
@@ -147,7 +147,7 @@ class GpuAugRunner(Runner):
         return explicit.loader['dataset']
 
     def _feed_loader(self, config: dict, phase: str) -> FeedLoader:
-        config['dataset'] = with_built_steps(config['dataset'], self._built_steps)
+        config['dataset'] = self._shared.put_into(config['dataset'])
         auto = config.get('num_workers') == 'auto'
         if auto:
             config['num_workers'] = Limits.read().cores
@@ -156,7 +156,7 @@ class GpuAugRunner(Runner):
         shares = self.options.batch_alloc if phase == 'train' else None
         if shares:
             self._share_batches(config, shares)
-        differ = self._randomness_cfg.get('diff_rank_seed', False)
+        differ = compat.ranks_have_own_seeds(self)
         seed = self.seed - self.rank if shares and differ else self.seed
         stock = self.build_dataloader(config, seed=seed, diff_rank_seed=differ and not shares)
         loader = FeedLoader(stock, self._feed_options(phase))
@@ -188,18 +188,21 @@ class GpuAugRunner(Runner):
             options.cache_size(),
             options.decode,
             kernels=getattr(preprocessor, 'new_kernels', None),
+            fast_kernels=not hindrance and preprocessor.kernels != 'reference',  # type: ignore[union-attr]
             prefetch=options.prefetch,
             hindrance=hindrance,
             digest=any(step._needs_digest for step in getattr(preprocessor, 'networks', ())),
             hub=self.message_hub,
-            built=self._built_steps,
+            built=self._shared.built,
             announced=setup.rows_of(phase) if setup else (),
         )
 
     def train(self) -> nn.Module:
+        self._trains = True
         try:
             return super().train()
         finally:
+            self._trains = False
             self._stop_loading()
 
     def _stop_loading(self) -> None:
@@ -215,30 +218,22 @@ class GpuAugRunner(Runner):
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)  # the checkpoint has rank 0's
-        loader, differ = self.train_dataloader, self._randomness_cfg.get('diff_rank_seed', False)
+        loader, differ = self.train_dataloader, compat.ranks_have_own_seeds(self)
         if isinstance(loader, DataLoader) and not (differ and not self.options.batch_alloc):
             compat.reseed_loader(loader, self.seed - self.rank * differ)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:
-        if '://' not in filename and not os.path.isfile(os.path.expanduser(filename)):
-            raise UsageError(f'The checkpoint {filename} is no file. Check load_from or --resume.')
-        compat.allow_mmengine_checkpoints()
-        weights = list(self.model.parameters())
-        versions = list(map(compat.write_count, weights))
-        try:
+        weights = checkpoints.Weights(self.model)
+        with compat.reading_checkpoints_with(checkpoints.read_with):
             checkpoint = super().load_checkpoint(filename, *args, **kwargs)
-        except (pickle.UnpicklingError, EOFError, KeyError, OSError, RuntimeError) as error:
-            if not _raised_in_torch_load(error):
-                raise
-            raise UsageError(
-                f'{filename} cannot be read as a checkpoint: it is damaged, is another kind of '
-                f"file, or holds objects that torch's safe loading refuses. torch said: {error}"
-            ) from error
-        if weights and versions == list(map(compat.write_count, weights)):
-            raise UsageError(
-                f'No weight in {filename} fits the model, which would stay untrained. Check that '
-                "it is this model's checkpoint; a backbone's goes in model.backbone.init_cfg."
+        if weights.are_untouched_by(checkpoint):
+            problem = (
+                f'No weight in {printable(filename)} fits the model, which stays untrained. Check '
+                "that it is this model's checkpoint; a backbone's goes in model.backbone.init_cfg."
             )
+            if not self._trains:  # its scores would pass for the checkpoint's
+                raise UsageError(problem)
+            log.warn(problem)
         return checkpoint
 
     def _check_steps(self, config: Mapping, phase: str) -> None:
@@ -256,8 +251,3 @@ class GpuAugRunner(Runner):
         drop_last = config.pop('drop_last', False)
         config.setdefault('batch_size', 1)
         config['batch_sampler'] = dict(type=UnevenBatchSampler, shares=shares, drop_last=drop_last)
-
-
-def _raised_in_torch_load(error: BaseException) -> bool:
-    frames = traceback.extract_tb(error.__traceback__)
-    return any(frame.filename == torch.serialization.__file__ for frame in frames)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from mmpretrain.datasets import CustomDataset
 from rich.progress import track
 
 from ..errors import describe
 from ..feed import leaf_datasets
-from ..files import BadFileError, LoadImageFromFile
+from ..files import BadFileError, ImageListDataset, LoadImageFromFile
+from ..files.formats import is_hidden
 from ..guards.limits import Limits
+from ..preprocessor.labels import IGNORE_INDEX
 
 _AT_A_TIME = 256
 Faults = list[tuple[str, str]]
@@ -32,9 +36,26 @@ def scan(dataset: Any, num_classes: int | None) -> tuple[Faults, Faults]:
                     files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
                 for info in infos if num_classes else ():
                     given = np.ravel(info.get('gt_label', []))
-                    if given.dtype.kind in 'iu' and ((given < 0) | (given >= num_classes)).any():
+                    if given.dtype.kind in 'iu' and _outside(given, num_classes):
                         labels.append((describe(info), f'label {given.tolist()}'))
     return files, labels
+
+
+def left_out(dataset: Any) -> list[str]:
+    """The files in the class folders of stock's datasets that those skip for their endings."""
+    names = []
+    for leaf in leaf_datasets(dataset):
+        stock = isinstance(leaf, CustomDataset) and not isinstance(leaf, ImageListDataset)
+        for folder in getattr(leaf, 'folder_to_idx', ()) if stock else ():
+            for _, _, files in os.walk(os.path.join(leaf.img_prefix, folder)):
+                names += [
+                    name for name in files if not (leaf.is_valid_file(name) or is_hidden(name))
+                ]
+    return names
+
+
+def _outside(labels: np.ndarray, num_classes: Any) -> bool:
+    return bool((((labels < 0) | (labels >= num_classes)) & (labels != IGNORE_INDEX)).any())
 
 
 def _info(dataset: Any, index: int) -> dict:

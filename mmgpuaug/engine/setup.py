@@ -23,6 +23,7 @@ class Setup:
         explicit: The same config in the explicit form, for loaders that can take no other.
         rows: The table of where each step runs.
         hindrance: Why no step can move, if so.
+        faults: By phase, what is wrong with its loader.
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
@@ -30,7 +31,7 @@ class Setup:
         given = set(rewrite.pipelines)
         rewrite.run()
         self.explicit, self.hindrance = rewrite.cfg, rewrite.hindrance
-        self.rows, self.pipelines = rewrite.rows, rewrite.pipelines
+        self.rows, self.pipelines, self.faults = rewrite.rows, rewrite.pipelines, rewrite.faults
         self.cfg, typed = config_tree.detached(self.explicit), config_tree.detached(typed)
         config_tree.anchor_paths(typed)
         for feed, before in zip(*map(config_tree.feeds, (self.cfg, typed)), strict=True):

@@ -100,6 +100,8 @@ def set_columns(
     """Give sample ``i`` item ``i`` of every column, as ``set_field`` would but much sooner."""
     if isinstance(samples[0], MultiTaskDataSample):  # its metainfo lives in each task's sample
         for i, sample in enumerate(samples):
+            if 'source_crop' in metainfo and not sample.tasks:  # one that is to be predicted
+                sample.set_metainfo(dict(source_crop=metainfo['source_crop'][i]))
             for task in sample.values():
                 set_columns([task], {}, {key: [column[i]] for key, column in metainfo.items()})
         return

@@ -113,7 +113,7 @@ class _Trial(torch.utils.data.Dataset):
                 self.dataset[round(index)]
         return [self.verdicts.get(id(step)) for step in self.steps]
 
-    def _ask(self) -> None:
+    def _ask(self, start: Callable) -> None:
         self.asked = True  # the step may catch the error
         raise RuntimeError('CUDA cannot start in a dataloader worker.')
 

@@ -11,8 +11,9 @@ import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.structures import BaseDataElement
 
-from ..errors import UsageError
+from ..errors import StaysStockError
 from ..files import BadFileError, Layout, LoadOptions
+from ..files.loader import nothing_to_load
 from ..kernels import Execution, Kernels, host_buffer, select_kernels
 from ..structures import Key, Plan, Sources, global_seed
 from ..targets import metainfo
@@ -26,7 +27,6 @@ from .pipeline import Deferral, WatchedRoute, is_trusted, pipelines_of
 from .planning import Planned, View, plan_batch
 from .reading import ReadOptions
 from .ring import Place, Ring, RingFile, one_off_buffer
-from .split import StaysStockError
 from .upload import stage
 
 _OWN_KEYS = ('inputs', 'data_samples')
@@ -116,6 +116,7 @@ class Fetcher:
     obstacle: str = ''
     _first_routes: dict[str, WatchedRoute] | None = field(default=None, init=False)
     _routes: dict[str, WatchedRoute] = field(default_factory=dict, init=False)
+    _undecoded: list[tuple[str, str]] = field(default_factory=list, init=False)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and the collated keys of the samples that are not in it."""
@@ -177,6 +178,11 @@ class Fetcher:
         """Plan :meth:`deferred` samples as a batch."""
         tta = isinstance(samples[0]['inputs'], list)
         images, fields = (_by_view(samples, name, tta) for name in _OWN_KEYS)
+        if (
+            len({one.loaded.image.shape[2] for one in images[0]}) > 1
+            and images[0][0].steps is not None
+        ):
+            raise StaysStockError('it has grey and colour images in one batch')
         return plan_batch(images, fields, key, read, caching)
 
     def _get(self, indices: Sequence[Any]) -> list:
@@ -184,7 +190,7 @@ class Fetcher:
         return together(indices) if together else [self.dataset[index] for index in indices]
 
     def _planned(self, ticket: Ticket) -> tuple[Parcel, Any]:
-        samples = self.deferred(ticket.indices)
+        samples, self._undecoded = self.deferred(ticket.indices), []
         for attempt in range(_MOST_ROUNDS):
             use: Counter[str] = Counter()
             ahead, rejected = self._past_host_steps(samples, ticket.key, use)
@@ -201,10 +207,7 @@ class Fetcher:
             for row, sample in zip(rejected, self.deferred(indices), strict=True):
                 samples[row] = sample
         else:
-            raise UsageError(
-                f'No batch could be filled in {_MOST_ROUNDS} tries, since so many files cannot be '
-                'decoded. `python -m mmgpuaug doctor CONFIG --scan` lists them.'
-            )
+            raise nothing_to_load(self._undecoded)
         for view in views:
             if any(track.steps is not None for track in view.tracks):
                 set_columns(view.samples, {}, metainfo(view.plan, sources))
@@ -279,6 +282,7 @@ class Fetcher:
             if not layout.samples[row].image.skippable:  # type: ignore[union-attr]
                 raise error
             self.load.count_skipped(error)
+            self._undecoded.append((error.path, error.problem))
             rejected.append(row)
 
         if buffer is not None:

@@ -6,7 +6,6 @@ is packed as a worker would have packed it, with the remaining steps still to be
 
 from __future__ import annotations
 
-import copy
 import pickle
 import time
 from collections import defaultdict
@@ -30,7 +29,7 @@ from ..transforms import Track
 from .batch import UNFINISHED
 from .cuda_use import holds_cuda
 from .image_cache import CacheRoom
-from .pack import RawImage, Unfinished, data_sample_of, loaded_of, unfinished_of
+from .pack import RawImage, Unfinished, data_sample_of, loaded_of, own_copy, unfinished_of
 from .steps import type_name
 
 # An ordinary transform does not say how it has moved the pixels.
@@ -50,7 +49,7 @@ def rows_after(plan: Plan, execution: Execution, sources: Sources) -> list[_Row]
     rows = []
     for i, (array, extras) in enumerate(zip(arrays, sources.extras, strict=True)):
         sent = (extras or {}).get(UNFINISHED) or _bystander(extras or {})
-        results = copy.deepcopy(sent.results)
+        results = own_copy(sent.results)
         if not sent.untouched:
             results.update({key: column[i] for key, column in meta.items()})
         height, width = array.shape[:2]
@@ -73,7 +72,7 @@ def rows_of(images: Sequence[RawImage]) -> list[_Row]:
             raise NotCachedError
         pixels = image.loaded.image
         results = {'img': pixels} if sent.has_image else {}
-        rows.append((sent, {**results, **copy.deepcopy(sent.results)}))
+        rows.append((sent, {**results, **own_copy(sent.results)}))
     return rows
 
 
@@ -123,7 +122,8 @@ class HostRun:
             _merge(samples[row], sent.sample(track.name), new)
             for sample in _tasks(samples[row]):
                 keys = shown.intersection(results).difference(sample.all_keys())
-                sample.set_metainfo({key: results[key] for key in keys})
+                for key in (key for key in keys if _is_free(sample, key)):
+                    sample.set_field(results[key], key, field_type='metainfo')
             outputs.append(output)
         return outputs
 
@@ -137,7 +137,9 @@ class HostRun:
                 shown |= results.keys() - before - {'img', *TARGET_KEYS}
             for key in _LOST_KEYS:
                 results.pop(key, None)
-        return results, shown
+        # A step may write every result to one buffer of its own.
+        arrays = {k: v for k, v in results.items() if isinstance(v, np.ndarray | torch.Tensor)}
+        return {**results, **own_copy(arrays)}, shown
 
     def _cached(self, track: Track, position: int, row: int, results: dict, file: Any) -> dict:
         hosting, cache = track.steps[position]._hosting, self.room and self.room.cache
@@ -208,6 +210,12 @@ def _pickled(value: Any) -> bytes:
         return b'' if holds_cuda(value) else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError):
         return b''
+
+
+def _is_free(sample: Any, key: Any) -> bool:
+    """Whether a step's own key can go on a sample without getting in a head's way."""
+    taken = not isinstance(key, str) or key.startswith(('pred_', '_')) or key == 'num_classes'
+    return not (taken or hasattr(type(sample), key))
 
 
 def _tasks(sample: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,19 +16,21 @@ from mmengine.logging import MessageHub
 from torch.utils.data import DataLoader, IterableDataset
 
 from .. import compat, log
+from ..errors import StaysStockError
 from ..files import LoadImageFromFile, LoadOptions
 from ..kernels import Kernels
+from ..kernels.reference import ReferenceKernels
 from ..networks import BuiltSteps, HostStep, ModelCrop, NetworkStep, model_crops, steps_in
 from .cuda_use import holds_cuda, try_in_a_worker, users_steps
 from .fetch import Fetcher
 from .image_cache import CacheRoom
 from .keys import Keys
 from .pack import PackRawInputs
-from .pipeline import Pipeline, Route, adopt, pipelines_of
+from .pipeline import Pipeline, Route, adopt, leaf_datasets, pipelines_of
 from .prefetch import Prefetcher
 from .reading import ReadOptions
 from .ring import Ring, RingFile
-from .split import Row, StaysStockError, format_report
+from .split import Row, format_report
 from .steps import type_name
 from .workers import SPARE_SLOTS, FeedWorkers, StockWorkers, sampling_options, worker_options
 
@@ -43,6 +46,7 @@ class FeedOptions:
         name: The phase: it names the loader in messages, and sets its draws apart.
         cache, decode: What ``gpuaug`` asks for. ``guards.reading`` settles an ``'auto'``.
         kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
+        fast_kernels: Whether those are meant to be quicker than a worker's.
         prefetch: Whether to upload a batch ahead.
         hindrance: Why no steps may be left to the preprocessor, unless PackRawInputs asks for it.
         digest: Whether a PackRawInputs may hash its images, which only a box cache needs.
@@ -57,6 +61,7 @@ class FeedOptions:
     cache: str | int = 0
     decode: str = 'worker'
     kernels: Callable[[], Kernels] | None = None
+    fast_kernels: bool = False
     prefetch: bool = True
     hindrance: str = ''
     digest: bool = True
@@ -182,7 +187,19 @@ class FeedLoader(DataLoader):
         cache = self.cache.open(fixed, headroom=in_flight * self.ring.slot_bytes)
         options.load.shapes = None if cache is None else cache.index
         read = replace(options.read, cache=cache)
+        if self.lacks_kernels():
+            read = replace(read, finishes=True, resamples=True, device_kinds=False)
         return Fetcher(options.name, self.dataset, self.collate_fn, options.load, read)
+
+    def lacks_kernels(self) -> bool:
+        """Whether its device has only the reference kernels, though they were not asked for."""
+        options = self.options
+        return options.fast_kernels and type(options.kernels()) is ReferenceKernels  # type: ignore[misc]
+
+    def unstage(self) -> None:
+        """Free the device of the batches that were uploaded ahead. Their steps upload them anew."""
+        for started in self._passes:
+            started.unstage()
 
     def close(self) -> None:
         """End its passes and workers, and free the ring and the cache. A pass starts them anew."""
@@ -193,10 +210,11 @@ class FeedLoader(DataLoader):
         self.cache.cache = self.options.load.shapes = None
 
     def _workers(self) -> StockWorkers:
-        """Persistent workers are kept in ``_iterator``, which hooks clear to restart them."""
-        kept: Any = self._iterator
+        """The persistent workers if they are free, or else new ones."""
+        kept = compat.kept_workers(self)
         if kept is not None and kept.dismissed:
-            kept = self._iterator = None
+            kept = None
+            compat.keep_workers(self, None)
         if kept is not None and not kept.busy:
             return kept
         fetcher, workers = self.fetcher(), None
@@ -218,11 +236,13 @@ class FeedLoader(DataLoader):
             keep = frozen, [crop.known for crop in self.crops()]
             workers = FeedWorkers(self, fetcher, keep, None if self.num_workers else self.routes)
         if kept is None and self.persistent_workers and self.num_workers:
-            self._iterator = workers  # type: ignore[assignment]
+            compat.keep_workers(self, workers)
         return workers
 
     def _adopt(self) -> list[Any]:
         pipelines, name = pipelines_of(self.dataset), self.options.name
+        retries = [getattr(one, 'max_refetch', math.inf) for one in leaf_datasets(self.dataset)]
+        self.options.load.tries = 1 + max(retries, default=math.inf)
         for number, pipeline in enumerate(pipelines, 1):
             if isinstance(adopt(pipeline), Pipeline):
                 pipeline.name = name if number == 1 else f'{name}_{number}'
@@ -327,12 +347,16 @@ class _Pass:
         self._count, loader.discarded = self._count + 1, max(loader.discarded - 1, 0)
         return batch
 
+    def unstage(self) -> None:
+        if self._workers is not None:
+            self._batches.unstage()
+
     def close(self) -> None:
         workers, self._workers, self._ended = self._workers, None, True
         if workers is not None:
             self._batches.close()
             workers.busy = False
-            if workers is not self._loader._iterator:
+            if workers is not compat.kept_workers(self._loader):
                 workers.stop()
                 if not self._loader.ring.lasting:
                     self._loader.ring.release()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,9 @@ import numpy as np
 import torch
 from mmcv.transforms import Compose
 from mmpretrain.datasets.transforms import PackInputs, PackMultiTaskInputs
-from mmpretrain.structures import DataSample
 
 from .. import compat
-from ..errors import UsageError
+from ..errors import StaysStockError, UsageError
 from ..files import EncodedImage, Layout, Loaded, is_packable, unpackable
 from ..registry import new_transform
 from ..structures import Facts, Key
@@ -67,8 +67,8 @@ class Unfinished:
         """The data sample as far as it can be made before the transform."""
         try:
             return data_sample_of(self.results, self.targets, self.packs[track])
-        except (TypeError, ValueError):  # the transform may be what makes a label a number
-            return DataSample()
+        except (AttributeError, TypeError, ValueError):  # the transform may be what makes the label
+            return self.packs[track]({})['data_samples']
 
 
 class _Sample(dict):
@@ -93,6 +93,22 @@ def loaded_of(results: dict, targets: Collection[str], digest: bool) -> Loaded:
     return Loaded(image, collect_extras(results, image.shape[:2], targets), digest)
 
 
+def own_copy(results: dict) -> dict:
+    """A deep copy, as far as one can be made. In a worker it must also be fit to send."""
+    copies, in_worker = {}, torch.utils.data.get_worker_info() is not None
+    for key, value in results.items():
+        value = value.detach() if isinstance(value, torch.Tensor) else value
+        try:
+            copies[key] = pickle.loads(pickle.dumps(value)) if in_worker else copy.deepcopy(value)
+        except (AttributeError, RuntimeError, TypeError, pickle.PicklingError) as error:
+            if in_worker:
+                raise StaysStockError(
+                    f'results[{key!r}] cannot leave a worker ({error})'
+                ) from error
+            copies[key] = value
+    return copies
+
+
 def unfinished_of(
     results: dict, packs: Mapping[str, Callable], targets: tuple[str, ...], untouched: bool
 ) -> Loaded:
@@ -104,7 +120,7 @@ def unfinished_of(
     else:
         loaded = Loaded(_NO_IMAGE)
     file = isinstance(image, EncodedImage)
-    sent = Unfinished(copy.deepcopy(rest), packs, targets, untouched, 'img' in results)
+    sent = Unfinished(own_copy(rest), packs, targets, untouched, 'img' in results)
     sent.flat = file or getattr(image, 'ndim', None) == 2
     sent.file = loaded.file_digest if untouched else None
     return loaded._replace(extras={**(loaded.extras or {}), UNFINISHED: sent})

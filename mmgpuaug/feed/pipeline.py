@@ -19,13 +19,14 @@ import numpy as np
 import torch
 
 from .. import compat
+from ..errors import StaysStockError, TargetError
 from ..files import LoadImageFromFile, is_packable
 from ..networks import HostStep
 from ..targets import TARGET_KEYS
 from .batch import UNFINISHED
 from .cuda_use import is_library
 from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample, unfinished_of
-from .split import Split, Splitter, StaysStockError
+from .split import Split, Splitter
 from .steps import type_name
 from .tail import AbsentStep, Tail
 from .watch import Seals, Settings
@@ -211,7 +212,11 @@ class Deferral:
             kind = f'{image.dtype} {tuple(image.shape)}' if hasattr(image, 'dtype') else type(image)
             self.obstacle = f'it has an image that is not uint8 with 1 or 3 channels: {kind}'
             return _run(pipeline.transforms[len(route.split.head) :], results)
-        sample = route.pack(results)
+        try:
+            sample = route.pack(results)
+        except TargetError as error:  # stock does not look at most targets
+            self.obstacle = f'a target cannot follow its image: {error}'.rstrip('. ')
+            return _run(pipeline.transforms[len(route.split.head) :], results)
         self.given.append(list(sample['inputs']) if route.split.tta else sample['inputs'])
         if not self._trusted and _deferral.get() is self:  # only an active one removes seals
             route.seal(sample['data_samples'], self._seals)
@@ -304,12 +309,8 @@ def is_trusted(dataset: Any) -> bool:
 
 def _datasets(dataset: Any) -> Iterator[Any]:
     yield dataset
-    members = getattr(dataset, '__dict__', {})  # wrappers may forward attribute lookups
-    several = members.get('datasets')
-    several = several if isinstance(several, list | tuple) else ()
-    for inner in (*several, members.get('dataset'), members.get('_dataset')):
-        if inner is not None:
-            yield from _datasets(inner)
+    for inner in compat.wrapped_datasets(dataset):
+        yield from _datasets(inner)
 
 
 def pipelines_of(dataset: Any) -> list[Any]:

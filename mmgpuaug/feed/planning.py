@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from ..networks import UnknownBoxError
 from ..structures import Facts, Key, Plan
 from ..targets import mask_census, moving_keys
 from ..transforms import Track, make_plan
+from .finishing import Finishing
 from .pack import RawImage, tracks_of
 from .reading import Reading, ReadOptions, cache_levels
 from .tail import Tail
@@ -93,6 +94,9 @@ def plan_batch(
     reading = Reading(loaded, views[0].plan if alone else None, options, cached, hashed)
     if reading.shortcut is not None:  # no step after a barrier may join a stage that has run
         views[0].plan.sealed = max(views[0].plan.sealed, int(reading.shortcut.done.max()))
+    whole_plan = all(t.steps is not None and t.done == len(t.steps) for t in views[0].tracks)
+    if options.finishes and options.windows and alone and whole_plan:
+        return Planned(views, cast(Reading, Finishing(reading, views[0].plan)), cold, cached)
     return Planned(views, reading, cold, cached)
 
 

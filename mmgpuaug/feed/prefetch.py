@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 
 from .. import log
 from ..kernels.memory import is_out_of_memory
+from ..structures import Sources
 from . import upload
 from .batch import PackedBatch
 
@@ -66,27 +68,44 @@ class Prefetcher:
         self.ahead = True
         self._source, self._device, self._pinned = source, device, pinned
         self._queue: collections.deque[Future] = collections.deque()
+        # By a batch's id, its views and their sources on the host, until its step has run.
+        self._on_host: dict[int, list[tuple[weakref.ref[PackedBatch], Sources]]] = {}
+        self._handed = 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix='mmgpuaug-prefetch')
 
     def next(self, stage: bool = True) -> Any:
         """The next batch. An error of the iterator comes in its turn."""
+        self._on_host.pop(self._handed, None)
+        self._handed = 0  # a later batch may get its id
         if not self._queue:
             batch = next(self._source)
             if not (stage and self._gains(batch)):
                 return batch
             self._queue.append(self._thread.submit(self._stage, batch))
             del batch
-        if self.ahead and not (self._queue[0].done() and self._queue[0].exception()):
+        if stage and self.ahead and not (self._queue[0].done() and self._queue[0].exception()):
             self._take_ahead()
         batch, event = self._queue.popleft().result()
-        stream = side_stream(self._device)
+        self._handed, stream = id(batch), side_stream(self._device)
         if stream is not None and event is not None:
             stream.hand_over(event, [packed.sources.data for packed in _packed(batch)])
         return batch
 
+    def unstage(self) -> None:
+        """Give the last batch, and the one that waits, their sources on the host back."""
+        for position, waiting in enumerate(list(self._queue)):
+            if not waiting.exception():
+                self._queue[position] = Future()
+                self._queue[position].set_result((waiting.result()[0], None))
+        while self._on_host:
+            for reference, sources in self._on_host.popitem()[1]:
+                if (view := reference()) is not None:
+                    view.sources = sources
+
     def close(self) -> None:
         self._thread.shutdown()
         self._queue.clear()
+        self._on_host.clear()
         self._source = iter(())
 
     def _take_ahead(self) -> None:
@@ -128,6 +147,7 @@ class Prefetcher:
                 'gpuaug.reserve.headroom.'
             )
             return batch, None  # the preprocessor stages it later, in parts if it must
+        self._on_host[id(batch)] = [(weakref.ref(view), view.sources) for view in views]
         for view in views:
             view.sources = staged[id(view.sources)]
         return batch, event

@@ -31,12 +31,14 @@ class ReadOptions:
         windows: Whether a part of an image may stand for all of it.
         resamples: Whether a worker may scale images, on the ``cpu`` kernels.
         device_kinds: The kinds of JPEG that the device decodes; True for all, even large ones.
+        finishes: Whether a worker runs all of a plan that it has made whole.
     """
 
     windows: bool = True
     resamples: bool = True
     cache: ImageCache | None = None
     device_kinds: frozenset[str] | bool = False
+    finishes: bool = False
 
 
 class Reading(Layout):

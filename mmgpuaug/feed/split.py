@@ -12,6 +12,7 @@ from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
 from .. import log
+from ..errors import StaysStockError
 from ..files import LoadImageFromFile
 from ..networks import HostStep, ModelCrop, RunInPreprocessor
 from ..targets import TARGET_KEYS
@@ -33,10 +34,6 @@ _UINT8_COLOURS = ('color', 'grayscale', 'color_ignore_orientation', 'grayscale_i
 _WORKER_ONLY_KEYS = {
     'img', 'scale', 'keep_ratio', 'pad_shape', 'pad_fixed_size', 'pad_size_divisor',
 }  # fmt: skip
-
-
-class StaysStockError(Exception):
-    """The whole pipeline stays as it is, for the reason given."""
 
 
 class Row(NamedTuple):

@@ -164,7 +164,8 @@ def _check_arguments(step: Any) -> None:
     else:
         if len(known) > 2:
             return  # it takes any keyword
-    for key in sorted(set(step) - known):
+    if unknown := set(step) - known:
+        key = min(unknown)
         raise UsageError(f'{type_name(step)} has no argument {key!r}.{suggest(key, known)}')
 
 

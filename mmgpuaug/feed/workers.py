@@ -42,7 +42,7 @@ def sampling_options(loader: DataLoader) -> dict[str, Any]:
     return {**options, 'batch_sampler': loader.batch_sampler}
 
 
-class StockWorkers:
+class StockWorkers(compat.KeptWorkers):
     """Workers that make ``loader``'s batches just as stock's would.
 
     Attributes:
@@ -51,7 +51,7 @@ class StockWorkers:
     """
 
     busy = dismissed = False
-    _iterator: Any = None
+    _batches: Any = None
 
     def __init__(self, loader: DataLoader) -> None:
         options = {**sampling_options(loader), **worker_options(loader)}
@@ -59,15 +59,14 @@ class StockWorkers:
 
     def start(self, first: Key) -> Iterator:
         """The batches of a new pass, of which the first has this key."""
-        self._iterator = iter(self._loader)
-        return self._iterator
+        self._batches = iter(self._loader)
+        return self._batches
 
     def stop(self) -> bool:
         """End the processes. Returns whether all have gone."""
-        return compat.stop_workers(self._iterator)
+        return compat.stop_workers(self._batches)
 
-    def _shutdown_workers(self) -> None:
-        """Hooks call this on a loader's ``_iterator``, which in stock is torch's."""
+    def dismiss(self) -> None:
         self.dismissed = True
         self.stop()
 
@@ -110,7 +109,7 @@ class FeedWorkers(StockWorkers):
 
     def __del__(self) -> None:
         """A hook restarts persistent workers by dropping them."""
-        if self._iterator is not None:
+        if self._batches is not None:
             self.stop()
 
     def _open(self, message: Any) -> Any:

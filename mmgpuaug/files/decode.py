@@ -11,14 +11,15 @@ import mmcv
 import numpy as np
 import simplejpeg
 import xxhash
-from PIL import Image
 
-from ..errors import UsageError
+from ..errors import UsageError, printable
 from ..kernels import host_buffer
 from ..kernels.cpu.geometry import by_rows
+from ..kernels.memory import is_out_of_memory
 from ..structures import Jpeg
 from ..structures.images import stored_window, upright
 from . import nvcodec
+from .formats import INSTALL_HEIF, boxed_format, has_heif_reader
 from .header import JpegHeader
 
 _UNUSED_APP_MARKER = 0xEF
@@ -32,7 +33,7 @@ class BadFileError(UsageError):
 
 def bad_file(path: str, problem: str) -> BadFileError:
     error = BadFileError(
-        f'Cannot load {path}: {problem}. Mend or remove the file; `python -m mmgpuaug doctor '
+        f'Cannot load {printable(path)}: {problem}. Mend or remove the file; `python -m mmgpuaug doctor '
         "CONFIG --scan` lists all such files. gpuaug = dict(on_bad_file='skip') skips them in "
         'training.'
     )
@@ -43,10 +44,16 @@ def bad_file(path: str, problem: str) -> BadFileError:
 def decode_as_stock(
     data: bytes, path: str, color_type: str = 'color', backend: str = 'cv2'
 ) -> np.ndarray:
+    """Stock's pixels. AVIF and HEIC files that OpenCV cannot read go to Pillow."""
+    boxed = boxed_format(data)
+    if boxed == 'HEIC' and not has_heif_reader():
+        raise bad_file(path, f'it is a HEIC image, which needs {INSTALL_HEIF}')
+    if boxed == 'HEIC' or (boxed and not cv2.haveImageWriter('.avif')):
+        backend = 'pillow'
     try:
         image = mmcv.imfrombytes(data, flag=color_type, backend=backend)
-    except (cv2.error, OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        if getattr(error, 'code', None) == cv2.Error.StsNoMem:
+    except Exception as error:  # Pillow's readers raise many kinds
+        if is_out_of_memory(error):
             raise
         raise bad_file(path, f'it cannot be decoded ({str(error).strip()})') from error
     if image is None:

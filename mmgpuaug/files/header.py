@@ -14,6 +14,8 @@ import imagesize
 import numpy as np
 from PIL import Image
 
+from .formats import boxed_format, has_heif_reader
+
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
 _SAMPLINGS = {
     b'\x11\x11\x11': '4:4:4',
@@ -96,6 +98,8 @@ def declared_size(data: bytes) -> tuple[int, int] | None:
             width, height = imagesize.get(io.BytesIO(data))
             return (height, width) if width > 0 else None
         return None
+    if boxed_format(data):
+        has_heif_reader()
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None  # the caller has its own
     try:
         with warnings.catch_warnings():

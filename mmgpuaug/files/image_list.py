@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from mmengine import fileio
@@ -12,12 +15,12 @@ from mmengine.registry import DATASETS
 from mmpretrain.datasets import CustomDataset
 from mmpretrain.datasets.custom import find_folders, get_samples
 
-from .. import log
-from ..errors import UsageError, suggest
-from .list_file import Entry, decode_text, parse_list
+from .. import compat, log
+from ..errors import UsageError, printable, suggest
+from .formats import IMAGE_ENDINGS, count_by_ending, is_hidden, readable_endings
+from .list_file import Entry, ListReader, decode_text
 
-EXTENSIONS = ('.jpg', '.jpeg', '.png', '.ppm', '.bmp', '.pgm', '.tif', '.tiff', '.webp', '.gif')
-_INTEGER = re.compile(r'[-+]?\d+(\.0*)?')
+_INTEGER = re.compile(r'([-+]?\d{1,18})(\.0*)?')
 _COMMENT = re.compile(r'\s+#(\s.*|\D.*)?$')  # but 'cat #2' may be a class
 _NUMBERS = re.compile(r'[-+\d.,\s]+')
 
@@ -34,55 +37,75 @@ class ImageListDataset(CustomDataset):
 
     Args:
         encoding: The list's encoding, if it is neither UTF-8 nor UTF-16.
+        path_column, label_column: The titles of those two columns, where the header leaves a doubt.
         **kwargs: Those of ``CustomDataset``. Labels that are names need ``classes``, so that every
             list numbers them alike.
     """
 
-    def __init__(self, *args: Any, encoding: str | None = None, **kwargs: Any) -> None:
-        self.encoding = encoding
-        super().__init__(*args, **{'extensions': EXTENSIONS, **kwargs})
+    def __init__(
+        self,
+        *args: Any,
+        encoding: str | None = None,
+        path_column: str | None = None,
+        label_column: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.encoding, self.path_column, self.label_column = encoding, path_column, label_column
+        super().__init__(*args, **{'extensions': readable_endings(), **kwargs})
 
     def load_data_list(self) -> list[dict]:
+        self._backend = fileio.get_file_backend(self.img_prefix, enable_singleton=True)
         try:
             if not self.ann_file:
-                return super().load_data_list()
+                return self._from_folders()
             text = decode_text(fileio.get(self.ann_file), self.ann_file, self.encoding)
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
             raise UsageError(
                 f"Cannot read {error.filename}: {error.strerror}. Check the dataset's data_root, "
                 'data_prefix and ann_file.'
             ) from None
-        self._backend = fileio.get_file_backend(self.img_prefix, enable_singleton=True)
-        entries = parse_list(text, self.ann_file, self._is_image, self.with_label)
+        completed = functools.partial(self._completed, functools.cache(self._names_by_stem))
+        columns = self.with_label, self.path_column, self.label_column
+        entries = ListReader(self.ann_file, self._is_image, completed, *columns).read(text)
         infos: list[dict] = [dict(img_path=self._locate(entry.path)) for entry in entries]
         if self.with_label:
             for info, label in zip(infos, self._labels(entries), strict=True):
                 info['gt_label'] = label
         return infos
 
-    def _find_samples(self) -> list:
-        if not self.with_label:
-            return [name for name in super()._find_samples() if not is_hidden(name)]
-        folders = [name for name in find_folders(self.img_prefix)[0] if not is_hidden(name)]
-        self.folder_to_idx = self._numbered(folders)
-        samples, empty = get_samples(
-            self.img_prefix,
-            self.folder_to_idx,
-            lambda name: self.is_valid_file(name) and not is_hidden(name),
-        )
+    def _from_folders(self) -> list[dict]:
+        others: list[str] = []
+
+        def is_wanted(name: str) -> bool:
+            shown, wanted = not is_hidden(name), self.is_valid_file(name)
+            others.extend([name] * (shown and not wanted))
+            return shown and wanted
+
+        numbers = None
+        if self.with_label:
+            folders = [name for name in find_folders(self.img_prefix)[0] if not is_hidden(name)]
+            numbers = self.folder_to_idx = self._numbered(folders)
+        samples, empty = get_samples(self.img_prefix, numbers, is_wanted)
+        where, left_out = printable(self.img_prefix), count_by_ending(others)
         if not samples:
             raise UsageError(
-                f'{self.img_prefix} has no folders with {sorted(self.extensions)} files. Put each '
-                "class's images in a folder of its own, or name a list in ann_file."
+                f'{where} has no {"folders with " * self.with_label}{sorted(self.extensions)} '
+                "files. Put each class's images in a folder of its own, or name a list in "
+                f'ann_file. {left_out}'
             )
+        if left_out:
+            log.warn(f'in {where}, {left_out} extensions=[...] sets the endings that count.')
         if empty:
-            log.warn(f'in {self.img_prefix}, the class folders {sorted(empty)} hold no image.')
-        return samples
+            log.warn(f'in {where}, the class folders {sorted(empty)} hold no image.')
+        join = functools.partial(self._backend.join_path, self.img_prefix)
+        if not self.with_label:
+            return [dict(img_path=join(name)) for name in samples]
+        return [dict(img_path=join(name), gt_label=label) for name, label in samples]
 
     def _numbered(self, folders: list[str]) -> dict[str, int]:
         """Each folder's label: by its name if all are classes, or else by its sorted position."""
         if self.CLASSES is None:
-            self._metainfo['classes'] = tuple(map(_composed, folders))
+            compat.set_classes(self, tuple(map(_composed, folders)))
         by_name = {_composed(name): index for index, name in enumerate(self.CLASSES)}
         named = [by_name.get(_composed(folder)) for folder in folders]
         if None not in named:
@@ -96,9 +119,23 @@ class ImageListDataset(CustomDataset):
         )
 
     def _is_image(self, name: str) -> bool:
-        return self.is_valid_file(name) or (
-            bool(name) and os.path.isfile(self._locate(name.replace('\\', '/')))
-        )
+        if name.lower().endswith((*self.extensions, *IMAGE_ENDINGS)):
+            return True
+        return bool(name) and os.path.isfile(self._locate(name.replace('\\', '/')))
+
+    def _completed(self, names_by_stem: Callable, name: str) -> str | None:
+        """The file that an id with no ending stands for."""
+        folder, stem = os.path.split(name.replace('\\', '/'))
+        found = names_by_stem(folder).get(_composed(stem), ())
+        if len(found) > 1:
+            raise UsageError(f'could mean any of {sorted(found)}. Give the name its ending.')
+        return os.path.join(folder, found[0]) if found else None
+
+    def _names_by_stem(self, folder: str) -> dict[str, list[str]]:
+        names, path = defaultdict(list), self._locate(folder) or '.'
+        for name in filter(self.is_valid_file, os.listdir(path) if os.path.isdir(path) else ()):
+            names[_composed(os.path.splitext(name)[0])].append(name)
+        return names
 
     def _locate(self, name: str) -> str:
         path = self._backend.join_path(self.img_prefix, name)
@@ -112,11 +149,11 @@ class ImageListDataset(CustomDataset):
     def _labels(self, entries: list[Entry]) -> list[int]:
         classes = [_composed(name) for name in self.CLASSES or ()]
         by_name = {name: index for index, name in enumerate(classes)}
-        labels = []
+        labels, outside = [], []
         for entry in entries:
             label, where = _composed(entry.label), f'{self.ann_file}, line {entry.line}'
             label = label if label in by_name else _COMMENT.sub('', label)
-            number = int(float(label)) if _INTEGER.fullmatch(label) else None
+            number = int(whole[1]) if (whole := _INTEGER.fullmatch(label)) else None
             named = by_name.get(label if number is None else str(number), by_name.get(label))
             if number is None and named is None:
                 raise UsageError(f'{where}: {_unknown_label(label, classes, entries)}')
@@ -127,21 +164,18 @@ class ImageListDataset(CustomDataset):
                     'numbers, and use either the names or the indices in the list.'
                 )
             if number is not None and classes and not 0 <= number < len(classes):
-                raise UsageError(
-                    f'{where}: label {number} is out of range; the {len(classes)} classes are '
-                    f'numbered 0 to {len(classes) - 1}.'
-                )
+                outside.append(f'{where}: label {number}')
             labels.append(by_name[label] if number is None else number)
+        if outside:  # a loss may ignore them
+            log.warn(
+                f'{outside[0]} is out of range, as are {len(outside) - 1} more; the {len(classes)} '
+                f'classes are numbered 0 to {len(classes) - 1}.'
+            )
         return labels
 
 
 def _composed(name: object) -> str:
     return unicodedata.normalize('NFC', str(name))
-
-
-def is_hidden(path: str) -> bool:
-    """Jupyter's and macOS's by-products, such as .ipynb_checkpoints and ._photo.jpg."""
-    return any(part.startswith('.') or part == '__MACOSX' for part in re.split(r'[/\\]', path))
 
 
 def _unknown_label(label: str, classes: list[str], entries: list[Entry]) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import struct
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -15,12 +17,14 @@ from mmcv import transforms as stock
 from mmengine import fileio
 
 from .. import log
+from ..errors import UsageError, printable
 from .decode import BadFileError, EncodedImage, UnreadImage, bad_file, decode_as_stock
 from .header import declared_size, jpeg_header
 from .packing import is_packable
 from .shared import SharedTable
 
 DEFAULT_MAX_PIXELS = 200_000_000
+_MOST_NAMED = 10  # in the log, of the bad files in a row
 _SHAPE = struct.Struct('<QII')
 # A file's times are coarse, so a second edit within this long may leave them as they were.
 _SETTLED_NS = 3 * 10**9
@@ -38,18 +42,36 @@ class LoadOptions:
             be skipped.
         shapes: Remembers each file's hash and shape, so that one in the image cache need not be
             read or decoded.
+        tries: After how many bad files in a row the dataset gives up.
+        in_a_row: Those that this process has skipped since it last loaded one.
     """
 
     max_pixels: int = DEFAULT_MAX_PIXELS
     skip: bool = False
     skipped: torch.Tensor | None = None
     shapes: SharedTable | None = None
+    tries: float = math.inf
+    in_a_row: list[tuple[str, str]] = field(default_factory=list)
 
     def count_skipped(self, error: BadFileError) -> None:
-        log.warn_once(f'skipping {error.path}: {error.problem}.')
+        self.in_a_row.append((error.path, error.problem))
+        if len(self.in_a_row) == self.tries:
+            bad, self.in_a_row = self.in_a_row, []
+            raise nothing_to_load(bad)
+        if len(self.in_a_row) <= _MOST_NAMED:
+            log.warn_once(f'skipping {printable(error.path)}: {error.problem}.')
         worker = torch.utils.data.get_worker_info()
         assert self.skipped is not None
         self.skipped[worker.id % len(self.skipped) if worker else 0] += 1
+
+
+def nothing_to_load(bad: Sequence[tuple[str, str]]) -> UsageError:
+    """The error after so many of these paths, each with its problem, that no more are tried."""
+    return UsageError(
+        f'No usable file was found in {len(bad)} tries, of {len(dict(bad))} different file(s). The '
+        f"first was {printable(bad[0][0])}: {bad[0][1]}. Check the dataset's data_root and "
+        'data_prefix; `python -m mmgpuaug doctor CONFIG --scan` lists every bad file.'
+    )
 
 
 class LoadImageFromFile(stock.LoadImageFromFile):
@@ -75,6 +97,7 @@ class LoadImageFromFile(stock.LoadImageFromFile):
                 raise
             self.options.count_skipped(error)
             return None
+        self.options.in_a_row.clear()
         results['img'] = image
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
         return results
@@ -149,8 +172,8 @@ class LoadImageFromFile(stock.LoadImageFromFile):
                 data = _LOCAL.get(path)
             else:
                 data = fileio.get(path, backend_args=self.backend_args)
-        except OSError as error:
-            raise bad_file(path, error.strerror or str(error)) from error
+        except (OSError, ValueError) as error:  # the second for a name that no file can have
+            raise bad_file(path, getattr(error, 'strerror', None) or str(error)) from error
         if not data:
             raise bad_file(path, 'the file is empty')
         return bytes(data)

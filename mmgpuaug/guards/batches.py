@@ -27,6 +27,14 @@ def samples_of(batch: Any) -> Any:
     return column[0] if _holds_views(batch) else column
 
 
+def length_of(batch: Any) -> int:
+    """Its number of samples, or 0 for a batch of the user's own that cannot be cut."""
+    try:
+        return len(samples_of(batch)) if isinstance(batch, Mapping | list | tuple) else 0
+    except (IndexError, KeyError, RuntimeError, StopIteration, TypeError, ValueError):
+        return 0
+
+
 def part(batch: Any, start: int, stop: int) -> Any:
     """Samples ``start`` to ``stop`` of a collated batch."""
 

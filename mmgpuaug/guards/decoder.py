@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .. import log
+from ..errors import printable
 from ..feed import FeedLoader, pipelines_of, upload
 from ..feed.tail import has_network
 from ..files import BadFileError, EncodedImage, nvcodec
@@ -65,6 +66,8 @@ def why_workers(loader: FeedLoader) -> str:
         return "scores must come from stock's own pixels"
     if not card_rate(loader.options.device):
         return f'the model is on {loader.options.device}'
+    if loader.lacks_kernels():
+        return 'they make the pixels too, for want of the Triton kernels'
     if _may_skip(loader):
         return 'bad files may be skipped'
     if has_network(pipelines_of(loader.dataset)) or loader.cuda_steps() or loader.options.digest:
@@ -111,7 +114,7 @@ def _fault(files: list[EncodedImage], device: torch.device) -> str:
         for corner, extent in ((0 * size, size), (size // 3, -(-size // 2))):
             jpeg = file.write_encoded(corner, extent, data)
             try:
-                expected.append((file.path, decode_stored(data.tobytes(), jpeg)))
+                expected.append((printable(file.path), decode_stored(data.tobytes(), jpeg)))
             except BadFileError:  # it is reported when its batch meets it
                 break
             streams.append(data)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import log
-from .probe import leaves
+from .sizes import parts
 
 _TENSOR_OVERHEAD = 500  # bytes of Python and C++ objects round each tensor
 _PEAK_FACTOR = 2  # at the end, the results are stacked into one more copy
@@ -38,18 +38,31 @@ class Forecast(NamedTuple):
         return None
 
 
-def forecast(evaluator: Any, seen: int, total: int) -> Forecast:
-    """Scale what the metrics hold after ``seen`` samples to the ``total`` that rank 0 gathers."""
-    sizes, device = {'no metric': 0}, 0
+def holdings(evaluator: Any) -> list[tuple[int, int]]:
+    """The bytes that each metric holds now in any of its attributes, on the host and the device."""
+    sizes = []
     for metric in getattr(evaluator, 'metrics', ()):
-        host = 0
-        for leaf in leaves(getattr(metric, 'results', [])):
-            if isinstance(leaf, torch.Tensor | np.ndarray):
-                host += leaf.nbytes + _TENSOR_OVERHEAD
-                device += leaf.nbytes * getattr(leaf, 'is_cuda', False)
+        host = device = 0
+        for part in parts(metric):
+            if isinstance(part, torch.Tensor | np.ndarray):
+                size = part.nbytes if getattr(part, 'layout', torch.strided) == torch.strided else 0
+                host += size + _TENSOR_OVERHEAD
+                device += size * getattr(part, 'is_cuda', False)
             else:
-                host += sys.getsizeof(leaf)
-        sizes[type(metric).__name__] = sizes.get(type(metric).__name__, 0) + host
-    scale = total / max(seen, 1)
-    largest = max(sizes, key=sizes.__getitem__)
-    return Forecast(int(sum(sizes.values()) * scale * _PEAK_FACTOR), int(device * scale), largest)
+                host += sys.getsizeof(part)
+        sizes.append((host, device))
+    return sizes
+
+
+def forecast(evaluator: Any, before: list[tuple[int, int]], seen: int, total: int) -> Forecast:
+    """Scale the metrics' growth over ``seen`` samples to the ``total`` that rank 0 gathers.
+
+    Args:
+        before: Their :func:`holdings` before those samples.
+    """
+    if not before:
+        return Forecast(0, 0, 'no metric')
+    growth = np.subtract(holdings(evaluator), before).clip(0) * total / max(seen, 1)
+    host, device = growth.sum(axis=0)
+    largest = evaluator.metrics[growth[:, 0].argmax()]
+    return Forecast(int(host * _PEAK_FACTOR), int(device), type(largest).__name__)

@@ -7,7 +7,7 @@ import inspect
 import multiprocessing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from mmengine.dist import get_rank
@@ -15,8 +15,9 @@ from mmengine.runner import set_random_seed
 from torch import nn
 
 from .. import compat
-from ..errors import UsageError
+from ..errors import CudaInWorkerError
 from ..feed import FeedLoader, pipelines_of
+from ..feed.cuda_use import users_steps
 from ..networks.network import FrozenNetwork
 
 WORKING_CONFIG = """\
@@ -85,7 +86,7 @@ class WorkerInit:
             type(multiprocessing.current_process()).__name__ == 'Process'
             and multiprocessing.get_start_method() == 'fork'
         ):
-            compat.on_cuda_start(_refuse_cuda)
+            compat.on_cuda_start(_explain_cuda)
         if self.original is not None:
             self.original(worker_id)
         worker = torch.utils.data.get_worker_info()
@@ -93,18 +94,15 @@ class WorkerInit:
             set_random_seed((worker.seed + (get_rank() << 16)) % (1 << 32))
 
 
-def _refuse_cuda() -> NoReturn:
-    worker = torch.utils.data.get_worker_info()
-    steps = list(_walk(pipelines_of(getattr(worker, 'dataset', None))))
-    culprit, frame = 'The dataset', inspect.currentframe()
-    while frame is not None:
-        owner, code = frame.f_locals.get('self'), frame.f_code
-        running = [s for s in steps if s is owner or getattr(s, '__code__', None) is code]
-        if running:
-            culprit = f'The transform {step_name(running[0])}'
-            break
-        frame = frame.f_back
-    raise UsageError(
-        f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move that '
-        f'work to the training process with this config:\n{WORKING_CONFIG}'
-    )
+def _explain_cuda(start: Callable[[], None]) -> None:
+    try:
+        start()
+    except (RuntimeError, AssertionError) as error:
+        dataset = getattr(torch.utils.data.get_worker_info(), 'dataset', None)
+        steps = [step for step in _walk(pipelines_of(dataset)) if users_steps(step)]
+        names = ' or '.join(dict.fromkeys(map(step_name, steps)))
+        raise CudaInWorkerError(
+            f'{f"The transform {names}, or the dataset," if names else "The dataset"} uses CUDA in a '
+            'forked dataloader worker, where CUDA cannot start. Move that work to the training process '
+            f'with this config:\n{WORKING_CONFIG}'
+        ) from error

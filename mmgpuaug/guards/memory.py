@@ -8,11 +8,10 @@ from typing import Any
 
 import psutil
 import torch
-from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
-from .. import log
+from .. import compat, log
 from ..feed.image_cache import cached_bytes
 from .limits import available_memory
 
@@ -83,10 +82,14 @@ def _device_rows(
         rows.append(('this process outside torch (CUDA context, other libraries)', own - reserved))
         rows.append(('its workers', sum(workers.values())))
         rows.append(('other processes', sum(usage.values()) - own - sum(workers.values())))
+        unlisted = max(total - free - sum(usage.values()), 0)
+        rows.append(
+            ('the driver, and processes that it does not list (other containers)', unlisted)
+        )
         if workers:
             notes.append(
                 f'Worker(s) {sorted(workers)} each hold a CUDA context: a transform uses the GPU. '
-                'Move it to the device pipeline, with CropBySeg or ApplyToBatch.'
+                'Wrap it in RunInPreprocessor.'
             )
     return [(f'{device}: {name}', size) for name, size in [*rows, ('free', free)]]
 
@@ -112,7 +115,7 @@ def _usage_by_process(device: torch.device, notes: list[str]) -> dict[int, int]:
 
 
 @HOOKS.register_module()
-class MemoryLogHook(Hook):
+class MemoryLogHook(compat.AfterEachIter, compat.AfterEachEpoch):
     """Logs the peak memory of each training epoch, validation and test."""
 
     priority = 'NORMAL'  # before LoggerHook, which resets torch's peak each time that it logs
@@ -124,7 +127,7 @@ class MemoryLogHook(Hook):
     def before_run(self, runner: Any) -> None:
         self._process, self._where = psutil.Process(), device_of(runner)
 
-    def _after_iter(self, runner: Any, *args: Any, **kwargs: Any) -> None:
+    def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
         if not self._host or time.monotonic() - self._read_at > _HOST_INTERVAL:
             self._host = max(self._host, self._process.memory_info().rss)
             self._read_at = time.monotonic()
@@ -134,7 +137,7 @@ class MemoryLogHook(Hook):
     def before_val(self, runner: Any) -> None:
         self._log(runner, 'train')  # iteration-based training has no end of epoch before it
 
-    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         self._log(runner, mode)
 
     def _log(self, runner: Any, phase: str) -> None:

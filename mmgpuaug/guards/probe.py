@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from .. import compat
+from .. import compat, log
+from ..errors import StaysStockError
 from ..feed import FeedLoader, PackedBatch, pipelines_of
 from ..feed.fetch import Fetcher
-from ..feed.split import StaysStockError
 from .survey import SAMPLES, Survey, is_enough, some_indices, take_survey
 
 
@@ -130,8 +131,22 @@ def measure(loader: DataLoader, worker_init: Callable[[int], None]) -> Measureme
     It happens in a child process, so a transform's lazily opened files, random state and CUDA
     context never reach this one, and a fault that only workers meet shows before training.
     """
-    if isinstance(loader.dataset, torch.utils.data.IterableDataset) or not len(loader.dataset):  # type: ignore[arg-type]
+    dataset = loader.dataset
+    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and len(dataset)):
         return Measurement()
+    try:
+        return _measured(loader, worker_init)
+    except Exception as error:
+        plain = type(loader.batch_sampler) is BatchSampler
+        if plain and type(loader.sampler) in (DefaultSampler, InfiniteSampler):
+            raise
+        # The user's own sampler may never draw these samples, or may give other keys than numbers.
+        cause = str(error).strip().rpartition('\n')[2]
+        log.warn(f'the worker guard could not measure a batch, so it counts only cores: {cause}')
+        return Measurement()
+
+
+def _measured(loader: DataLoader, worker_init: Callable[[int], None]) -> Measurement:
     fetcher = loader.fetcher() if isinstance(loader, FeedLoader) else None
     probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher, False)
     if isinstance(loader, FeedLoader) and any(

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from mmengine.dist import get_world_size
-from mmengine.hooks import Hook
 from torch.utils.data import DataLoader
 
 from .. import compat, log
@@ -145,7 +144,7 @@ def _distinct_images(loader: FeedLoader) -> int:
     return images if loader.options.name == 'train' else -(-images // get_world_size())
 
 
-class ReadingHook(Hook):
+class ReadingHook(compat.AfterEachEpoch):
     """Settles the loaders that no worker guard has, and logs the image cache after each epoch."""
 
     priority = 'ABOVE_NORMAL'  # after the worker guard
@@ -154,9 +153,9 @@ class ReadingHook(Hook):
         report(settle(loaders_of(runner), {}, Limits.read()))
 
     def before_val(self, runner: Any) -> None:
-        self._after_epoch(runner)  # iteration-based training has no end of epoch before it
+        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
 
-    def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         room = getattr(loaders_of(runner).get(mode), 'cache', None)
         if room is None or room.cache is None or not room.use['images']:
             return

@@ -3,31 +3,34 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
 import torch
-from mmengine.hooks import Hook
+from mmengine.dist import get_world_size
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 
-from .. import log
+from .. import compat, log
 from ..errors import describe
+from ..feed import FeedLoader
 from ..feed.image_cache import cached_bytes
-from ..kernels.memory import is_out_of_memory, release_host_buffers
+from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_host_buffers
 from . import batches
-from .forecast import forecast
+from .forecast import forecast, holdings
 from .limits import available_memory
 from .memory import device_of, memory_report
+from .reading import loaders_of
 from .reservation import ReserveMemoryHook
 
-_FORECAST_AFTER = 2  # batches
+_SHARDING = re.compile(r'\.fsdp\.|deepspeed|colossalai|\.DTensor$')
 
 
 @HOOKS.register_module()
-class ValidationGuardHook(Hook):
+class ValidationGuardHook(compat.AfterEachIter):
     """Keeps validation and test from dying of memory, with any loop that calls the model's step.
 
     Args:
@@ -48,7 +51,8 @@ class ValidationGuardHook(Hook):
         self.split, self.clean, self.to_host, self.forecast = split, clean, to_host, forecast
         self.sizes: dict[str, int] = {}  # by phase, the most samples known to fit
         self._last_batch: Any = None
-        self._seen = 0
+        self._held: list[tuple[int, int]] = []
+        self._splits = split
 
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
@@ -71,26 +75,31 @@ class ValidationGuardHook(Hook):
     def after_test(self, runner: Any) -> None:
         self._leave(runner, 'test')
 
-    def _after_iter(
-        self,
-        runner: Any,
-        batch_idx: int,
-        data_batch: Any = None,
-        outputs: Any = None,
-        mode: str = '',
-    ) -> None:
-        if not self.forecast or batch_idx >= _FORECAST_AFTER:
+    def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
+        if not self.forecast or batch_idx > 1 or mode == 'train':
             return
-        self._seen += len(outputs or ())
-        if batch_idx == _FORECAST_AFTER - 1:
-            loop, device = getattr(runner, f'{mode}_loop'), device_of(runner)
-            expected = forecast(loop.evaluator, self._seen, len(loop.dataloader.dataset))
-            problem = expected.problem(available_memory() - cached_bytes()[1], _device_room(device))
+        loop = getattr(runner, f'{mode}_loop')
+        evaluator, dataset = (
+            getattr(loop, 'evaluator', None),
+            getattr(loop.dataloader, 'dataset', None),
+        )
+        if batch_idx == 0:  # what a metric allocates once is there by now, and does not count
+            self._held = holdings(evaluator)
+        elif isinstance(outputs, list | tuple) and isinstance(dataset, Sized):
+            expected = forecast(evaluator, self._held, len(outputs), len(dataset))
+            host_room = available_memory() - cached_bytes()[1]
+            problem = expected.problem(host_room, _device_room(device_of(runner)))
             if problem and runner.rank == 0:
                 log.warn(f'{problem} gpuaug.validation.forecast=False turns this warning off.')
 
     def _enter(self, runner: Any, phase: str) -> None:
-        self._seen = 0
+        self._splits = self.split and not (get_world_size() > 1 and _is_collective(runner.model))
+        if self.split and not self._splits:
+            log.warn_once(
+                'the model is sharded over the ranks, so a batch that runs out of memory in '
+                'validation or test is not split: the other ranks would wait for ever. Lower '
+                'batch_size if that happens.'
+            )
         if self.clean:
             if isinstance(self._last_batch, dict):  # the loop's own variable still holds it
                 self._last_batch.clear()
@@ -120,23 +129,26 @@ class ValidationGuardHook(Hook):
 
     def _step(self, runner: Any, phase: str, step: Callable, _: Any, batch: Any) -> Any:
         """The model's step on the whole batch, or on parts. Ranks never wait on each other."""
-        total, start, results = len(batches.samples_of(batch)), 0, []
+        total, start, results = batches.length_of(batch), 0, []
+        if not (total and self._splits):
+            return self._outputs(step, batch)
+        most = self.sizes.get(phase, total)
         while start < total:
-            size = min(self.sizes.get(phase, total), total - start)
+            size = min(most, total - start)
             try:
-                outputs = step(batch if size == total else batches.part(batch, start, start + size))
-                if self.to_host and isinstance(outputs, list | tuple):
-                    batches.to_host(list(outputs))
-                results.append((size, outputs))
+                part = batch if size == total else batches.part(batch, start, start + size)
+                results.append((size, self._outputs(step, part)))
                 start += size
                 continue
             except Exception as error:
-                if not (self.split and is_out_of_memory(error)):
+                surely = is_out_of_memory(error)
+                if not (surely or (size > 1 and may_be_out_of_memory(error))):
                     raise
-                cause = str(error).strip().partition('\n')[0][:300]
+                part, cause = None, str(error).strip().partition('\n')[0][:300]
             # Only outside the handler are the failed attempt's tensors free.
+            freed_batches = self._stop_prefetching(runner, phase)
             self._free(runner, collect=True)
-            if size == 1:
+            if size == 1 and not freed_batches:
                 sample = batches.samples_of(batch)[start]
                 name = describe(sample) if hasattr(sample, 'get') else f'item {start} of a batch'
                 raise torch.OutOfMemoryError(
@@ -144,12 +156,37 @@ class ValidationGuardHook(Hook):
                     f'workers, or free memory. The allocator said: {cause}\n'
                     f'{memory_report(device_of(runner))}'
                 )
-            self.sizes[phase] = (size + 1) // 2
+            failed, most = size, (size + 1) // 2
+        if most < self.sizes.get(phase, total):
+            self.sizes[phase] = most
             log.warn(
-                f'{phase} ran out of memory on {size} samples at a time, and now takes '
-                f'{self.sizes[phase]}. gpuaug.validation.split=False turns this off.'
+                f'{phase} ran out of memory on {failed} samples at a time, and now takes {most}. '
+                'gpuaug.validation.split=False turns this off.'
             )
         return results[0][1] if len(results) == 1 else _joined(results)
+
+    def _outputs(self, step: Callable, batch: Any) -> Any:
+        outputs = step(batch)
+        if self.to_host and isinstance(outputs, list | tuple):
+            batches.to_host(list(outputs))
+        return outputs
+
+    def _stop_prefetching(self, runner: Any, phase: str) -> bool:
+        """Take whole batches off the device, the training's too. False if that was done before."""
+        loaders = {k: one for k, one in loaders_of(runner).items() if isinstance(one, FeedLoader)}
+        for loader in loaders.values():
+            loader.unstage()
+        if phase not in loaders or not loaders[phase].options.prefetch:
+            return False
+        loaders[phase].options.prefetch = False
+        return True
+
+
+def _is_collective(model: torch.nn.Module) -> bool:
+    """Whether a step gathers weights from the other ranks, so that all must take as many steps."""
+    kinds = {cls for module in getattr(model, 'modules', list)() for cls in type(module).__mro__}
+    kinds |= {type(model), *map(type, getattr(model, 'parameters', list)())}
+    return any(_SHARDING.search(f'{cls.__module__}.{cls.__name__}') for cls in kinds)
 
 
 class _GuardedStep(partial):

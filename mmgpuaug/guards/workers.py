@@ -19,6 +19,9 @@ from .fork import WORKING_CONFIG, WorkerInit, held_network, step_name, worker_st
 from .limits import Limits
 from .probe import measure
 from .reading import loaders_of, report, settle, trim_caches
+from .sizes import unserialised_bytes
+
+_MANY_RECORD_BYTES = 32 << 20
 
 
 @HOOKS.register_module()
@@ -73,6 +76,7 @@ class WorkerGuardHook(Hook):
         settled = settle(loaders, measured, limits)
         for demand in (demand for demand in asked if demand.workers):
             vars(demand).update(measured[demand.name].costs(loaders[demand.name]))
+            self._count_records(demand, loaders[demand.name].dataset)
         allowed = fit(asked, limits)
         running = []
         for before, after in zip(asked, allowed, strict=True):
@@ -109,6 +113,15 @@ class WorkerGuardHook(Hook):
             if self.policy == 'error':
                 raise UsageError(message)
             log.warn(message)
+
+    def _count_records(self, demand: Demand, dataset: Any) -> None:
+        copied = unserialised_bytes(dataset)
+        demand.worker_bytes += copied
+        if copied > _MANY_RECORD_BYTES:
+            log.warn(
+                f'{demand.name}_dataloader: each worker will grow by up to {log.amount(copied)}, as '
+                "it copies the dataset's records. serialize_data=True lets the workers share them."
+            )
 
     def _report_networks(self, name: str, loader: DataLoader, workers: int) -> None:
         for step in worker_steps(loader):

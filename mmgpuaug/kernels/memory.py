@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import weakref
 
 import numpy as np
@@ -12,14 +13,25 @@ _SMALLEST_KEPT = 1 << 20
 _LARGEST_KEPT = 1 << 28
 _MOST_KEPT = 6
 _OUT_OF_MEMORY = (
-    'DefaultCPUAllocator',
+    'out of memory',  # CUDA's runtime and driver, HIP, MPS, Triton
+    'out_of_memory',
+    'defaultcpuallocator',
     'std::bad_alloc',
-    'Insufficient memory',
-    'CUDA out of memory',
-    'CUDA error: out of memory',
-    '[CUDA]: out of memory',  # Triton, when it loads a kernel
-    '_STATUS_ALLOC_FAILED',  # cuBLAS and cuDNN
+    'insufficient memory',  # OpenCV
+    'cudaerrormemoryallocation',
+    '_status_alloc_failed',  # cuBLAS, and cuDNN 8
+    '_allocation_failed',  # cuDNN 9, on the device and on the host
+    '_allocator_failure',  # nvJPEG
     'could not create a primitive',  # oneDNN, when it cannot get its scratch memory
+)
+# cuDNN says the first when it has room for no engine's workspace, but also when it has no engine.
+# Extensions that use torch's stable interface, such as torchcodec, say the others, with no cause.
+_PERHAPS_OUT_OF_MEMORY = (
+    'unable to find an engine',
+    'unable to find a valid cudnn algorithm',
+    'aoti_torch_empty',
+    '"aten::empty',
+    '"aten::new_empty',
 )
 _idle: list[np.ndarray] = []
 
@@ -73,15 +85,28 @@ def upload(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.Ten
     return tensor.to(device, non_blocking=device.type == 'cuda')
 
 
+def float64_device(device: torch.device) -> torch.device:
+    """Where to work in float64 for ``device``. Apple's GPUs do not have that type."""
+    return torch.device('cpu') if device.type == 'mps' else device
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's elements as flat uint8. With under two of them, contiguous() keeps any stride."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether torch, a CUDA library, NumPy or OpenCV could not allocate."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether it comes from torch, a CUDA library, NumPy or OpenCV failing to allocate."""
+    if error is None or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return error is not None
     native = isinstance(error, RuntimeError) or type(error).__module__ == 'cv2'
-    message = str(error)
-    return native and 'descriptor' not in message and any(s in message for s in _OUT_OF_MEMORY)
+    message = str(error).lower()
+    if native and 'descriptor' not in message and any(s in message for s in _OUT_OF_MEMORY):
+        return True
+    return getattr(error, 'errno', None) == errno.ENOMEM or is_out_of_memory(error.__cause__)
+
+
+def may_be_out_of_memory(error: BaseException) -> bool:
+    """Whether a smaller batch is worth a try. If that fails too, the cause was another."""
+    message = str(error).lower() if isinstance(error, RuntimeError) else ''
+    return is_out_of_memory(error) or any(words in message for words in _PERHAPS_OUT_OF_MEMORY)

@@ -40,24 +40,33 @@ def select_kernels(name: str, device: torch.device) -> Kernels:
 @functools.cache
 def checked_triton(device: torch.device) -> type[Kernels]:
     """The Triton set if it runs and agrees with the reference on ``device``; else the reference."""
+    problem = triton_problem(device)
+    if not problem:
+        from .triton import TritonKernels
+
+        return TritonKernels
+    warnings.warn(
+        f'mmgpuaug cannot use its Triton kernels on {device} ({problem}). They need Triton, a C '
+        "compiler, Python's headers and a writable TRITON_CACHE_DIR. Until then the dataloader's "
+        'workers make the pixels where they can, and the slow reference kernels make the rest.',
+        stacklevel=2,
+    )
+    return ReferenceKernels
+
+
+@functools.cache
+def triton_problem(device: torch.device) -> str:
+    """Compile and run the Triton kernels on ``device``. Returns what went wrong, if anything."""
     expected = _exercise(ReferenceKernels(torch.device('cpu')))
     try:
         from .triton import TritonKernels
 
         error = (_exercise(TritonKernels(device)) - expected).abs().mean(dim=(1, 2, 3)).max().item()
-        if error <= 0.25:
-            return TritonKernels
-        problem = f'they differ from the reference by {error:.2f} grey levels'
-    except Exception as failure:  # no Triton, no C compiler, a card that it does not support, ...
+    except Exception as failure:
         if is_out_of_memory(failure):  # it may pass, so it must not be remembered
             raise
-        problem = f'{type(failure).__name__}: {failure}'
-    warnings.warn(
-        f'mmgpuaug cannot use its Triton kernels on {device} ({problem}). It uses the reference '
-        'kernels, which give the same pixels and are much slower.',
-        stacklevel=2,
-    )
-    return ReferenceKernels
+        return f'{type(failure).__name__}: {failure}'
+    return '' if error <= 0.25 else f'they differ from the reference by {error:.2f} grey levels'
 
 
 def _exercise(kernels: Kernels) -> torch.Tensor:
@@ -71,6 +80,8 @@ def _exercise(kernels: Kernels) -> torch.Tensor:
     for i, kind in plan.branches(enumerate(list(ColourKind)[1:])):
         if kind == ColourKind.MATRIX:
             plan.mix_channels(one[i], rng.uniform(0, 0.5, (3, 4)))
+        elif kind == ColourKind.GREY:
+            plan.grey(one[i], (0.2, 0.5, 0.3))
         elif kind == ColourKind.TABLE:
             plan.table(one[i], rng.permutation(256))
         else:

@@ -13,6 +13,7 @@ from ..kernels import upload
 from ..registry import new_transform
 from . import outputs
 from .model_crop import ModelCrop
+from .viewing import Reduced
 
 _NORMALIZED = 'normalized_'
 _FORMATS = [unit + name for unit in ('', _NORMALIZED) for name in ('xyxy', 'xywh', 'cxcywh')]
@@ -70,7 +71,7 @@ class CropByDet(ModelCrop):
     def reduction(self) -> tuple:
         return *self.settings(), self.box_format
 
-    def reduce(self, output: Any, images: int) -> torch.Tensor:
+    def reduce(self, output: Any, images: int) -> Reduced:
         """The best candidates, n x cap x (box, score, label); unused rows score -inf.
 
         Nothing here has a size that depends on a value, so nothing waits for the device.
@@ -89,7 +90,7 @@ class CropByDet(ModelCrop):
             picked = [corners, scores, labels.index_select(0, best)]
             table = torch.column_stack([column.float() for column in picked])
             rows.append(torch.cat([table, table.new_full((cap - len(table), 6), -np.inf)]))
-        return torch.stack(rows)
+        return Reduced(torch.stack(rows))
 
     def box(self, reduced: np.ndarray) -> np.ndarray:
         table = torch.from_numpy(reduced[reduced[:, 4] > -np.inf])

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import importlib.machinery
 import importlib.util
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,12 @@ def resolve(reference: str) -> Any:
     """The object that ``reference`` names. A module may also lie in the working directory."""
     where, _, name = reference.rpartition(':')
     try:
-        return attrgetter(name)(_module(where))
+        if where.endswith('.py'):
+            return attrgetter(name)(_module_of_file(where))
+        if not all(map(str.isidentifier, where.split('.'))):
+            raise ImportError(f'{where!r} is no name of a module')
+        with _on_path(Path.cwd()):
+            return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, FileNotFoundError) as error:
         if isinstance(error, AttributeError) and error.name in name.split('.'):
             raise UsageError(
@@ -49,10 +54,7 @@ def _on_path(folder: Path) -> Iterator[None]:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(str(folder))]
 
 
-def _module(where: str) -> Any:
-    if not where.endswith('.py'):
-        with _on_path(Path.cwd()):
-            return importlib.import_module(where)
+def _module_of_file(where: str) -> Any:
     path = Path(where).resolve()
     for module in list(sys.modules.values()):  # a file that runs twice registers its classes twice
         file = getattr(module, '__dict__', {}).get('__file__')

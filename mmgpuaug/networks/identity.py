@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import linecache
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ import torch
 import xxhash
 from torch import nn
 
+from .. import compat
 from ..kernels.memory import as_bytes
 from . import factories
 
@@ -35,9 +38,9 @@ def first_fingerprint(module: nn.Module, file: str | None) -> str:
     """
     digest = xxhash.xxh3_128(Path(file).read_bytes() if file else b'')
     for name, value in [*module.state_dict().items(), *module.named_buffers()]:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
             digest.update(f'{name}{value.dtype}{tuple(value.shape)}'.encode())
-            digest.update(as_bytes(value.cpu()).numpy().data)
+            digest.update(_content(value))
     layers = [] if file else list(module.modules())
     for layer in layers:
         plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
@@ -63,8 +66,10 @@ def _state(value: Any, depth: int, code: list[Any]) -> str:
         return value.rpartition(':')[2]
     if value is None or isinstance(value, bool | int | float | str | torch.dtype):
         return repr(value)
+    if nn.parameter.is_lazy(value):
+        return 'lazy'
     if isinstance(value, torch.Tensor):
-        content = xxhash.xxh3_64_hexdigest(as_bytes(value.detach().cpu()).numpy().data)
+        content = xxhash.xxh3_64_hexdigest(_content(value))
         return f'{value.dtype}{tuple(value.shape)}{content}'
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         return f'{value.dtype}{value.shape}{xxhash.xxh3_64_hexdigest(value.tobytes())}'
@@ -73,11 +78,15 @@ def _state(value: Any, depth: int, code: list[Any]) -> str:
     name, members = getattr(code[-1], '__qualname__', ''), getattr(value, '__dict__', {})
     if isinstance(value, nn.Module):
         layers = list(value.modules()) if depth > _DEPTH else []  # a layer's own are among those
-        members = [{k: v for k, v in vars(m).items() if k not in _OF_EVERY_MODULE} for m in layers]
+        members = list(map(_own_state, layers))
         code += map(type, layers)
         return name + ''.join(_state(one, _DEPTH, code) for one in members)
     if inspect.isfunction(value):
-        members = [value.__defaults__, *(cell.cell_contents for cell in value.__closure__ or ())]
+        members = [value.__defaults__, value.__kwdefaults__, *_enclosed(value)]
+    elif inspect.ismethod(value):
+        members = [value.__func__, value.__self__]
+    elif isinstance(value, functools.partial):
+        members = [value.func, value.args, value.keywords]
     elif named:
         return name
     elif isinstance(value, Mapping | list | tuple | set | frozenset):
@@ -93,6 +102,26 @@ def _state(value: Any, depth: int, code: list[Any]) -> str:
     else:
         items = [_state(item, depth - 1, code) for item in members]
     return f'{name}{items if isinstance(members, list | tuple) else sorted(items)}'
+
+
+def _own_state(layer: nn.Module) -> dict[str, Any]:
+    """All that a layer holds beside its weights and its layers."""
+    state = {key: value for key, value in vars(layer).items() if key not in _OF_EVERY_MODULE}
+    if isinstance(layer, torch.jit.ScriptModule) and hasattr(layer, 'forward'):
+        text, constants = layer.code_with_constants
+        read = [getattr(layer, name, None) for name in re.findall(r'= self\.(\w+)', text)]
+        state = dict(code=text, constants=constants.const_mapping, read=read)
+    return {**state, 'hooks': compat.forward_hooks(layer)}
+
+
+def _enclosed(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # it has no value yet
+            yield cell.cell_contents
+
+
+def _content(tensor: torch.Tensor) -> Any:
+    return b'' if tensor.is_meta else as_bytes(tensor.detach().cpu().to_dense()).numpy().data
 
 
 def _users_files(code: list[Any]) -> set[str]:

@@ -24,12 +24,12 @@ class BuiltSteps:
     """The steps that one run has built, by config, so that its loaders can share them."""
 
     def __init__(self) -> None:
-        self._steps: list[tuple[dict, Any]] = []
+        self._steps: list[tuple[Any, Any]] = []
 
     def find(self, config: Mapping) -> Any:
         for known, step in self._steps:
             with contextlib.suppress(ValueError, RuntimeError):  # arrays do not compare
-                if known == _unscoped(config):
+                if known == _typed(config):
                     return step
         return None
 
@@ -37,7 +37,7 @@ class BuiltSteps:
         """The first step that was built from this config."""
         first = self.find(config)
         if first is None:
-            self._steps.append((_unscoped(config), step))
+            self._steps.append((_typed(config), step))
         return step if first is None else first
 
 
@@ -159,5 +159,8 @@ def _name(step: Any) -> str:
     return getattr(kind, '__name__', type(kind).__name__)
 
 
-def _unscoped(config: Mapping) -> dict:
-    return {key: value for key, value in config.items() if key != '_scope_'}
+def _typed(value: Any) -> Any:
+    """A config in a form in which 1, 1.0 and True differ, and its scope does not count."""
+    if isinstance(value, Mapping):
+        return {key: _typed(item) for key, item in value.items() if key != '_scope_'}
+    return type(value), list(map(_typed, value)) if isinstance(value, list | tuple) else value

@@ -6,14 +6,11 @@ from typing import Any
 
 import cv2
 import numpy as np
-import torch
 
 from .. import log
 from ..errors import UsageError, require_choice
 from . import outputs
-from .viewing import ViewingStep
-
-_DOUBTFUL = 2  # in place of 1, in a mask that seems to come from probabilities
+from .viewing import Reduced, ViewingStep
 
 
 class Segmenting(ViewingStep):
@@ -39,7 +36,7 @@ class Segmenting(ViewingStep):
     def settings(self) -> tuple:
         return self.threshold, self.class_id, self.keep
 
-    def reduce(self, output: Any, images: int) -> torch.Tensor:
+    def reduce(self, output: Any, images: int) -> Reduced:
         logits = outputs.logits_of(output, images, self.resize_shape, self.name)
         classes = logits.shape[1]
         if self.class_id is not None and not 0 <= self.class_id < classes:
@@ -48,32 +45,29 @@ class Segmenting(ViewingStep):
                 f'channel(s). Use 0 to {classes - 1}, or None.'
             )
         if classes == 1:
-            return self._thresholded(logits.squeeze(1).float())
+            logits = logits.squeeze(1).float()
+            mask, in_range = logits.sigmoid() > self.threshold, (logits >= 0) & (logits <= 1)
+            like_probabilities = in_range.all(dim=(1, 2)) & (mask & (logits < 0.5)).any(dim=(1, 2))
+            return Reduced(mask, like_probabilities)
         if self.threshold != 0.5:
             raise UsageError(
                 f'{self.name}: threshold={self.threshold} is for a network with one channel. '
                 f'This one has {classes}, and each pixel takes its best class. Remove threshold.'
             )
         score, best = logits.max(dim=1)
-        return (best != 0 if self.class_id is None else best == self.class_id) & ~score.isnan()
+        mask = best != 0 if self.class_id is None else best == self.class_id
+        return Reduced(mask & ~score.isnan())
 
-    def _thresholded(self, logits: torch.Tensor) -> torch.Tensor:
-        """The mask, marked if it looks like probabilities, so that the host needs one copy."""
-        mask = logits.sigmoid() > self.threshold
-        in_range = ((logits >= 0) & (logits <= 1)).flatten(1).all(dim=1)
-        doubtful = in_range & (mask & (logits < 0.5)).flatten(1).any(dim=1)
-        return mask * torch.where(doubtful, _DOUBTFUL, 1).byte().view(-1, 1, 1)
+    def mention_doubt(self) -> None:
+        log.warn_once(
+            f"{self.name}: the network's output lies between 0 and 1 on a whole image, like "
+            'probabilities. It is read as logits, which makes the masks too large. Remove the '
+            "network's last sigmoid, or set threshold=0.6225, which cuts probabilities at 0.5."
+        )
 
     def mask(self, reduced: np.ndarray) -> np.ndarray:
         """The regions that it keeps of one image's reduced output, as 0 and 1."""
-        top = reduced.max()
-        if top == _DOUBTFUL:
-            log.warn_once(
-                f"{self.name}: the network's output lies between 0 and 1 on a whole image, like "
-                'probabilities. It is read as logits, which makes the masks too large. Remove the '
-                "network's last sigmoid, or set threshold=0.6225, which cuts probabilities at 0.5."
-            )
-        if not top or self.keep == 'all':
-            return (reduced != 0).view(np.uint8)
+        if not reduced.any() or self.keep == 'all':
+            return reduced.view(np.uint8)
         _, labels, regions, _ = cv2.connectedComponentsWithStats(reduced.view('u1'), connectivity=8)
         return (labels == 1 + regions[1:, cv2.CC_STAT_AREA].argmax()).view(np.uint8)

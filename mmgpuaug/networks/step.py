@@ -12,7 +12,7 @@ import torch
 
 from .. import log
 from ..errors import UsageError
-from ..kernels.memory import is_out_of_memory
+from ..kernels.memory import may_be_out_of_memory
 from ..transforms import DeviceTransform
 from . import factories
 from .network import FrozenNetwork
@@ -63,7 +63,7 @@ class NetworkStep(DeviceTransform):
         _ = self.network, self._adapt
 
     def release_network(self) -> None:
-        vars(self).pop('network', None)
+        self.__dict__.pop('network', None)
 
     def call(self, batch: torch.Tensor, training: bool = False) -> Any:
         """The network's adapted output. A network of a fixed batch size gets blanks after these."""
@@ -82,7 +82,7 @@ class NetworkStep(DeviceTransform):
                 parts.append(work(slice(start, start + chunk)))
                 start += chunk
             except Exception as error:
-                if not is_out_of_memory(error) or chunk == 1 or self.network.batch_size:
+                if not may_be_out_of_memory(error) or chunk == 1 or self.network.batch_size:
                     raise
                 self.chunk_size = chunk // 2
                 log.warn(

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ import xxhash
 
 from .. import log
 from ..errors import UsageError, require_choice
-from ..kernels.memory import is_out_of_memory
+from ..kernels.memory import may_be_out_of_memory
 from ..structures import Finish, Note, Plan
 from ..transforms.resize import Scaling, width_height
 from . import identity
@@ -25,6 +25,13 @@ from .step import NetworkStep
 
 # After a step has run on one image: its Look, by the id of the array that it returned.
 _last_alone = contextvars.ContextVar[dict[int, Any]]('look')
+
+
+class Reduced(NamedTuple):
+    """What the host needs of a network's output: a row for each image, and whether that is odd."""
+
+    rows: torch.Tensor
+    doubtful: torch.Tensor | None = None
 
 
 class Look:
@@ -98,9 +105,12 @@ class ViewingStep(NetworkStep, Scaling):
         self._set_filter(interpolation, backend)
         self.counts: Counter[str] = Counter()
 
-    def reduce(self, output: Any, images: int) -> torch.Tensor:
+    def reduce(self, output: Any, images: int) -> Reduced:
         """What the host needs of the network's output for ``images`` images, a row for each."""
         raise NotImplementedError
+
+    def mention_doubt(self) -> None:
+        """Say what is odd about an output that :meth:`reduce` has called doubtful."""
 
     def reduction(self) -> tuple:
         """The subclass's arguments that can change what :meth:`reduce` gives."""
@@ -184,28 +194,34 @@ class ViewingStep(NetworkStep, Scaling):
         )
         finish = Finish(self.resize_shape, gain, bias)
 
-        def work(chunk: slice) -> torch.Tensor:
+        def work(chunk: slice) -> Reduced:
             preview = pixels.preview(plan, index[chunk], self.resize_shape, self.interp)
             return self._reduced(preview.finish(finish, self.to_rgb))
 
         pixels.follow(plan, plan.sealed).result()  # for all chunks, so a smaller one is no help
-        parts = self.in_chunks(len(index), pixels.kernels.device, work)
+        chunks = self.in_chunks(len(index), pixels.kernels.device, work)
+        doubts = [chunk.doubtful for chunk in chunks if chunk.doubtful is not None]
+        parts = [chunk.rows for chunk in chunks] + doubts
         flat = torch.cat([part.flatten() for part in parts]).cpu()
         pieces = zip(flat.split([part.numel() for part in parts]), parts, strict=True)
-        return [row for piece, part in pieces for row in piece.view(part.shape).numpy()]
+        arrays = [piece.view(part.shape).numpy() for piece, part in pieces]
+        if any(flags.any() for flags in arrays[len(chunks) :]):
+            self.mention_doubt()
+        return [row for rows in arrays[: len(chunks)] for row in rows]
 
-    def _reduced(self, view: torch.Tensor) -> torch.Tensor:
+    def _reduced(self, view: torch.Tensor) -> Reduced:
         try:
             output = self.call(view)
         except (RuntimeError, AssertionError) as error:
-            if is_out_of_memory(error):
+            if may_be_out_of_memory(error):
                 raise
             raise UsageError(
                 f'{self.name}: the network failed on an input of shape {tuple(view.shape)}. Check '
                 'that it takes that many channels (the load step has color_type) and that size '
                 f'(resize_shape). It said: {error}'
             ) from error
-        return self.reduce(output, self.network.batch_size or len(view)).narrow(0, 0, len(view))
+        reduced = self.reduce(output, self.network.batch_size or len(view))
+        return Reduced(*(part.narrow(0, 0, len(view)) for part in reduced if part is not None))
 
     def _refuse_in_a_worker(self, problem: str, otherwise: str) -> None:
         if torch.utils.data.get_worker_info() is not None:

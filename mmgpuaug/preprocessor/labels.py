@@ -14,7 +14,7 @@ from ..errors import UsageError, describe
 from ..kernels import upload
 from ..structures import Mix
 
-_IGNORE_INDEX = -100  # torch's cross entropy skips it
+IGNORE_INDEX = -100  # torch's cross entropy skips it
 
 
 def _field(samples: Sequence[Any], key: str) -> list[torch.Tensor]:
@@ -41,9 +41,9 @@ class Labels:
     def check(self, num_classes: int, allow_ignore: bool) -> None:
         """Refuse a label that would trip an assertion in a kernel, which names no sample."""
         labels = self.flat.numpy()
-        wrong = (labels < 0) | (labels >= num_classes)
+        wrong = (labels < 0) | (labels >= num_classes) | (labels % 1 != 0)
         if allow_ignore:
-            wrong &= labels != _IGNORE_INDEX
+            wrong &= labels != IGNORE_INDEX
         if wrong.any():
             sample = self.samples[
                 int(np.searchsorted(np.cumsum(self.counts), wrong.argmax(), 'right'))
@@ -72,9 +72,10 @@ class Labels:
 
 
 def given_scores(samples: Sequence[Any], mix: Mix | None, device: torch.device) -> torch.Tensor:
-    """The samples' own ``gt_score``, mixed."""
-    scores = upload(torch.stack(_field(samples, 'gt_score')).float(), device)
+    """The samples' own ``gt_score``, mixed. Unmixed, it keeps its dtype."""
+    scores = upload(torch.stack(_field(samples, 'gt_score')), device)
     if mix is None:
         return scores
-    weight = upload(mix.label_weight.astype(np.float32)[:, None], device)
+    scores = scores if scores.is_floating_point() else scores.float()
+    weight = upload(mix.label_weight.astype(np.float32)[:, None], device).to(scores.dtype)
     return torch.lerp(scores.index_select(0, upload(mix.partner, device)), scores, weight)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 
+from .. import log
 from ..errors import UsageError
 from ..kernels import upload
 from ..structures import Mix
@@ -21,7 +22,7 @@ def _choices(augments: Any) -> list[Any]:
     return augments.augments if type(augments) is RandomBatchAugment else [augments]
 
 
-def check_mixing(augments: Any, per_image: bool, target_keys: Sequence[str] = ()) -> None:
+def check_mixing(augments: Any, per_image: bool) -> None:
     """Refuse what has no meaning."""
     for kind in (type(one) for one in _choices(augments) if one is not None):
         if per_image and kind not in (Mixup, CutMix):
@@ -29,12 +30,18 @@ def check_mixing(augments: Any, per_image: bool, target_keys: Sequence[str] = ()
                 f'mix_per_image=True works with Mixup and CutMix, and {kind.__name__} mixes whole '
                 'batches. Remove one of the two.'
             )
-        unmixed = [key for key in target_keys if kind is not CutMix or key not in _PASTED]
-        if unmixed:
-            raise UsageError(
-                f"{kind.__name__} has no meaning for {unmixed[0]}. Remove it from the model's "
-                "train_cfg.augments, or leave the target out of the pack step's algorithm_keys."
-            )
+
+
+def is_mixed(augments: Any, labelled: bool, target_keys: Sequence[str]) -> bool:
+    """Whether a training batch is mixed. With no labels stock mixes nothing; we do if maps can be."""
+    kinds = [type(one) for one in _choices(augments) if one is not None]
+    left = [(k, key) for k in kinds for key in target_keys if k is not CutMix or key not in _PASTED]
+    if labelled and left:
+        log.warn_once(
+            f'{left[0][0].__name__} mixes the images and not their {left[0][1]}, which stays each '
+            "sample's own, as in stock. If the model reads it, remove that from train_cfg.augments."
+        )
+    return augments is not None and (labelled or (bool(target_keys) and not left))
 
 
 def draw_mix(
@@ -82,9 +89,12 @@ def _cut(
 
 def paste_targets(targets: list[dict[str, torch.Tensor]], mix: Mix) -> None:
     """Give each segmentation and depth map its partner's inside the CutMix box."""
+    if (mix.weight != 1).all():  # Mixup
+        return
     for key in (key for key in _PASTED if any(key in sample for sample in targets)):
         if not all(key in sample for sample in targets):
-            raise UsageError(f'CutMix needs {key} in every sample of a batch, or in none.')
+            log.warn_once(f'only some samples have a {key}, so CutMix pastes none, as in stock.')
+            continue
         maps = torch.stack([sample[key] for sample in targets])
         y0, x0, y1, x1 = upload(mix.box[:, :, None, None], maps.device).unbind(1)
         y, x = (torch.arange(length, device=maps.device) for length in maps.shape[1:])

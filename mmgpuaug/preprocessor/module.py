@@ -29,7 +29,7 @@ from ..targets.kinds import MIRROR_KEYS
 from .barriers import Job
 from .findings import Findings
 from .labels import Labels, given_scores
-from .mixing import check_mixing, draw_mix, paste_targets
+from .mixing import check_mixing, draw_mix, is_mixed, paste_targets
 
 _HOST = torch.device('cpu')
 OUTPUT_DTYPES = ('float32', 'float16', 'bfloat16', 'autocast')
@@ -53,6 +53,8 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         output_dtype: ``'float32'``, ``'float16'``, ``'bfloat16'``, or ``'autocast'``: autocast's
             dtype while it is on, and float32 otherwise.
         seg_pad_val: The value of ``gt_seg_map`` where there is no image.
+        check_labels: Whether the loss takes class indices, so that a training label outside
+            ``num_classes`` is an error. Labels that become one-hot are always checked.
 
     Example:
         >>> preprocessor = GpuDataPreprocessor(pipelines=dict(train=[
@@ -75,6 +77,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         channels_last: bool = False,
         output_dtype: str = 'float32',
         seg_pad_val: int = 255,
+        check_labels: bool = False,
     ) -> None:
         augments = compat.unshared_batch_augments(batch_augments)
         super().__init__(
@@ -89,6 +92,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
             )
         self.kernels, self.mix_per_image, self.seg_pad_val = kernels, mix_per_image, seg_pad_val
         self.channels_last, self.output_dtype = channels_last, output_dtype
+        self.check_labels = check_labels
         self.pipelines = {
             name: DevicePipeline(name, steps) for name, steps in (pipelines or {}).items()
         }
@@ -137,8 +141,10 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
                 "dict(type='PackRawInputs', pipeline=NAME)."
             )
         require_no_placeholders(data.get('data_samples') or ())
+        samples = [one for one in data.get('data_samples') or () if isinstance(one, DataSample)]
+        lacking = [one for one in samples if self.check_labels or 'gt_score' not in one]
         result = super().forward({**data, 'inputs': batch}, training)
-        for sample in result['data_samples'] or ():
+        for sample in lacking:
             if 'gt_score' in sample:  # stock's one-hot is int64, which its losses refuse
                 sample.gt_score = sample.gt_score.float()
         return {**result, 'inputs': self._formatted(result['inputs'], dtype)}
@@ -196,8 +202,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
 
         mix = augment = None
         labelled = 'gt_score' in samples[0] or (self.to_onehot and 'gt_label' in samples[0])
-        if training and self.batch_augments is not None and (labelled or targets):
-            check_mixing(self.batch_augments, self.mix_per_image, targets)
+        if training and is_mixed(self.batch_augments, labelled, targets):
             rng = job.key.generator('mixing')
             mix, augment = draw_mix(
                 self.batch_augments, rng, len(batch), (height, width), self.mix_per_image
@@ -228,6 +233,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
         first, fields, scores = samples[0], {}, None
         if 'gt_score' in first:
             scores = given_scores(samples, mix, self.device)
+            scores = scores.float() if self.check_labels else scores
         if 'gt_label' in first:
             labels, one_hot = Labels(samples), self.to_onehot and scores is None
             num_classes = self.num_classes or first.get('num_classes')
@@ -236,7 +242,7 @@ class GpuDataPreprocessor(ClsDataPreprocessor):
                     'One-hot targets, which Mixup and CutMix also use, need the number of classes. '
                     'Set data_preprocessor.num_classes.'
                 )
-            if num_classes and (one_hot or (training and scores is None)):
+            if num_classes and (one_hot or (self.check_labels and training and scores is None)):
                 labels.check(num_classes, allow_ignore=not one_hot)
             if labels.device != self.device:
                 fields['gt_label'] = labels.on(self.device)

@@ -134,9 +134,19 @@ class Images:
     def tensor(self, i: int) -> torch.Tensor:
         """Image ``i`` as H x W x C: a view, unless a stride is negative."""
         shape = [*self.sizes[i].tolist(), self.channels]
-        strides = self.strides[i].tolist()
-        backward = [axis for axis in range(3) if strides[axis] < 0]
-        start = int(self.offsets[i]) + sum((shape[axis] - 1) * strides[axis] for axis in backward)
+        return self._strided(int(self.offsets[i]), shape, self.strides[i].tolist())
+
+    def stacked(self) -> torch.Tensor | None:
+        """N x H x W x C, in the same way, if the images are alike and evenly spaced."""
+        gaps = np.diff(self.offsets) if len(self) > 1 else np.zeros(1, dtype=np.int64)
+        if any((rows != rows[0]).any() for rows in (gaps, self.sizes, self.strides)):
+            return None
+        shape = [len(self), *self.sizes[0].tolist(), self.channels]
+        return self._strided(int(self.offsets[0]), shape, [int(gaps[0]), *self.strides[0].tolist()])
+
+    def _strided(self, first: int, shape: list[int], strides: list[int]) -> torch.Tensor:
+        backward = [axis for axis, stride in enumerate(strides) if stride < 0]
+        start = first + sum((shape[axis] - 1) * strides[axis] for axis in backward)
         view = self.data.as_strided(
             shape, [abs(stride) for stride in strides], int(self.data.storage_offset()) + start
         )

@@ -31,6 +31,7 @@ from .stages import (
     Resample,
     Stage,
     Warp,
+    is_adaptive,
 )
 
 S = TypeVar('S', bound=Stage)
@@ -61,7 +62,8 @@ class Plan:
         channels: 1 or 3.
         flips: For each image, RandomFlip's net flip: bit 0 is horizontal and bit 1 vertical. None
             until a RandomFlip has run.
-        common_size: What RandomBatchResize has drawn for the batch.
+        batch_sizes: What RandomBatchResize has drawn, by its turn and its list of sizes.
+        batch_resizes: For each image, how many of those steps it has had. None before the first.
         label_swaps: Which images' segmentation labels change places, and the pairs that do.
         source_crops: (N, 4) the box of its source that a network has cut each image to, or NaN.
         tally: What a worker has counted while it planned.
@@ -82,7 +84,8 @@ class Plan:
         self.sealed = 0  # stages before this one take no more steps
         self.scale_factors = np.ones(sizes.shape)
         self.flips: np.ndarray | None = None
-        self.common_size: np.ndarray | None = None
+        self.batch_sizes: dict[tuple, np.ndarray] = {}
+        self.batch_resizes: np.ndarray | None = None
         self.source_crops: np.ndarray | None = None
         self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
         self.tally: Counter[str] = Counter()
@@ -171,9 +174,9 @@ class Plan:
         taken = copy.copy(self)
         taken.sizes, taken.scale_factors = self.sizes[index], self.scale_factors[index]
         taken.stages = [op.take(index) for op in self.stages]
-        taken.tally = self.tally.copy()
-        taken.flips = None if self.flips is None else self.flips[index]
-        taken.source_crops = None if self.source_crops is None else self.source_crops[index]
+        taken.tally, taken.batch_sizes = self.tally.copy(), self.batch_sizes.copy()
+        for name in ('flips', 'source_crops', 'batch_resizes'):
+            setattr(taken, name, None if vars(self)[name] is None else vars(self)[name][index])
         taken.label_swaps = [(swapped[index], pairs) for swapped, pairs in self.label_swaps]
         return taken
 
@@ -286,6 +289,11 @@ class Plan:
         if self.channels == 3:
             self._colour(index, ColourKind.MATRIX).matrix[index] = matrix
 
+    def grey(self, index: np.ndarray, weights: ArrayLike) -> None:
+        """Make each channel ``floor(weights @ pixel)``, in float64. Grey images are skipped."""
+        if self.channels == 3:
+            self._colour(index, ColourKind.GREY).weights[index] = weights
+
     def adjust(
         self, index: np.ndarray, kind: ColourKind, amount: ArrayLike = 0, pillow: bool = False
     ) -> None:
@@ -293,7 +301,7 @@ class Plan:
         if kind != ColourKind.HUE or self.channels == 3:
             op = self._colour(index, kind)
             op.amount[index], op.pillow[index] = amount, pillow
-            op.adaptive |= kind >= ColourKind.AUTOCONTRAST
+            op.adaptive |= bool(is_adaptive(kind))
 
     def filter(
         self,

@@ -10,7 +10,9 @@ from .stages import Resample, Stage
 
 
 class Shortcut(NamedTuple):
-    """Each image has been through the first ``done`` stages of its Plan, which all resample.
+    """Each image has been through the first ``done`` stages of its Plan.
+
+    Those all resample, unless they are the whole Plan.
 
     Of the result, only the window that the next stage reads is held. The Plan itself is not
     changed, so it still describes the whole way from the source.
@@ -28,11 +30,11 @@ class Shortcut(NamedTuple):
 
     def adapt(self, op: Stage, position: int) -> Stage | None:
         """What is left to do of the stage at ``position``. None if nothing is, for any image."""
-        if position > self.done.max() or not isinstance(op, Resample):
-            return op
         passed = self.done > position
         if passed.all():
             return None
+        if position > self.done.max() or not isinstance(op, Resample):
+            return op
         op = op.within(self.corner * (self.done == position)[:, None])
         if passed.any():
             op.clear(passed, self.size[passed])

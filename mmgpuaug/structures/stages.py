@@ -52,7 +52,7 @@ class Border(IntEnum):
 
 
 class ColourKind(IntEnum):
-    """A colour operation. From AUTOCONTRAST on, it is a table made from a histogram."""
+    """A colour operation. ``Plan.adjust`` takes HUE, AUTOCONTRAST, EQUALIZE and CONTRAST."""
 
     NONE = 0
     MATRIX = 1
@@ -61,6 +61,12 @@ class ColourKind(IntEnum):
     AUTOCONTRAST = 4
     EQUALIZE = 5
     CONTRAST = 6
+    GREY = 7
+
+
+def is_adaptive(kind: np.ndarray | int) -> np.ndarray | bool:
+    """These colour operations are tables that are made from the image's histogram."""
+    return (kind >= ColourKind.AUTOCONTRAST.value) & (kind <= ColourKind.CONTRAST.value)
 
 
 class Stage:
@@ -241,13 +247,14 @@ class Colour(Stage):
 
     A ``matrix`` (3 x 4) gives ``floor(matrix @ (*pixel, 1))``. ``amount`` is the contrast factor
     or the hue shift in 256ths of a turn, and ``pillow`` says whose rounding those two follow.
+    ``weights`` give a grey, summed in float64 and rounded down: a tie may fall either way.
     """
 
     def __init__(self, n: int, channels: int) -> None:
         self.kind = np.zeros(n, dtype=np.int64)
         self.tables = np.zeros((n, channels, 256), dtype=np.uint8)
         self.matrix = np.zeros((n, 3, 4), dtype=np.float32)
-        self.amount = np.zeros(n)
+        self.amount, self.weights = np.zeros(n), np.zeros((n, 3))
         self.pillow = np.zeros(n, dtype=bool)
         self.adaptive = False  # whether the recipe can ask for a histogram here
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..errors import UsageError, describe
+from ..errors import TargetError, describe
 from ..kernels import upload
 from ..structures import Layers, Plan
 from .shapes import Chain, mirror_order, move_boxes, move_keypoints
@@ -58,7 +58,7 @@ class Kind:
             isinstance(n, str) or n == m for n, m in zip(shape, value.shape, strict=True)
         ):
             return value
-        raise UsageError(
+        raise TargetError(
             f'{self.key} of {describe(results)} has shape {value.shape}, and must have {shape}. '
             f'{self.mend}'
         )
@@ -185,7 +185,7 @@ def collect_extras(
         if kind.per_instance:
             counts[kind.key] = len(value)
     if len(set(counts.values())) > 1:
-        raise UsageError(f'{describe(results)} needs one row per instance, but has {counts}.')
+        raise TargetError(f'{describe(results)} needs one row per instance, but has {counts}.')
     return extras or None
 
 

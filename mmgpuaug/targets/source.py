@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ..errors import UsageError
+from ..kernels.memory import float64_device
 from .shapes import corners, mapped, mirror_order
 
 _BAND = 1 << 22  # source pixels that are looked up at a time
@@ -84,10 +85,11 @@ def _masks(
         )
     flat = F.pad(masks[..., : shown[0], : shown[1]].flatten(-2), (0, 1), value=fill)
     (a, b, c), (d, e, f) = matrix[:2].tolist()
-    y, x = (torch.arange(n, device=masks.device, dtype=torch.float64) + 0.5 for n in source)
+    precise = float64_device(masks.device)
+    y, x = (torch.arange(n, device=precise, dtype=torch.float64) + 0.5 for n in source)
     bands = []
     for rows in y[:, None].split(max(_BAND // source[1], 1)):
         column, row = (a * x + b * rows + c).floor().long(), (d * x + e * rows + f).floor().long()
         inside = (column >= 0) & (column < shown[1]) & (row >= 0) & (row < shown[0])
-        bands.append(flat[..., torch.where(inside, row * shown[1] + column, -1)])
+        bands.append(flat[..., torch.where(inside, row * shown[1] + column, -1).to(masks.device)])
     return torch.cat(bands, dim=-2)

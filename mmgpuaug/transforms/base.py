@@ -178,13 +178,12 @@ def colour(value: Any, first_only: bool = False) -> np.ndarray:
     """Three bytes from a number or a sequence.
 
     ``first_only`` is for the stock transforms that hand a number to OpenCV, which then fills the
-    first channel with it and the others with 0.
+    first channel with it and the others with 0. It takes up to four numbers in the same way.
     """
     values = np.ravel(value)
-    if len(values) not in (1, 3):
+    if len(values) not in ((1, 2, 3, 4) if first_only else (1, 3)):
         raise UsageError(f'A fill value must be one number or three, not {value!r}.')
-    if len(values) == 1:
-        values = values * ((1, 0, 0) if first_only else (1, 1, 1))
+    values = np.append(values, (0, 0))[:3] if first_only else np.resize(values, 3)
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 

@@ -248,7 +248,7 @@ class RandomGrayscale(DeviceTransform, mmcv_stock.RandomGrayscale):
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         if plan.channels == 3:
             weights = np.divide(self.channel_weights, sum(self.channel_weights))
-            plan.mix_channels(chosen(plan, index, self.prob), [*weights, NUDGE])
+            plan.grey(chosen(plan, index, self.prob), weights)
             if self.narrows:
                 plan.narrow(index)
 

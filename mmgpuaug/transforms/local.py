@@ -76,7 +76,7 @@ class Cutout(Operation, stock.Cutout):
         # Stock draws the centre from 1, not 0, and slides a box that would start outside inwards.
         centre = 1 + plan.rng.random((len(index), 2)) * (plan.sizes[index] - 1)
         corner = np.maximum(centre - size / 2, 0).astype(np.int64)
-        plan.fill(index, corner, size, colour(self.pad_val))
+        plan.fill(index, corner, size, colour(np.trunc(self.pad_val)))
 
 
 @twin

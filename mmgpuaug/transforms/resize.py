@@ -155,8 +155,14 @@ class RandomBatchResize(Scaling):
         return {**super().arguments(), 'sizes': [size[::-1] for size in self.sizes] or None}
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
-        if plan.common_size is None:  # pipelines that share a batch share the draw
-            sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
-            plan.common_size = sizes[plan.rng.integers(len(sizes))]
-            require_positive(self, plan.common_size[::-1], 'size')
-        plan.scale(index, plan.common_size, self.interp)
+        if plan.batch_resizes is None:
+            plan.batch_resizes = np.zeros(len(plan), dtype=np.int64)
+        # Pipelines that share a batch share the draw, if their steps are alike and in the same turn.
+        turn = int(plan.batch_resizes[index].max(initial=0))
+        sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
+        size = sizes[plan.rng.integers(len(sizes))]
+        if len(index):
+            size = plan.batch_sizes.setdefault((turn, *np.ravel(self.sizes).tolist()), size)
+        require_positive(self, size[::-1], 'size')
+        plan.batch_resizes[index] = turn + 1
+        plan.scale(index, size, self.interp)

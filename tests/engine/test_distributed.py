@@ -59,12 +59,12 @@ def test_ranks_share_their_boxes(two):
     assert len(BoxCache(two[0] / 'two' / 'boxes.npz')) == 21
 
 
-def test_case_13_ranks_and_epochs_differ_and_repeat(two):
+def test_ranks_and_epochs_differ_and_repeat(two):
     assert all(torch.equal(*seen['draws']) for seen in two[1])
     assert len(torch.cat([seen['draws'][0] for seen in two[1]]).unique(dim=0)) == 2 * 2 * 4
 
 
-def test_case_18_one_rank_runs_out_of_memory(two, tmp_path):
+def test_one_rank_runs_out_of_memory(two, tmp_path):
     expected = ranks.validation(tmp_path)
     assert sum(expected['single-label/support_classwise']) == 101
     assert [seen['validation'] for seen in two[1]] == [expected] * 2

@@ -68,7 +68,7 @@ def test_a_topk_beyond_the_classes_fails_at_the_first_batch():
 
 
 @pytest.mark.slow
-def test_case_17_memory_is_flat_at_20000_samples_of_21841_classes():
+def test_memory_is_flat_at_20000_samples_of_21841_classes():
     script = """
 import re, torch
 from mmengine.evaluator import Evaluator

@@ -1,5 +1,6 @@
 """The seed alone decides the batches."""
 
+import gc
 import itertools
 import shutil
 
@@ -65,12 +66,13 @@ def test_whatever_the_workers(data, tmp_path, steps, either_device):
 @pytest.mark.parametrize('before', [[], [dict(type='Resize', scale=600, interpolation='bicubic')]])
 def test_with_the_box_cache_cold_warm_or_off(data, tmp_path, before):
     def run(cache, workers):
+        gc.collect()  # so that the boxes come from the file, and not from an earlier run's memory
         seen, steps = BrightNet.seen, [*before, bright_crop(cache=cache, margin=1), *AUGMENT]
         return batches(config(data, tmp_path, steps, workers=workers)), BrightNet.seen - seen
 
     file = str(tmp_path / 'boxes.npz')
     (cold, first), (warm, second), (off, third) = run(file, 0), run(file, 2), run(False, 1)
-    assert (first, second, third) == (17, 1, 33)  # one is the trial before the run
+    assert (first, second, third) == (1 + 16, 1 + 8, 1 + 32)  # a trial; 8 check a stored file
     assert_equal(cold, warm)
     assert_equal(cold, off)
 

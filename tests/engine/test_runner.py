@@ -52,7 +52,7 @@ def both_routes(cfg, action='train'):
 
 
 @pytest.mark.parametrize('by_epoch', [True, False])
-def test_case_13_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
+def test_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
     cfg = flower_config(data, tmp_path, samples=(16, 4), **{'model.train_cfg': MIXING})
     cfg.randomness = dict(seed=None)
     cfg.train_cfg = (
@@ -77,7 +77,7 @@ def test_case_13_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_e
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
 
-def test_case_05_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path):
+def test_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path):
     network = BrightNet(level=90)
     before = {key: value.clone() for key, value in network.state_dict().items()}
     steps = [bright_crop(model=network, cache=False), RESIZE]
@@ -100,7 +100,7 @@ def test_case_05_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path)
     )
 
 
-def test_case_01_one_network_with_four_workers_on_large_images(data, tmp_path):
+def test_one_network_with_four_workers_on_large_images(data, tmp_path):
     (tmp_path / 'large' / 'a').mkdir(parents=True)
     for number, path in enumerate(photo_paths(data, 8)):
         mmcv.imwrite(
@@ -122,7 +122,7 @@ def test_case_01_one_network_with_four_workers_on_large_images(data, tmp_path):
     assert 'accuracy/top1' in log_of(runner)
 
 
-def test_case_03_fallbacks_are_counted_in_the_log(data, tmp_path):
+def test_fallbacks_are_counted_in_the_log(data, tmp_path):
     cfg = flower_config(
         data, tmp_path, [bright_crop(model=dict(type='BrightNet', level=999)), RESIZE]
     )

@@ -83,7 +83,7 @@ def test_stream_ordering(calls):
     assert all(at(('done', n)) < at(('upload', n + 2)) for n in range(4))  # and no further ahead
 
 
-def test_case_21_forty_epochs_with_a_slow_consumer_then_a_break(calls):
+def test_forty_epochs_with_a_slow_consumer_then_a_break(calls):
     dataset, alive, memory = Images(side=300), weakref.WeakValueDictionary(), []
     loader = loader_of(dataset, num_workers=1, persistent_workers=True)
     for epoch in range(40):
@@ -130,7 +130,7 @@ def test_a_batch_too_large_to_upload_is_handed_on_as_it_is(calls, monkeypatch):
     assert str(warn.call_args_list).count('reserve.headroom') == 1
 
 
-def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):
+def test_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):
     cfg = flower_config(data, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None)
     cfg.train_dataloader.sampler.type = 'InfiniteSampler'
     cfg.train_cfg = dict(by_epoch=False, max_iters=5)
@@ -144,7 +144,7 @@ def test_case_22_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, c
 
 
 @pytest.mark.slow
-def test_case_20_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):
+def test_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):
     script = f"""
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

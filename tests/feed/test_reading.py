@@ -3,8 +3,9 @@
 import collections
 import ctypes
 import multiprocessing
-import resource
+import re
 import struct
+from pathlib import Path
 from unittest import mock
 
 import cv2
@@ -203,9 +204,14 @@ def resident_peak(work, warm_up, measured):
         cv2.setNumThreads(0)
         ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # no huge pages, which round each buffer up
         work(warm_up)
+        ctypes.CDLL(None).malloc_trim(0)  # free pages of the parent's heap would hide new ones
+        Path('/proc/self/clear_refs').write_text('5')
         before = psutil.Process().memory_info().rss
         work(measured)
-        peak.value = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        peak.value = (
+            1024 * int(re.search(r'VmHWM:\s+(\d+)', Path('/proc/self/status').read_text())[1])
+            - before
+        )
 
     child = fork.Process(target=measure, daemon=True)
     child.start()

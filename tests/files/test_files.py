@@ -76,7 +76,7 @@ def awkward(data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('decode', MODES)
-def test_case_14_awkward_files_in_one_batch(awkward, backend, decode):
+def test_awkward_files_in_one_batch(awkward, backend, decode):
     nvjpeg = decode == 'device' and backend[1].type == 'cuda'  # it rounds its own way
     batch = loaded(awkward, decode)
     assert sum(map(bool, batch['inputs'].sources.jpegs)) == (10 if decode == 'device' else 0)
@@ -148,13 +148,13 @@ def broken(data, tmp_path):
 
 @pytest.mark.parametrize('decode', MODES)
 @pytest.mark.parametrize('name', ['cut', 'cut_png', 'empty', 'text', 'missing'])
-def test_case_15_a_bad_file_is_named(broken, name, decode):
+def test_a_bad_file_is_named(broken, name, decode):
     with pytest.raises(UsageError, match=f'Cannot load .*files/{name}.jpg: '):
         loaded([broken / f'{name}.jpg'], decode)
 
 
 @pytest.mark.parametrize('decode', MODES)
-def test_case_15_training_may_skip_and_count_but_validation_never(broken, data, tmp_path, decode):
+def test_training_may_skip_and_count_but_validation_never(broken, data, tmp_path, decode):
     cfg = flower_config(
         data, tmp_path, workers=1, gpuaug=dict(on_bad_file='skip', decode=decode, workers=False)
     )

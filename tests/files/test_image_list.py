@@ -64,7 +64,7 @@ def read(folder, content, **options):
         + unicodedata.normalize('NFD', rows('{},{}', CLASSES)).replace('cafe\u0301', 'café'),
     ],
 )
-def test_case_23_a_list_as_typed_or_exported(tmp_path, content):
+def test_a_list_as_typed_or_exported(tmp_path, content):
     assert read(tmp_path, content, classes=CLASSES) == SAMPLES
 
 

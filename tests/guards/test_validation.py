@@ -156,7 +156,7 @@ def test_the_forecast_warns_early_and_is_near_the_truth(data, tmp_path):
 
 
 @pytest.mark.slow
-def test_case_16_a_real_memory_limit_kills_stock_and_not_ours(data, tmp_path):
+def test_a_real_memory_limit_kills_stock_and_not_ours(data, tmp_path):
     """The batch, with one 8000 x 6000 image in it, needs 1.2 GiB in the model; 0.7 GiB is allowed."""
     folder = tmp_path / 'images'
     for name in ('a', 'b'):

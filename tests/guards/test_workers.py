@@ -46,7 +46,7 @@ CGROUPS = {
 
 
 @pytest.mark.parametrize('version', CGROUPS)
-def test_case_19_a_quota_of_4_cpus_for_2_ranks_on_64_cores(tmp_path, monkeypatch, data, version):
+def test_a_quota_of_4_cpus_for_2_ranks_on_64_cores(tmp_path, monkeypatch, data, version):
     for name, content in CGROUPS[version].items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
@@ -66,7 +66,7 @@ def guarded(cfg, machine, *hooks, **options):
     return runner
 
 
-def test_case_19_64_mib_of_shared_memory(data, tmp_path):
+def test_64_mib_of_shared_memory(data, tmp_path):
     whole, uncached = [RESIZE], dict(cache=False)
     cfg = flower_config(data, tmp_path, whole, whole, workers=4, samples=(64, 16), gpuaug=uncached)
     for loader in (cfg.train_dataloader, cfg.val_dataloader):

@@ -87,7 +87,7 @@ def test_the_crop_is_cut_from_the_full_resolution_source(backend):
 @pytest.mark.parametrize(
     'on_empty, fallback', [('full', [0, 0, 192, 128]), ('center', [32, 0, 160, 128])]
 )
-def test_case_03_degenerate_masks(backend, on_empty, fallback, capsys):
+def test_degenerate_masks(backend, on_empty, fallback, capsys):
     logits = torch.full((5, 1, 64, 64), -9.0)
     logits[1, 0, 10, 20], logits[2], logits[3, 0, 60:, :5], logits[4] = 9, 9, 9, float('nan')
     step = bright_crop(
@@ -110,7 +110,7 @@ def test_an_empty_mask_can_be_an_error():
         run([bright_crop(on_empty='error'), RESIZE], [dict(img=scene(), img_path='eye.jpg')])
 
 
-def test_case_04_a_speck_or_text_in_a_corner_is_ignored(backend):
+def test_a_speck_or_text_in_a_corner_is_ignored(backend):
     text = [(x, 118, x + 6, 126) for x in range(6, 80, 12)]
     image = scene((90, 40, 120, 60), (186, 0, 192, 4), *text)
     assert window(image, backend, margin=0) == [90, 40, 120, 60]

@@ -88,7 +88,7 @@ def test_one_hot_targets_are_float_and_fit_the_loss(backend):
 @pytest.mark.parametrize('per_image', [False, True])
 @pytest.mark.parametrize('name', ['Mixup', 'CutMix'])
 @pytest.mark.parametrize('n', [1, 3, 7])
-def test_case_06_targets_say_what_the_pixels_hold(backend, n, name, per_image):
+def test_targets_say_what_the_pixels_hold(backend, n, name, per_image):
     options = dict(num_classes=7, batch_augments=augments(name), mix_per_image=per_image)
     result = run([], labelled(n), backend, seed=n, **options)
     scores = scores_of(result)
@@ -104,7 +104,7 @@ def test_case_06_targets_say_what_the_pixels_hold(backend, n, name, per_image):
 @pytest.mark.parametrize(
     'given', [dict(gt_label=[[0, 2], [1]]), dict(gt_score=[[1, 0, 1], [0, 1, 0]])]
 )
-def test_case_08_multi_labels_mix(backend, given):
+def test_multi_labels_mix(backend, given):
     ((key, values),) = given.items()
     samples = [{'img': noise(4, 4, 3), key: value} for value in values]
     mix = Mix(np.array([1, 0]), np.full(2, 0.7), np.zeros((2, 4), int), np.full(2, 0.7))
@@ -123,7 +123,7 @@ def test_a_sample_may_have_no_label_of_many():
 
 @pytest.mark.parametrize('one_hot', [False, True])
 @pytest.mark.parametrize('label', [5, -1])
-def test_case_07_a_label_out_of_range_names_its_sample(label, one_hot):
+def test_a_label_out_of_range_names_its_sample(label, one_hot):
     samples = [
         dict(img=noise(4, 4, 3), gt_label=[0, 1]),
         dict(img=noise(4, 4, 3), gt_label=label, img_path='b.jpg'),

@@ -7,9 +7,11 @@ import itertools
 from typing import NamedTuple
 from unittest import mock
 
+import cv2
 import mmcv
 import numpy as np
 import pytest
+from mmengine.utils import digit_version
 
 from mmgpuaug.feed.steps import build_step
 from mmgpuaug.registry import TRANSFORMS
@@ -26,6 +28,8 @@ FILTERS = [
 EIGEN = dict(
     eigval=[55.46, 4.79, 1.15], eigvec=[[-0.58, -0.69, 0.42], [-0.58, 0, -0.81], [-0.57, 0.72, 0.4]]
 )
+# The departure in docs/transforms.md: an early OpenCV blends in another precision.
+BLEND = 0.05 * (digit_version(cv2.__version__) < digit_version('4.14'))
 INVERT, BLEACH = dict(type='Invert', prob=1.0), dict(type='Solarize', thr=90, prob=1.0)
 
 
@@ -151,6 +155,7 @@ CASES = [
     operation('Rotate', 0.2, 1.0, angle=100.0, center=(9.0, 30.0), scale=1.2, pad_val=(1, 99, 200)),
     *[operation('Shear', 0.2, magnitude=0.27, interpolation=f['interpolation']) for f in FILTERS[::2]],
     operation('Shear', 0.2, 1.0, magnitude=0.3, direction='vertical', pad_val=[104, 116, 124]),
+    *[operation('Rotate', 0, angle=90.0, pad_val=fill) for fill in ((9.6, 20), (1, 2, 3, 4))],
     operation('Translate', 0, magnitude=0.25),
     operation('Translate', 0.2, 1.0, magnitude=0.413, direction='vertical', interpolation='bicubic'),
     operation('Translate', 0.2, magnitude=0.131, interpolation='bicubic', pad_val=(1, 99, 200)),
@@ -159,24 +164,25 @@ CASES = [
     case('Solarize', 0, magnitude_range=(256, 0), magnitude_level=7, prob=1.0),
     case('SolarizeAdd', 0, magnitude=99.5, thr=200, prob=1.0),
     *[case('Posterize', 0, bits=bits, prob=1.0) for bits in (0, 2.2, 8)],
-    *[operation(n, 0, s, magnitude=m) for n in ('Brightness', 'Contrast') for s, m in ((0.0, 0.81), (1.0, 0.3))],
+    *[operation(n, b, s, magnitude=m) for n, b in (('Brightness', 0), ('Contrast', BLEND)) for s, m in ((0.0, 0.81), (1.0, 0.3))],
     *[operation(n, 0.5, s, magnitude=0.81) for n in ('ColorTransform', 'Sharpness') for s in (0.0, 1.0)],
     *[case('GaussianBlur', 0.2, radius=radius, prob=1.0) for radius in (0.4, 2.5)],
     case('Cutout', 0, same_centre, shape=(20, 31), pad_val=(3, 4, 5), prob=1.0),
+    case('Cutout', 0, same_centre, shape=(60, 61), pad_val=(103.53, 116.28, 123.675), prob=1.0),
     case('RandomErasing', 0, same_patch, erase_prob=1.0, fill_color=(103.9, 5, 250)),
     *[
         case('ColorJitter', bound, any_order, backend=backend, **arguments)
         for backend in ('pillow', 'cv2')
         for bound, arguments in [
-            (0, dict(brightness=(1.3, 1.3), contrast=(0.7, 0.7))),
+            (BLEND * (backend == 'cv2'), dict(brightness=(1.3, 1.3), contrast=(0.7, 0.7))),
             (0.5, dict(saturation=(1.35, 1.35))),
             (0.5, dict(hue=(-0.2, -0.2))),
             (1, dict(brightness=(0.8, 0.8), contrast=(1.4, 1.4), saturation=(0.6, 0.6), hue=(0.1, 0.1))),
         ]
     ],
     *[case('Lighting', 0, same_light, **EIGEN, alphastd=0.5, to_rgb=swap) for swap in (False, True)],
-    case('RandomGrayscale', 0.5, prob=1.0, keep_channels=True),
-    case('RandomGrayscale', 0.5, prob=1.0, channel_weights=(0.114, 0.587, 0.299)),
+    case('RandomGrayscale', 0, prob=1.0, keep_channels=True),
+    case('RandomGrayscale', 0, prob=1.0, channel_weights=(0.114, 0.587, 0.299)),
     case('Compose', 0, transforms=[INVERT, BLEACH]),
     case('RandomApply', 0, any_branch, transforms=[INVERT, BLEACH]),
     case('RandomChoice', 0, any_branch, transforms=[[INVERT, dict(type='CenterCrop', crop_size=9)], BLEACH]),
@@ -229,6 +235,9 @@ def test_grey_photographs(one, backend, small):
         grey = small[0][..., 0] // 2 + 64
         shift = images_of(run([one.config], [grey], backend))[0][..., 0] - grey
         assert np.ptp(shift) == 0 and shift.any()
+    elif one.config['type'] == 'RandomGrayscale':
+        check(one, [small[0][..., 1]], backend)
+        check(one, [np.dstack([small[0][..., 1]] * 3)], backend)
     else:
         check(one, [small[0][..., 1]], backend, lambda grey: np.dstack([grey] * 3))
 

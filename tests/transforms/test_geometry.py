@@ -28,7 +28,7 @@ def stock_result(steps, image):
 
 
 @pytest.mark.parametrize('library', ['cv2', 'pillow'])
-def test_case_09_a_checkerboard_aliases_as_its_backend_does(backend, library):
+def test_a_checkerboard_aliases_as_its_backend_does(backend, library):
     board = (np.indices((1024, 1024)).sum(axis=0) % 2 * 255).astype(np.uint8)
     steps = [dict(type='Resize', scale=224, backend=library)]
     ours = images_of(run(steps, [board], backend))[0]
@@ -36,7 +36,7 @@ def test_case_09_a_checkerboard_aliases_as_its_backend_does(backend, library):
     assert (ours.std() > 20) == (library == 'cv2')
 
 
-def test_case_10_identity_flip_and_quarter_turn_are_exact(backend):
+def test_identity_flip_and_quarter_turn_are_exact(backend):
     image = noise(21, 34, 3)
     for steps, expected in [
         ([], image),
@@ -58,14 +58,14 @@ def test_case_10_identity_flip_and_quarter_turn_are_exact(backend):
     ],
     ids=lambda steps: steps[0]['type'],
 )
-def test_case_11_extreme_sizes_in_one_batch(backend, steps):
+def test_extreme_sizes_in_one_batch(backend, steps):
     images = [np.full((*size, 3), 77, np.uint8) for size in ((1, 1), (147, 190), (3, 5000))]
     inputs = run(steps, images, backend)['inputs']
     assert inputs.shape == (3, 3, 224, 224)
     assert (inputs[:, :, 111, 111] == 77).all()
 
 
-def test_case_12_copies_of_one_image_draw_differently(data):
+def test_copies_of_one_image_draw_differently(data):
     inputs = run([dict(type='RandomResizedCrop', scale=32)], photos(data, 1) * 64)['inputs']
     assert len(inputs.unique(dim=0)) == 64
 

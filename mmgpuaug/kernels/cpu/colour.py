@@ -19,6 +19,11 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
     if kind == ColourKind.MATRIX:
         # OpenCV rounds, and the primitive truncates.
         out[...] = cv2.transform(image, op.matrix[i] - np.array([0, 0, 0, 0.5], dtype='f4'))
+    elif kind == ColourKind.GREY:
+        b, g, r = map(np.multiply, cv2.split(image), op.weights[i])
+        b += g
+        b += r
+        cv2.cvtColor(b.clip(0, 255, out=b).astype(np.uint8), cv2.COLOR_GRAY2BGR, out)
     elif kind == ColourKind.HUE:
         _shift_hue(image, int(op.amount[i]), pillow, out)
     elif kind == ColourKind.TABLE:

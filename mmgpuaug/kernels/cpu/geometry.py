@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from ...structures import Border, Images, Interp, Resample, Warp
+from ..opencv import source_position
 from ..reference import geometry as reference
 
 _CV2: dict[int, int] = {
@@ -179,6 +180,7 @@ def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
 
 def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.ndarray) -> None:
     """A bicubic shift along one axis: four taps that all pixels share, where a warp takes 16."""
+    shift = -float(source_position(np.zeros(()), np.array(-shift), Interp.CV2_BICUBIC))
     length, whole = image.shape[axis], int(np.floor(-shift))
     taps = reference.filter_weight(np.arange(-1, 3) + whole + shift, Interp.CV2_BICUBIC)
     first = min(max(whole - 1, -length - 3), length)  # the first tap of the first output pixel

@@ -38,13 +38,22 @@ class ReferenceKernels(Kernels):
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
         gain, bias = upload(np.array([op.gain, op.bias], dtype=np.float32), self.device)
-        plain = torch.full(out.shape, float(op.pad_value), dtype=torch.float32, device=self.device)
-        for i, (height, width) in enumerate(images.sizes.tolist()):
-            region = plain.select(0, i).narrow(1, 0, height).narrow(2, 0, width)
-            region.copy_((images.tensor(i) * gain + bias).permute(2, 0, 1))
-        mix = op.mix or Mix.none(len(images))
-        for i, (y0, x0, y1, x1) in enumerate(mix.box.tolist()):
-            own, partner = plain.select(0, i), plain.select(0, int(mix.partner[i]))
-            weight = torch.full_like(own, float(mix.weight[i]))
-            weight.narrow(1, y0, y1 - y0).narrow(2, x0, x1 - x0).zero_()
-            out.select(0, i).copy_(weight * own + (1 - weight) * partner)
+        whole = images.stacked() if (images.sizes == op.size).all() else None
+        if whole is not None:
+            plain = (whole * gain + bias).permute(0, 3, 1, 2)
+        else:
+            plain = torch.full(out.shape, op.pad_value, dtype=torch.float32, device=self.device)
+            for i, (height, width) in enumerate(images.sizes.tolist()):
+                region = plain.select(0, i).narrow(1, 0, height).narrow(2, 0, width)
+                region.copy_((images.tensor(i) * gain + bias).permute(2, 0, 1))
+        out.copy_(plain if op.mix is None else _mixed(plain, op.mix))
+
+
+def _mixed(images: torch.Tensor, mix: Mix) -> torch.Tensor:
+    y0, x0, y1, x1 = upload(mix.box[:, :, None, None, None], images.device).unbind(1)
+    y, x = (torch.arange(length, device=images.device) for length in images.shape[2:])
+    inside = (y.unsqueeze(1) >= y0) & (y.unsqueeze(1) < y1) & (x >= x0) & (x < x1)
+    weight = upload(mix.weight.astype(np.float32)[:, None, None, None], images.device) * ~inside
+    return weight * images + (1 - weight) * images.index_select(
+        0, upload(mix.partner, images.device)
+    )

@@ -7,7 +7,7 @@ import torch
 
 from ...structures import Colour, ColourKind
 from ..base import GREY_WEIGHTS
-from ..memory import upload
+from ..memory import float64_device, upload
 
 
 def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
@@ -18,13 +18,18 @@ def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
         for column, channel in zip(columns, image.split(1, dim=2), strict=True):
             total = total + channel * column
         return total.clamp(0, 255).to(torch.uint8)
+    precise = float64_device(image.device)
+    if kind == ColourKind.GREY:
+        b, g, r = (image.to(precise) * upload(op.weights[i], precise)).split(1, dim=2)
+        return (b + g + r).clamp(0, 255).to(torch.uint8).to(image.device).expand(image.shape)
     if kind == ColourKind.HUE:
         return _shift_hue(image, int(amount), pillow)
     if kind == ColourKind.TABLE:
         table = upload(op.tables[i], image.device)
     else:
         counted = _grey(image, pillow) if kind == ColourKind.CONTRAST else image
-        table = adaptive_table(_histograms(counted), kind, amount, pillow)
+        counts = _histograms(counted).to(precise)
+        table = adaptive_table(counts, kind, amount, pillow).to(image.device)
     values = image.flatten(0, 1).t().long()
     return table.expand(len(values), 256).gather(1, values).t().reshape(image.shape)
 

@@ -8,6 +8,7 @@ import torch
 from ...structures import Border, Interp, Resample, Warp
 from ...structures.stages import is_smooth_pillow
 from ..memory import upload
+from ..opencv import source_position
 
 _REACH: dict[int, int] = {  # in pixels each way, where it is not 1
     Interp.CV2_BICUBIC: 2,
@@ -86,7 +87,8 @@ def warp(image: torch.Tensor, op: Warp, i: int) -> torch.Tensor:
     """``cv2.warpAffine`` with a constant border."""
     height, width, channels = image.shape
     y, x = np.indices((height, width)).reshape(2, -1)
-    x, y, _ = np.linalg.inv(op.matrix[i]) @ [x, y, np.ones_like(x)]
+    inverse = np.linalg.inv(op.matrix[i])[:2]
+    x, y = [source_position(a * x, b * y + c, op.interp[i]) for a, b, c in inverse]
     fill = upload(op.fill[i, None, :channels], image.device)
     pixels = torch.cat([image.reshape(-1, channels), fill])
 
@@ -96,7 +98,7 @@ def warp(image: torch.Tensor, op: Warp, i: int) -> torch.Tensor:
         return pixels.index_select(0, upload(at, image.device))
 
     if op.interp[i] <= Interp.PILLOW_NEAREST:
-        return read(np.floor(y + 0.5), np.floor(x + 0.5)).view(image.shape)
+        return read(y, x).view(image.shape)
     reach = range(-1, 3) if op.interp[i] == Interp.CV2_BICUBIC else range(2)
     total = torch.zeros((), device=image.device)
     for row in (np.floor(y) + k for k in reach):

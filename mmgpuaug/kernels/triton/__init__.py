@@ -24,9 +24,10 @@ from ...structures import (
     Sources,
     Warp,
 )
-from ...structures.stages import is_smooth_pillow
+from ...structures.stages import is_adaptive, is_smooth_pillow
 from ..base import GREY_WEIGHTS, Kernels
 from ..execution import Execution
+from ..opencv import warp_roundings
 from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
 from .layouts import pack
@@ -116,6 +117,7 @@ class TritonKernels(Kernels):
             height=source.sizes[:, 0],
             width=source.sizes[:, 1],
             interp=op.interp,
+            rounding=warp_roundings()[op.interp],
             fill=op.fill,
         )
         inverse = np.linalg.inv(op.matrix[on])
@@ -148,11 +150,14 @@ class TritonKernels(Kernels):
 
     def colour(self, images: Images, op: Colour) -> None:
         # The images that need a histogram come first, so that three kernels share the rows.
-        counted = op.kind >= ColourKind.AUTOCONTRAST.value
+        counted = is_adaptive(op.kind)
         adaptive = np.flatnonzero(counted)
         plain = np.flatnonzero((op.kind != ColourKind.NONE.value) & ~counted)
         on, channels = np.concatenate([adaptive, plain]), images.channels
         pixels, grey = _areas(images.sizes), _GREY.take(op.pillow, axis=0)
+        grey[op.kind == ColourKind.GREY.value] = op.weights[op.kind == ColourKind.GREY.value].view(
+            'i8'
+        )
         rows = pack(
             layouts.COLOUR,
             image=images.offsets,
@@ -184,8 +189,9 @@ class TritonKernels(Kernels):
                 C=channels, CHUNKS=CHUNKS, enable_fp_fusion=False,
             )  # fmt: skip
         self.queue.add_tiled(
-            colour.colour_kernel, pixels[on], (images.data, rows, reals, tables), C=channels
-        )
+            colour.colour_kernel, pixels[on], (images.data, rows, reals, tables),
+            C=channels, enable_fp_fusion=False,
+        )  # fmt: skip
 
     def fill(self, images: Images, op: Fill) -> None:
         on = op.active

@@ -12,6 +12,7 @@ TABLE = tl.constexpr(ColourKind.TABLE.value)
 AUTOCONTRAST = tl.constexpr(ColourKind.AUTOCONTRAST.value)
 EQUALIZE = tl.constexpr(ColourKind.EQUALIZE.value)
 CONTRAST = tl.constexpr(ColourKind.CONTRAST.value)
+GREY = tl.constexpr(ColourKind.GREY.value)
 
 
 @triton.jit(do_not_specialize=['programs'])
@@ -107,6 +108,11 @@ def _dot(m, b, g, r):
 
 
 @triton.jit
+def _weighed(channel, weight):
+    return channel.to(tl.float64) * tl.load(weight).to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def _from_hsv(sector, saturation, value, phase):
     k = sector + phase
     k = tl.where(k >= 6.0, k - 6.0, k)
@@ -150,7 +156,7 @@ def colour_kernel(
     if (program % tiles) * BLOCK >= pixels:
         return
     item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
-    if kind >= TABLE:
+    if (kind >= TABLE) & (kind != GREY):
         # A table treats bytes alone, so this tile's bytes are taken in order, fully coalesced.
         for part in tl.static_range(C):
             byte = ((program % tiles) * C + part) * BLOCK + tl.arange(0, BLOCK)
@@ -164,6 +170,11 @@ def colour_kernel(
         if kind == MATRIX:
             m = real + COLOUR_REALS.matrix
             c0, c1, c2 = _dot(m, b, g, r), _dot(m + 4, b, g, r), _dot(m + 8, b, g, r)
+        elif kind == GREY:
+            weights = row + COLOUR.grey
+            total = _weighed(b, weights) + _weighed(g, weights + 1) + _weighed(r, weights + 2)
+            c0 = tl.floor(total).to(tl.float32)
+            c1, c2 = c0, c0
         else:
             c0, c1, c2 = _shift_hue(
                 b.to(tl.int32),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ...structures import Border, Interp
+from .. import opencv
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel
 from .layouts import AXIS, INVERSE, PIXEL_PARTS, RESAMPLE, WARP
 
@@ -16,6 +17,10 @@ CV2_LANCZOS = tl.constexpr(Interp.CV2_LANCZOS.value)
 CV2_AREA = tl.constexpr(Interp.CV2_AREA.value)
 CV2_AREA_ENLARGING = tl.constexpr(Interp.CV2_AREA_ENLARGING.value)
 PARTS = tl.constexpr(PIXEL_PARTS)
+FIXED = tl.constexpr(opencv.Rounding.FIXED.value)
+TO_EVEN = tl.constexpr(opencv.Rounding.TO_EVEN.value)
+FIXED_POINT = tl.constexpr(opencv.FIXED_POINT)
+FILTER_PARTS = tl.constexpr(opencv.FILTER_PARTS)
 CONSTANT = tl.constexpr(Border.CONSTANT.value)
 REFLECT = tl.constexpr(Border.REFLECT.value)
 
@@ -176,8 +181,20 @@ def resample_kernel(
 
 
 @triton.jit
-def _affine(weights, x, y):
-    return tl.load(weights) * x + tl.load(weights + 1) * y + tl.load(weights + 2)
+def _source_position(weights, x, y, nearest, rounding):
+    """As ``opencv.source_position``."""
+    across, rest = tl.load(weights) * x, tl.load(weights + 1) * y + tl.load(weights + 2)
+    position = across + rest
+    if rounding == FIXED:
+        fixed = tl.floor(across * FIXED_POINT + 0.5) + tl.floor(rest * FIXED_POINT + 0.5)
+        position = fixed * (1.0 / FIXED_POINT)
+        if nearest == 0:
+            position = tl.floor(position * FILTER_PARTS + 0.5) * (1.0 / FILTER_PARTS)
+    if nearest:
+        up = tl.floor(position + 0.5)
+        odd_tie = (up - position == 0.5) & (up.to(tl.int32) % 2 != 0) & (rounding == TO_EVEN)
+        position = tl.where(odd_tie, up - 1.0, up)
+    return position
 
 
 @kernel
@@ -204,15 +221,13 @@ def warp_kernel(
     valid = pixel < height * width
     # Positions are float64, as in OpenCV: in float32, whole rows of a shear round the other way.
     out_x, out_y = (pixel % width).to(tl.float64), (pixel // width).to(tl.float64)
-    nearest = interp <= PILLOW_NEAREST
-    half = tl.where(nearest, 0.5, 0.0).to(tl.float64)
-    exact_x = _affine(inverse + INVERSE.x, out_x, out_y) + half
-    exact_y = _affine(inverse + INVERSE.y, out_x, out_y) + half
+    nearest, rounding = interp <= PILLOW_NEAREST, field(row, WARP.rounding)
+    exact_x = _source_position(inverse + INVERSE.x, out_x, out_y, nearest, rounding)
+    exact_y = _source_position(inverse + INVERSE.y, out_x, out_y, nearest, rounding)
     taps = tl.where(nearest, 1, tl.where(interp == CV2_BICUBIC, 4, 2))
     lead = tl.where(interp == CV2_BICUBIC, 1, 0)
     left, top = tl.floor(exact_x).to(tl.int32) - lead, tl.floor(exact_y).to(tl.int32) - lead
-    x = tl.where(nearest, 0.0, (exact_x - left).to(tl.float32))  # counted from the first tap
-    y = tl.where(nearest, 0.0, (exact_y - top).to(tl.float32))
+    x, y = (exact_x - left).to(tl.float32), (exact_y - top).to(tl.float32)  # from the first tap
     image = data + tl.load(row + WARP.source)
 
     # Taps outside the image load as 0; their share of the weight goes to the fill colour.

@@ -63,14 +63,15 @@ RESAMPLE = layout(
     x=AXIS.COLUMNS.value,
 )
 
-WARP = layout(np.int64, source=1, out=1, height=1, width=1, interp=1, fill=4)
+WARP = layout(np.int64, source=1, out=1, height=1, width=1, interp=1, rounding=1, fill=4)
 # Each source coordinate, as weights of the output's (x, y, 1).
 INVERSE = layout(np.float64, x=3, y=3)
 
 FILTER = layout(np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radius=1, reflect=1)
 FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1)
 
-# `grey` weighs B, G and R. `complement` is 1 - amount, and `matrix` is 3 x 4.
+# `grey` weighs B, G and R: in 16 bits for Contrast, and as the bits of a float64 for the kind GREY.
+# `complement` is 1 - amount, and `matrix` is 3 x 4.
 COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3)
 COLOUR_REALS = layout(np.float32, amount=1, complement=1, matrix=12)
 

@@ -1,0 +1,55 @@
+"""Says what is wrong with a checkpoint that cannot be read, or that does not fit."""
+
+from __future__ import annotations
+
+import errno
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .. import compat
+from ..errors import UsageError, printable
+from ..kernels.memory import is_out_of_memory
+
+
+def read_with(read: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:
+    """Call mmengine's ``read``. An error that is not the file's fault stays as it is."""
+    compat.allow_mmengine_checkpoints()
+    try:
+        return read(filename, *args, **kwargs)
+    except FileNotFoundError as error:
+        raise UsageError(
+            f'The checkpoint {printable(filename)} is no file. Check load_from or --resume.'
+        ) from error
+    except (pickle.UnpicklingError, EOFError, KeyError, OSError, RuntimeError) as error:
+        of_the_system = isinstance(error, OSError) and error.errno != errno.EINVAL
+        if of_the_system or is_out_of_memory(error) or 'cuda' in str(error).lower():
+            raise
+        raise UsageError(
+            f'{printable(filename)} cannot be read as a checkpoint: it is damaged, is another kind '
+            f"of file, or holds objects that torch's safe loading refuses. torch said: {error}"
+        ) from error
+
+
+class Weights:
+    """Notices whether anything is loaded into a model from now on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._before = model, self._state(model)
+
+    def are_untouched_by(self, checkpoint: dict) -> bool:
+        """A layer that loads itself through ``.data`` leaves no trace, so the names count too."""
+        stored = checkpoint.get('state_dict', checkpoint)
+        names = {name.removeprefix('module.') for name in stored if isinstance(name, str)}
+        own = (name.removeprefix('module.') for name, _ in self._model.named_parameters())
+        return (
+            bool(self._before)
+            and self._before == self._state(self._model)
+            and names.isdisjoint(own)
+        )
+
+    @staticmethod
+    def _state(model: nn.Module) -> list[tuple[int, int]]:
+        return [(id(weight), compat.write_count(weight)) for weight in model.parameters()]

@@ -1,0 +1,65 @@
+"""How the installed OpenCV rounds positions in a warp. Stock's pixels follow it, so ours must."""
+
+from __future__ import annotations
+
+import functools
+from enum import IntEnum
+from importlib.util import find_spec
+
+import numpy as np
+
+from ..structures import Interp
+
+FIXED_POINT = 1024  # parts of a pixel in which each term is counted
+FILTER_PARTS = 32  # and those to which a filter's position is then rounded
+
+
+class Rounding(IntEnum):
+    """What becomes of a source position.
+
+    Attributes:
+        EXACT: A filter takes it as it is, and nearest rounds a half up. OpenCV 5.1 does this.
+        TO_EVEN: Nearest rounds a half to the even pixel, as in OpenCV 5.0.
+        FIXED: It is worked out in fixed point, as OpenCV 4 does for most filters.
+    """
+
+    EXACT = 0
+    TO_EVEN = 1
+    FIXED = 2
+
+
+@functools.cache
+def warp_roundings() -> np.ndarray:
+    """The Rounding of each Interp, found by shifting a small image."""
+    roundings = np.zeros(len(Interp), dtype=np.int64)
+    if find_spec('cv2') is None:
+        return roundings
+    import cv2
+
+    image = np.tile(np.uint8([[[0] * 3, [255] * 3]]), (4, 16, 1))
+
+    def shifted(by: float, interpolation: int) -> bytes:
+        matrix = np.array([[1, 0, by], [0, 1, 0]])
+        return cv2.warpAffine(image, matrix, (32, 4), flags=interpolation)[1, 4:-4].tobytes()
+
+    if len(set(shifted(0.5, cv2.INTER_NEAREST))) == 1:
+        roundings[: Interp.CV2_BILINEAR] = Rounding.TO_EVEN
+    elif shifted(0.5003, cv2.INTER_NEAREST) == shifted(0.5, cv2.INTER_NEAREST):
+        roundings[: Interp.CV2_BILINEAR] = Rounding.FIXED
+    filters = (Interp.CV2_BILINEAR, cv2.INTER_LINEAR), (Interp.CV2_BICUBIC, cv2.INTER_CUBIC)
+    for interp, flag in filters:
+        roundings[interp] = Rounding.FIXED * (shifted(0.49, flag) == shifted(0.51, flag))
+    return roundings
+
+
+def source_position(across: np.ndarray, rest: np.ndarray, interp: int) -> np.ndarray:
+    """Where a warp reads along one axis, from the term in the output's x and the sum of the rest."""
+    rounding, nearest = warp_roundings()[interp], interp <= Interp.PILLOW_NEAREST
+    position = across + rest
+    if rounding == Rounding.FIXED:
+        parts = 1 if nearest else FILTER_PARTS
+        fixed = np.floor(across * FIXED_POINT + 0.5) + np.floor(rest * FIXED_POINT + 0.5)
+        return np.floor(fixed / FIXED_POINT * parts + 0.5) / parts
+    if not nearest:
+        return position
+    return np.rint(position) if rounding == Rounding.TO_EVEN else np.floor(position + 0.5)
