@@ -1,11 +1,14 @@
 """The shape of the package, and what importing it does."""
 
+import ast
 import doctest
 import importlib
+import inspect
 import pickle
 import pkgutil
 import re
 import shutil
+import typing
 from unittest import mock
 
 import numpy as np
@@ -69,16 +72,42 @@ def test_checkpoints_load_safely(tmp_path):
         torch.load(tmp_path / 'b.pth', weights_only=True)
 
 
+def modules():
+    found = pkgutil.walk_packages(mmgpuaug.__path__, 'mmgpuaug.')
+    return [one.name for one in found if not one.name.endswith('__main__')]
+
+
 def test_the_examples_in_the_docstrings():
     tried = 0
-    for found in pkgutil.walk_packages(mmgpuaug.__path__, 'mmgpuaug.'):
-        if not found.name.endswith('__main__'):
-            module = importlib.import_module(found.name)
-            with mock.patch.object(mmgpuaug.log, 'print_log'):
-                failed, attempted = doctest.testmod(module)
-            assert not failed, found.name
-            tried += attempted
+    for name in modules():
+        with mock.patch.object(mmgpuaug.log, 'print_log'):
+            failed, attempted = doctest.testmod(importlib.import_module(name))
+        assert not failed, name
+        tried += attempted
     assert tried > 80
+
+
+def test_all_that_a_plans_methods_take_is_public():
+    methods = [one for name, one in vars(mmgpuaug.Plan).items() if inspect.isfunction(one) and name[0] != '_']  # fmt: skip
+    hints = [hint for one in methods for name, hint in typing.get_type_hints(one).items() if name != 'return']  # fmt: skip
+    ours = {hint for hint in hints if getattr(hint, '__module__', '').startswith('mmgpuaug')}
+    assert len(ours) >= 3 and ours <= {getattr(mmgpuaug, name) for name in mmgpuaug.__all__}
+
+
+def test_only_compat_uses_private_names_of_other_packages():
+    files = [path for path in (ROOT / 'mmgpuaug').rglob('*.py') if path.name != 'compat.py']
+    nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}  # fmt: skip
+    own |= {a.attr for a in attributes if isinstance(a.ctx, ast.Store) and ast.unparse(a.value) == 'self'}  # fmt: skip
+    private = re.compile(r'_(?!replace|fields|asdict)[a-z]\w*[^_]')
+    found = {node.attr for node in attributes if private.fullmatch(node.attr)} - own
+    for module in map(importlib.import_module, modules()):
+        for cls in (c for c in vars(module).values() if inspect.isclass(c) and c.__module__ == module.__name__ != 'mmgpuaug.compat'):  # fmt: skip
+            bases = [base for base in cls.__mro__ if base.__module__.startswith(('torch', 'mmcv', 'mmengine', 'mmpretrain'))]  # fmt: skip
+            found |= {n for base in bases for n in vars(base).keys() & vars(cls).keys() if private.fullmatch(n)}  # fmt: skip
+    assert found - {'_exit'} == set()
 
 
 def test_the_wheel_holds_the_package_and_no_peer(tmp_path):

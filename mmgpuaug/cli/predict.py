@@ -66,7 +66,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _files(inputs: Sequence[str]) -> list[str]:
-    paths, others, endings = [], [], readable_endings()
+    paths, endings = [], readable_endings()
+    others: list[str] = []
     for given in inputs:
         if not os.path.isdir(given):
             paths.append(given)
@@ -79,7 +80,8 @@ def _files(inputs: Sequence[str]) -> list[str]:
             others += set(shown).difference(images)
     if not paths:
         raise UsageError(
-            f'{", ".join(inputs)}: no file there ends in one of {list(endings)}. {count_by_ending(others)}'
+            f'{", ".join(inputs)}: no file there ends in one of {list(endings)}. '
+            f'{count_by_ending(others)}'
         )
     if others:
         print(count_by_ending(others), 'A file that you name is always tried.', file=sys.stderr)

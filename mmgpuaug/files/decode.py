@@ -33,9 +33,9 @@ class BadFileError(UsageError):
 
 def bad_file(path: str, problem: str) -> BadFileError:
     error = BadFileError(
-        f'Cannot load {printable(path)}: {problem}. Mend or remove the file; `python -m mmgpuaug doctor '
-        "CONFIG --scan` lists all such files. gpuaug = dict(on_bad_file='skip') skips them in "
-        'training.'
+        f'Cannot load {printable(path)}: {problem}. Mend or remove the file; '
+        '`python -m mmgpuaug doctor CONFIG --scan` lists all such files. '
+        "gpuaug = dict(on_bad_file='skip') skips them in training."
     )
     error.path, error.problem = path, problem
     return error

@@ -46,7 +46,7 @@ def is_hidden(path: str) -> bool:
 
 
 def count_by_ending(names: Iterable[str]) -> str:
-    """Such as '3 file(s) are left out for their endings: 2 .heic, 1 .txt.'; nothing for no names."""
+    """A sentence that counts these left-out files by their endings; nothing if there are none."""
     counts = Counter(os.path.splitext(name)[1].lower() or 'with none' for name in names)
     if not counts:
         return ''

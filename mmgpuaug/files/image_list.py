@@ -179,11 +179,12 @@ def _composed(name: object) -> str:
 
 
 def _unknown_label(label: str, classes: list[str], entries: list[Entry]) -> str:
+    label = label[:200]
     if _NUMBERS.fullmatch(label):
         return f'{label!r} is not one whole number. A list holds one label per image.'
     if classes:
         return f'{label!r} is not one of the classes {classes[:20]}.{suggest(label, classes)}'
-    names = sorted({_COMMENT.sub('', entry.label) for entry in entries})
+    names = sorted({_COMMENT.sub('', entry.label[:200]) for entry in entries})
     return (
         f'the label {label!r} is a name, and nothing says which index it has. Add '
         f'classes={names[:50]} to the config of every dataset, in the order that you want.'

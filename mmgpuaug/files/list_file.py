@@ -13,13 +13,14 @@ from typing import NamedTuple
 from .. import log
 from ..errors import UsageError, suggest
 
-# Titles in lower case, without spaces or punctuation. The first pattern that any column fits counts.
+# Titles in lower case, without spaces or punctuation. An earlier pattern wins over a later one.
 _PATH_TITLES = (
     r'(img|image|file|photo|picture)?s?(path|name|file|filename)?s?',
     r'(img|image|file|photo|picture)id',
     r'id(code)?',
 )
 _LABEL_TITLE = r'(gt)?(label|class|category|target|y|grade)(e?s)?(id|idx|index|name)?'
+_LONGEST_NAME = 4096
 _SEPARATORS = '\t,;|'
 _NAME_THEM = "Name the columns in the dataset's config: path_column='...', label_column='...'."
 
@@ -104,7 +105,8 @@ class ListReader:
     def _find_header(self) -> tuple[_Header | None, int]:
         """The header if there is one, and the line after it. What stands above it is a title."""
         counted, commented = [], None
-        for self._at, line in enumerate(self._lines):
+        for at, line in enumerate(self._lines):
+            self._at = at
             if not self._counts():
                 commented = commented or self._commented_header(line)
             elif any(self.is_image(cell) for cells in _splits(line) for cell in cells):
@@ -128,7 +130,8 @@ class ListReader:
 
     def _last_header(self, header: _Header) -> tuple[_Header, int]:
         """A title such as 'Image list' reads like a header, but the real one follows it."""
-        for self._at in range(header.line + 1, len(self._lines)):
+        for at in range(header.line + 1, len(self._lines)):
+            self._at = at
             if self._counts():
                 below = None if self._row(header)[0] else self._header(self._lines[self._at])
                 if below is None:
@@ -178,7 +181,7 @@ class ListReader:
         return self._pair(line) if self.with_label else self._lone_name(line), 1
 
     def _record(self, separator: str, may_go_on: bool) -> tuple[list[str], int]:
-        """The cells from this line on. A quoted one may hold line breaks, if its quote is closed."""
+        """The cells from this line on. A quoted one may hold line breaks."""
         if may_go_on and '"' in self._lines[self._at] and separator != ' ':
             lines = map(self._lines.__getitem__, range(self._at, len(self._lines)))
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
@@ -216,7 +219,7 @@ class ListReader:
                 return cells[0], cells[1]
         # Spaces may be inside the name as well as after it: it ends where an image's name can.
         line = line.strip()
-        for gap in reversed(list(re.finditer(r'\s+', line[: csv.field_size_limit() // 32]))):
+        for gap in reversed(list(re.finditer(r'\s+', line[:_LONGEST_NAME]))):
             left, right = _unquoted(line[: gap.start()]), _unquoted(line[gap.end() :])
             if self.is_image(left) and set(right).isdisjoint(_SEPARATORS):
                 return left, right

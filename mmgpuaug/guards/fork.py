@@ -101,8 +101,8 @@ def _explain_cuda(start: Callable[[], None]) -> None:
         dataset = getattr(torch.utils.data.get_worker_info(), 'dataset', None)
         steps = [step for step in _walk(pipelines_of(dataset)) if users_steps(step)]
         names = ' or '.join(dict.fromkeys(map(step_name, steps)))
+        culprit = f'The transform {names}, or the dataset,' if names else 'The dataset'
         raise CudaInWorkerError(
-            f'{f"The transform {names}, or the dataset," if names else "The dataset"} uses CUDA in a '
-            'forked dataloader worker, where CUDA cannot start. Move that work to the training process '
-            f'with this config:\n{WORKING_CONFIG}'
+            f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move '
+            f'that work to the training process with this config:\n{WORKING_CONFIG}'
         ) from error

@@ -119,8 +119,8 @@ class WorkerGuardHook(Hook):
         demand.worker_bytes += copied
         if copied > _MANY_RECORD_BYTES:
             log.warn(
-                f'{demand.name}_dataloader: each worker will grow by up to {log.amount(copied)}, as '
-                "it copies the dataset's records. serialize_data=True lets the workers share them."
+                f'{demand.name}_dataloader: each worker will grow by up to {log.amount(copied)}, '
+                "as it copies the dataset's records. With serialize_data=True they are shared."
             )
 
     def _report_networks(self, name: str, loader: DataLoader, workers: int) -> None:

@@ -36,7 +36,7 @@ def warp_roundings() -> np.ndarray:
         return roundings
     import cv2
 
-    image = np.tile(np.uint8([[[0] * 3, [255] * 3]]), (4, 16, 1))
+    image = np.tile(np.array([[[0] * 3, [255] * 3]], dtype=np.uint8), (4, 16, 1))
 
     def shifted(by: float, interpolation: int) -> bytes:
         matrix = np.array([[1, 0, by], [0, 1, 0]])
@@ -53,7 +53,7 @@ def warp_roundings() -> np.ndarray:
 
 
 def source_position(across: np.ndarray, rest: np.ndarray, interp: int) -> np.ndarray:
-    """Where a warp reads along one axis, from the term in the output's x and the sum of the rest."""
+    """Where a warp reads along one axis, from the term in the output's x and the rest."""
     rounding, nearest = warp_roundings()[interp], interp <= Interp.PILLOW_NEAREST
     position = across + rest
     if rounding == Rounding.FIXED:

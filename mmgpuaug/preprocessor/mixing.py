@@ -33,7 +33,7 @@ def check_mixing(augments: Any, per_image: bool) -> None:
 
 
 def is_mixed(augments: Any, labelled: bool, target_keys: Sequence[str]) -> bool:
-    """Whether a training batch is mixed. With no labels stock mixes nothing; we do if maps can be."""
+    """Whether a training batch is mixed. With no labels it is only if its maps can be pasted."""
     kinds = [type(one) for one in _choices(augments) if one is not None]
     left = [(k, key) for k in kinds for key in target_keys if k is not CutMix or key not in _PASTED]
     if labelled and left:

@@ -157,7 +157,7 @@ class RandomBatchResize(Scaling):
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         if plan.batch_resizes is None:
             plan.batch_resizes = np.zeros(len(plan), dtype=np.int64)
-        # Pipelines that share a batch share the draw, if their steps are alike and in the same turn.
+        # Pipelines that share a batch share the draw, for like steps in the same turn.
         turn = int(plan.batch_resizes[index].max(initial=0))
         sizes = np.array(self.sizes) if self.sizes else plan.sizes[index if len(index) else [0]]
         size = sizes[plan.rng.integers(len(sizes))]

@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 import torch
 from mmpretrain import ImageClassificationInferencer
+from mmpretrain.registry import TRANSFORMS
 
 from mmgpuaug.cli import main
 
+from ..engine.test_labels import TASKS
 from ..networks.test_model_crops import RESIZE, scene
-from ..networks.test_ordinary import MINE
+from ..networks.test_ordinary import MINE, hosted
 from ..support import bright_crop, build, flower_config, photo_paths
 
 
@@ -47,7 +49,8 @@ def test_each_file_gets_the_inferencers_result_or_its_error(data, tmp_path, step
     assert [os.path.basename(row['file'])[0] for row in rows] == list('01233456a')
     assert [row['file'] in row['error'] for row in rows] == [n in (1, 4, 8) for n in range(9)]
     assert (
-        '6 file(s) classified, 3 with' in printed.out and '1 file(s) in the folders' in printed.err
+        '6 file(s) classified, 3 with' in printed.out
+        and 'left out for their endings: 1 .txt' in printed.err
     )
     inferencer = ImageClassificationInferencer(files[0], pretrained=files[1])
     for row in (row for row in rows if not row['error']):
@@ -96,3 +99,33 @@ def test_the_inferencer_runs_networks_on_its_device_and_in_eval_mode(data, tmp_p
     assert inferencer.pipeline.transforms[0].network.device.type == either_device.type
     elsewhere = ImageClassificationInferencer(files[0], pretrained=files[1], device='meta')
     assert elsewhere.pipeline.transforms[0]._device == torch.device('meta')
+
+
+@TRANSFORMS.register_module()
+class NotesItsBox:
+    def __init__(self, form):
+        self.make = dict(array=np.array, tensor=torch.tensor)[form]
+
+    def __call__(self, results):
+        return {**results, 'source_crop': self.make([1.0, 2.2, 30, 40])}
+
+
+@pytest.mark.parametrize(
+    'step, tasks, box',
+    [
+        (dict(type='NotesItsBox', form='array'), False, ['1', '2', '30', '40']),
+        (hosted(dict(type='NotesItsBox', form='tensor')), False, ['1', '2', '30', '40']),
+        (bright_crop(margin=0, resize_shape=(128, 192)), True, ['60', '40', '120', '60']),
+    ],
+)
+def test_whoever_knows_the_box_fills_its_columns(data, tmp_path, monkeypatch, step, tasks, box):
+    cfg = flower_config(data, tmp_path, test=[step, RESIZE])
+    if tasks:
+        cfg.model.head = TASKS
+        cfg.test_dataloader.dataset.pipeline[-1] = dict(type='PackMultiTaskInputs', multi_task_fields=['gt_label'])  # fmt: skip
+    monkeypatch.chdir(tmp_path)
+    cfg.dump('config.py')
+    torch.save(build(cfg).model.state_dict(), 'weights.pth')
+    mmcv.imwrite(scene((60, 40, 120, 60), size=(128, 192)), 'a.png')
+    assert main(['predict', 'config.py', 'weights.pth', 'a.png']) == 0
+    assert [rows_of('predictions.csv')[0][key] for key in ('x0', 'y0', 'x1', 'y1')] == box

@@ -46,6 +46,7 @@ def test_the_result_is_what_could_have_been_typed():
         **cfg.data_preprocessor,
         'type': 'GpuDataPreprocessor',
         'num_classes': 5,
+        'check_labels': True,
         'pipelines': dict(
             train=[bright_crop(), RESIZE, FLIP], test=cfg.val_dataloader.dataset.pipeline[1:-1]
         ),

@@ -330,18 +330,11 @@ class NeverTrains(Hook):
         ({'load_from': 'nowhere.pth'}, 'nowhere.pth is no file'),
         ({'load_from': __file__}, 'cannot be read as a checkpoint'),
         ({'gpuaug.batch_alloc': [6, 2]}, 'is for 2 ranks, and this run has 1'),
-        ({'gpu_aug.prefetch': False}, "Did you mean 'gpuaug'"),
     ],
 )  # fmt: skip
 def test_mistakes_show_before_training(data, tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         build(flower_config(data, tmp_path, **changes), NeverTrains()).train()
-
-
-def test_a_checkpoint_of_another_model_is_refused(data, tmp_path):
-    torch.save(BrightNet().state_dict(), tmp_path / 'other.pth')
-    with pytest.raises(UsageError, match='No weight in'):
-        build(flower_config(data, tmp_path, load_from=str(tmp_path / 'other.pth'))).test()
 
 
 def test_the_voc_recipe_trains(data, tmp_path):

@@ -20,7 +20,7 @@ from mmgpuaug.feed.image_cache import CacheRoom
 from mmgpuaug.files import nvcodec
 from mmgpuaug.kernels.memory import release_host_buffers
 
-from ..support import error, images_of, noise, photo_paths, photos, stock
+from ..support import error, images_of, noise, photos, stock
 from .support import file_loader, jpeg, model_input
 
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
@@ -176,7 +176,7 @@ def test_exif_between_the_scans_of_a_progressive_file(data, tmp_path):
 
 
 def test_padding_and_shrinking_large_photographs_takes_the_memory_of_one_as_in_stock(data):
-    paths, small = sorted((data / 'fundus/images').iterdir())[:4], photo_paths(data, 1)
+    paths = sorted((data / 'fundus/images').iterdir())[:4]
     steps = [dict(type='Pad', pad_to_square=True, padding_mode='reflect'), dict(type='Resize', scale=224)]  # fmt: skip
 
     def theirs(paths):
@@ -189,12 +189,12 @@ def test_padding_and_shrinking_large_photographs_takes_the_memory_of_one_as_in_s
 
     assert torch.equal(ours(paths), theirs(paths))
     release_host_buffers()
-    peaks = [resident_peak(work, small, paths) for work in (ours, theirs)]
+    peaks = [resident_peak(work, paths) for work in (ours, theirs)]
     photograph = 3 * 4288 * 2848  # each side holds one, and its padded copy
     assert [round(peak / photograph, 1) for peak in peaks] == pytest.approx([2.5, 2.5], abs=0.11)
 
 
-def resident_peak(work, warm_up, measured):
+def resident_peak(work, measured):
     """The most memory that it takes, in a new process whose high-water mark starts afresh."""
     fork = multiprocessing.get_context('fork')
     peak = fork.Value('q')
@@ -203,7 +203,8 @@ def resident_peak(work, warm_up, measured):
         torch.set_num_threads(1)  # a thread pool does not survive a fork
         cv2.setNumThreads(0)
         ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # no huge pages, which round each buffer up
-        work(warm_up)
+        work(measured[:1])
+        release_host_buffers()
         ctypes.CDLL(None).malloc_trim(0)  # free pages of the parent's heap would hide new ones
         Path('/proc/self/clear_refs').write_text('5')
         before = psutil.Process().memory_info().rss

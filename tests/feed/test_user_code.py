@@ -244,7 +244,7 @@ def test_a_dataset_may_have_no_list_under_datasets():
 def test_a_hook_may_shut_persistent_workers_down(cleared):
     loader = loader_of(Images(4), num_workers=1, persistent_workers=True)
     assert len(list(loader)) == 2
-    processes = loader._iterator._iterator._workers
+    processes = loader._iterator._batches._workers
     loader._iterator._shutdown_workers()
     assert not any(process.is_alive() for process in processes)
     if cleared:

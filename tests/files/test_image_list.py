@@ -1,11 +1,12 @@
 import os
 import unicodedata
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mmgpuaug import UsageError
+from mmgpuaug import UsageError, log
 from mmgpuaug.files import ImageListDataset
 
 SAMPLES = [('a/1.jpg', 0), ('b/my photo 2.JPG', 1), ('b/café.png', 2)]
@@ -60,6 +61,21 @@ def read(folder, content, **options):
         'image,diagnosis\n' + rows('{},{}'),
         ',filename,patient,label\n' + rows('7,{},12,{}'),
         rows('{} {}', CLASSES),
+        CLEAN.encode('utf-32'),
+        *[
+            f'{header}\n' + rows('{},{}')
+            for header in ('image_id,label', 'ImageId,ClassId', 'id,label', 'IMAGE,LABEL')
+        ],
+        'id,image_id,file_name,label\n' + rows('7,8,{},{}'),
+        'No.,image,label\n' + rows('7,{},{}'),
+        'Training images, v1.2,,\n,,\nimage,fold,label\n' + rows('{},9,{}'),
+        'Image list\nlabel\timage\n' + rows('{1}\t{0}'),
+        'image,label,fold\n' + rows('{},{},0').replace('\n', '\n# images for class 3\n'),
+        '# label,image\n' + CLEAN,
+        '# path,fold,label\n' + rows('{},9,{}'),
+        'path,label\n' + rows('{},{}').replace('\n', '\npath,label\n', 1),
+        'path,notes,label\n' + rows('{},"one, two\n\n# three\nx.jpg,y,z",{}'),
+        'path,label,notes\n' + rows('{},{},"5 inch'),
         'image,class\n'
         + unicodedata.normalize('NFD', rows('{},{}', CLASSES)).replace('cafe\u0301', 'café'),
     ],
@@ -102,7 +118,9 @@ def test_names_on_disk_decide(tmp_path):
         ('c.jpg 1.5', None, 'not one whole number'),
         ('c.jpg cat', None, 'Add classes='),
         ('c.jpg cta', CLASSES, "Did you mean 'cat'"),
-        ('c.jpg 3', CLASSES, 'out of range'),
+        ('c.jpg CAT', CLASSES, "Did you mean 'cat'"),
+        ('label,image', None, 'A list has one header'),
+        ('The second part', None, "start a title with '#'"),
         ('c.jpg 2', ['0', '2', '4'], 'could be the class of that name'),
         ('caf\udce9.jpg 1', None, "encoding='cp1252'"),
     ],
@@ -110,6 +128,54 @@ def test_names_on_disk_decide(tmp_path):
 def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, line, classes, message):
     with pytest.raises(UsageError, match=f'list.txt, line 3: .*{message}'):
         read(tmp_path, f'a.jpg 0\n\n{line}\n'.encode(errors='surrogateescape'), classes=classes)
+
+
+def test_columns_can_be_named(tmp_path):
+    content = 'A title\nScan,image,label,Severity\n' + rows('{},x.jpg,9,{}')
+    assert read(tmp_path, content, path_column='scan', label_column='Severity') == SAMPLES
+    with pytest.raises(
+        UsageError, match=r"no header with the column\(s\) \['Severty'\].*'Severity'"
+    ):
+        read(tmp_path, content[8:], label_column='Severty')
+    for doubtful in ('image,label,class', 'scan,site,severity'):
+        with pytest.raises(UsageError, match=r'line 1: .*path_column='):
+            read(tmp_path, f'{doubtful}\n' + rows('{},1,{}'))
+
+
+def test_a_comment_never_says_which_column_is_the_label(tmp_path):
+    with pytest.raises(UsageError, match='line 2'):
+        read(tmp_path, '# images for class 3\na.jpg 2 0 1\n')
+
+
+def test_an_id_is_given_the_ending_of_its_file(tmp_path):
+    for name in ('007.JPG', 'a.b.png', 'two.jpg', 'two.png'):
+        (tmp_path / name).touch()
+    assert read(tmp_path, 'id,label\n007,1\na.b,0') == [('007.JPG', 1), ('a.b.png', 0)]
+    assert read(tmp_path, 'id,label\n007,1', with_label=False) == [('007.JPG', None)]
+    for name, message in (('two', 'could mean any of'), ('7', 'a file that exists')):
+        with pytest.raises(UsageError, match=f'line 3: .*{message}'):
+            read(tmp_path, f'id,label\n007,1\n{name},0')
+
+
+@pytest.mark.parametrize(
+    'content, labels, warning',
+    [
+        (
+            'a.jpg 0\nb.jpg -1\nc.jpg 3',
+            [0, -1, 3],
+            'line 2: label -1 is out of range, as are 1 more',
+        ),
+        (
+            'path,label,notes\na.jpg,0,"see\nb.jpg,1,x"\nc.jpg,2,',
+            [0, 2],
+            'line 3 looks like a sample',
+        ),
+    ],
+)
+def test_what_may_be_meant_is_read_with_a_warning(tmp_path, content, labels, warning):
+    with mock.patch.object(log, 'warn') as warn:
+        assert [label for _, label in read(tmp_path, content, classes=CLASSES)] == labels
+    assert warning in warn.call_args[0][0]
 
 
 def test_no_list_or_an_empty_one(tmp_path, data):

@@ -1,17 +1,21 @@
 import json
+import re
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import cv2
 import numpy as np
 import pytest
 import torch
+from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
+from mmengine.registry import METRICS
 from mmengine.structures import BaseDataElement
 
 from mmgpuaug import offload
 from mmgpuaug.guards import validation
-from mmgpuaug.guards.forecast import forecast
+from mmgpuaug.guards.forecast import forecast, holdings
 
 from ..conftest import DATA
 from ..support import PACK, build, flower_config, log_of, python
@@ -149,10 +153,39 @@ def test_the_forecast_warns_early_and_is_near_the_truth(data, tmp_path):
             runner.val()
         assert ('the evaluator will need about 15.' in log_of(runner)) != streaming
     assert log_of(runner).index('Accuracy keeps the most') < log_of(runner).index('Epoch(val)')
+    before = holdings(runner.val_evaluator)
     runner.val_evaluator.process([dict(pred_score=torch.zeros(20_000), gt_label=torch.zeros(1))])
-    assert forecast(runner.val_evaluator, 1, 1000).host == pytest.approx(
+    assert forecast(runner.val_evaluator, before, 1, 1000).host == pytest.approx(
         2 * 1000 * 80_000, rel=0.05
     )
+
+
+@METRICS.register_module()
+class OwnMetric(BaseMetric):
+    default_prefix = 'own'
+
+    def __init__(self, keeps):
+        super().__init__()
+        self.keeps, self.state = keeps, SimpleNamespace(scores=[], table=None)
+
+    def process(self, data_batch, data_samples):
+        self.results.append(0)
+        self.state.table = np.zeros(5 << 20, np.uint8)
+        self.state.scores += [one['pred_score'] for one in data_samples] * self.keeps
+
+    def compute_metrics(self, results):
+        return {}
+
+
+@pytest.mark.parametrize('keeps', [True, False])
+def test_the_forecast_sees_what_grows_in_any_attribute_and_nothing_else(data, tmp_path, keeps):
+    cfg = flower_config(data, tmp_path, samples=(8, 100), **{'model.head.num_classes': 20_000})
+    cfg.val_evaluator = [cfg.val_evaluator, dict(type='OwnMetric', keeps=keeps)]
+    runner = build(cfg)
+    with mock.patch.object(validation, 'available_memory', return_value=20 << 20):
+        runner.val()
+    assert bool(re.search(r'need about 15\..*OwnMetric keeps the most', log_of(runner))) == keeps
+    assert ('evaluator will need' in log_of(runner)) == keeps
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import UsageError
-from mmgpuaug.guards import limits
+from mmgpuaug.guards import WorkerGuardHook, limits
 from mmgpuaug.guards.budget import Demand, fit, peak_shared_memory
 from mmgpuaug.guards.limits import Limits
 
@@ -211,7 +211,7 @@ def test_under_the_stock_runner_cuda_in_a_worker_is_an_early_error_with_the_mend
     runner = build(cfg, stock_runner=True)
     with pytest.raises(
         UsageError,
-        match=r"(?s)The transform UsesCuda uses CUDA.*GpuAugRunner.*type='RunInPreprocessor'",
+        match=r"(?s)The transform UsesCuda, or the dataset, uses CUDA.*GpuAugRunner.*type='RunInPreprocessor'",
     ):
         runner.train()
     assert runner.iter == 0
@@ -262,3 +262,16 @@ def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
         runner = guarded(cfg, ROOMY)
         results.append((runner.model.state_dict(), runner.val()))
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize('serialised', [True, False])
+def test_records_that_each_worker_copies_are_counted(data, tmp_path, serialised):
+    """Each record holds 50,000 floats, which are 1.2 MB of objects."""
+    cfg = flower_config(data, tmp_path, workers=1, samples=(32, 2))
+    cfg.train_dataloader.dataset.serialize_data = serialised
+    runner = build(cfg)
+    for record in runner.train_dataloader.dataset.data_list:
+        record['points'] = np.arange(50_000.0).tolist()
+    (asked,), _ = WorkerGuardHook().guard(dict(train=runner.train_dataloader), ROOMY)
+    assert ('each worker will grow by up to 36.' in log_of(runner)) != serialised
+    assert serialised or asked.worker_bytes > 36 * MIB

@@ -144,6 +144,7 @@ PRIMITIVES = {
     'equalize': (0, lambda p, i: p.adjust(i[1:], ColourKind.EQUALIZE)),
     'contrast': (0, lambda p, i: p.adjust(i, ColourKind.CONTRAST, p.rng.uniform(0, 2, len(i)))),
     'contrast-pillow': (0, lambda p, i: p.adjust(i, ColourKind.CONTRAST, 1.3, pillow=True)),
+    'grey': (0, lambda p, i: p.grey(i[1:], np.ones(3) / 3)),
     'hue': (0.3, lambda p, i: p.adjust(i, ColourKind.HUE, -40)),
     'hue-pillow': (0.3, lambda p, i: p.adjust(i, ColourKind.HUE, 90, pillow=True)),
     'sharpen': (0.1, lambda p, i: p.filter(i, 1, centre=4, factor=1.7, reflect=True)),
@@ -249,7 +250,7 @@ def test_offsets_past_2_gib(backend):
 
 
 @pytest.mark.parametrize('fault', ['wrong pixels', 'no compiler'])
-def test_triton_falls_back_with_one_warning(fault):
+def test_triton_falls_back_with_one_warning(fault, monkeypatch):
     triton = pytest.importorskip('mmgpuaug.kernels.triton')
 
     class Broken(ReferenceKernels):
@@ -259,6 +260,9 @@ def test_triton_falls_back_with_one_warning(fault):
             out.tensor(0).zero_()
 
     check = select.functools.cache(select.checked_triton.__wrapped__)
+    monkeypatch.setattr(
+        select, 'triton_problem', select.functools.cache(select.triton_problem.__wrapped__)
+    )
     with (
         mock.patch.object(triton, 'TritonKernels', Broken),
         warnings.catch_warnings(record=True) as said,
@@ -271,9 +275,12 @@ def test_triton_falls_back_with_one_warning(fault):
 @pytest.mark.parametrize(
     'text', ['CUDA error: out of memory', 'Triton Error [CUDA]: out of memory']
 )
-def test_a_passing_lack_of_memory_does_not_rule_triton_out(text):
+def test_a_passing_lack_of_memory_does_not_rule_triton_out(text, monkeypatch):
     triton = pytest.importorskip('mmgpuaug.kernels.triton')
     check = select.functools.cache(select.checked_triton.__wrapped__)
+    monkeypatch.setattr(
+        select, 'triton_problem', select.functools.cache(select.triton_problem.__wrapped__)
+    )
     outcomes = [RuntimeError(text), ReferenceKernels(CPU)]
     with mock.patch.object(triton, 'TritonKernels', side_effect=outcomes) as kernels:
         with pytest.raises(RuntimeError, match='out of memory'):
@@ -293,3 +300,32 @@ def test_a_host_buffer_is_not_reused_while_any_view_lives():
 def test_a_kernel_set_on_the_wrong_device_is_refused():
     with pytest.raises(ValueError, match="kernels='auto'"):
         select_kernels('cpu', torch.device('cuda'))
+
+
+def test_the_reference_asks_apples_gpu_for_no_float64():
+    """Its tensors are fakes, and whatever is copied to the host comes back as ones."""
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            target, source = getattr((kwargs or {}).get('device'), 'type', None), args and args[0]
+            if target == 'mps' and func is torch.ops.aten._to_copy.default:
+                result = torch.empty(
+                    source.shape, dtype=kwargs.get('dtype') or source.dtype, device='mps'
+                )
+            elif target == 'mps' or (
+                target is None and any(isinstance(a, FakeTensor) for a in args)
+            ):
+                result = func(*args, **(kwargs or {}))
+            else:
+                with _disable_current_modes():
+                    is_download = isinstance(source, FakeTensor)
+                    return torch.ones(tuple(source.shape), dtype=source.dtype) if is_download else func(*args, **(kwargs or {}))  # fmt: skip
+            dtypes.add(getattr(result, 'dtype', None))
+            return result
+
+    dtypes = set()
+    with FakeTensorMode(allow_non_fake_inputs=True), Watch():
+        select._exercise(ReferenceKernels(torch.device('mps', 0)))
+    assert torch.float32 in dtypes and torch.float64 not in dtypes

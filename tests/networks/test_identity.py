@@ -1,5 +1,6 @@
 """No change of a network gives its old boxes, and a network is found where people keep it."""
 
+import functools
 import importlib
 import sys
 from unittest import mock
@@ -157,3 +158,76 @@ def test_a_file_runs_once_and_is_found_beside_the_config(data, tmp_path, monkeyp
         sys.modules.pop('legacy', None)
         factories.MODELS.module_dict.pop('LegacyNet', None)
         network._networks.clear()
+
+
+def pick(images, c):
+    return images[:, c]
+
+
+class Picker:
+    def __init__(self, c):
+        self.c = c
+
+    def pick(self, images):
+        return images[:, self.c]
+
+
+class Scriptable(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.c = c
+
+    def forward(self, images):
+        return images[:, self.c]
+
+
+def hooked(c):
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda _, __, images: images[:, c])
+    return layer
+
+
+@pytest.mark.parametrize(
+    'make',
+    [
+        lambda c: network.Function(functools.partial(pick, c=c)),
+        lambda c: network.Function(Picker(c).pick),
+        lambda c: network.Function(lambda images, *, c=c: images[:, c]),
+        hooked,
+        lambda c: torch.jit.script(Scriptable(c)),
+        lambda c: torch.jit.trace(Scriptable(c), torch.zeros(1, 3, 2, 2)),
+    ],
+    ids=['partial', 'method', 'keyword', 'hook', 'scripted', 'traced'],
+)
+def test_a_setting_counts_wherever_it_is_kept(make):
+    assert CropBySeg(make(0))._key == CropBySeg(make(0))._key != CropBySeg(make(2))._key
+
+
+def with_an_empty_cell():
+    def forward(images):
+        return images[:, 0] if len(images) else never
+
+    return network.Function(forward)
+    never = None
+
+
+def holding(name, value):
+    layer = Scriptable(0)
+    layer.register_buffer(name, value) if name == 'buffer' else setattr(layer, name, value)
+    return layer
+
+
+@pytest.mark.parametrize(
+    'make',
+    [
+        with_an_empty_cell,
+        lambda: holding('buffer', torch.eye(2).to_sparse()),
+        lambda: holding('template', torch.empty(2, device='meta')),
+        lambda: holding('unused', nn.LazyConv2d(1, 1)),
+    ],
+    ids=['closure', 'sparse', 'meta', 'lazy'],
+)
+def test_an_unusual_network_has_a_key_too(make):
+    assert (
+        CropBySeg(make(), resize_shape=64, margin=0)(dict(img=two_colours(0)))['img'].shape[0] == 8
+    )

@@ -131,7 +131,7 @@ def test_a_label_out_of_range_names_its_sample(label, one_hot):
     with pytest.raises(
         UsageError, match=rf'sample 1 \(b.jpg\) has label {label}, but num_classes=5'
     ):
-        run([], samples, to_onehot=one_hot, num_classes=5)
+        run([], samples, to_onehot=one_hot, num_classes=5, check_labels=not one_hot)
     with pytest.raises(UsageError, match=r'Set data_preprocessor\.num_classes'):
         run([], samples, to_onehot=True)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmgpuaug import UsageError, to_source
+from mmgpuaug import UsageError, log, to_source
 from mmgpuaug.feed.steps import build_step
 
 from ..support import bright_crop, images_of, noise, run, stock
@@ -186,12 +186,19 @@ def test_the_matrix_spans_worker_and_device():
     'augment, key',
     [('Mixup', 'gt_seg_map'), ('CutMix', 'gt_bboxes'), ('ResizeMix', 'gt_depth_map')],
 )
-def test_mixing_without_meaning_is_refused(augment, key):
-    source = {'img': noise(30, 30, 3), 'gt_label': 0, key: marked(30, 30, 9, 9)[key]}
-    with pytest.raises(UsageError, match=f'{augment} has no meaning for {key}'):
-        run(
-            [], [source], num_classes=2, batch_augments=dict(augments=dict(type=augment, alpha=1.0))
-        )
+def test_a_target_that_cannot_be_mixed_stays_its_samples_with_a_warning(augment, key, monkeypatch):
+    sources = [
+        {'img': noise(30, 30, 3, seed=k), key: marked(30, 30, 9 + k, 9)[key]} for k in range(4)
+    ]
+    mixing = dict(num_classes=4, batch_augments=dict(augments=dict(type=augment, alpha=1.0)))
+    monkeypatch.setattr(log, '_said', set())
+    plain, unlabelled = run([], sources), run([], sources, **mixing)
+    assert torch.equal(unlabelled['inputs'], plain['inputs']) and not log._said
+    mixed = run([], [dict(one, gt_label=k) for k, one in enumerate(sources)], **mixing)
+    assert not torch.equal(mixed['inputs'], plain['inputs'])
+    assert f'{augment} mixes the images and not their {key}' in log._said.pop()
+    for one, other in zip(mixed['data_samples'], plain['data_samples'], strict=True):
+        assert torch.equal(one.get(key), other.get(key))
 
 
 def test_cutmix_pastes_segmentation_maps(backend):

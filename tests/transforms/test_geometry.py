@@ -284,3 +284,32 @@ def test_a_kornia_module_follows_the_random_key():
 def test_a_bad_step_is_refused_by_name_and_place(step, message):
     with pytest.raises(UsageError, match=rf"pipelines\['train'\]\[0\].*{message}"):
         run([step], [noise(4, 4, 3)])
+
+
+def batch_resize(*sizes):
+    return dict(type='RandomBatchResize', sizes=list(sizes))
+
+
+@pytest.mark.parametrize(
+    'steps, sides',
+    [
+        ([batch_resize(32), batch_resize(64)], {64}),
+        (
+            [dict(type='RandomApply', transforms=[batch_resize(32)], prob=0.0), batch_resize(64)],
+            {64},
+        ),
+        (
+            [dict(type='RandomApply', transforms=[batch_resize(32)], prob=0.5), batch_resize(64)],
+            {64},
+        ),
+        ([dict(type='RandomChoice', transforms=[batch_resize(32), batch_resize(64)])], {32, 64}),
+    ],
+)
+def test_each_batch_resize_gives_one_of_its_own_sizes(steps, sides):
+    assert {len(image) for image in images_of(run(steps, [noise(9, 9, 3)] * 16))} == sides
+
+
+def test_two_like_batch_resizes_in_a_row_draw_apart():
+    steps = [batch_resize(8, 16)] * 2
+    plans = [plan_for(steps, [noise(9, 9, 3)], seed) for seed in range(20)]
+    assert len({tuple(op.size[0, 0] for op in plan.stages) for plan in plans}) == 4

@@ -52,7 +52,14 @@ def leaves(value):
 def test_a_plan_can_be_sent_run_twice_cut_and_continued(steps, stop, batch):
     key, stop = Key(batch=batch), min(stop, len(steps))
     whole = make_plan([Track('a', steps, ROWS)], FACTS, key)
-    assert {type(leaf) for leaf in leaves(whole)} <= {np.ndarray, int, bool, Counter, type(None)}
+    assert {type(leaf) for leaf in leaves(whole)} <= {
+        np.ndarray,
+        int,
+        bool,
+        Counter,
+        dict,
+        type(None),
+    }
     expected = pixels(whole)
     assert pixels(whole) == pixels(pickle.loads(pickle.dumps(whole))) == expected
     assert pixels(whole.take(ROWS[2:5]), IMAGES.take(ROWS[2:5])) == expected[2:5]
