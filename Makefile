@@ -6,7 +6,7 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast lint test-gpu bench accuracy
+.PHONY: demo test test-fast test-opencv lint test-gpu bench accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
@@ -16,6 +16,15 @@ test: lint
 
 test-fast: $(call installed,tests)
 	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow'
+
+# `make test` has the newest supported OpenCV.
+OLDEST_OPENCV = work_dirs/opencv-4.10
+test-opencv: $(call installed,tests) $(OLDEST_OPENCV)
+	PYTHONPATH=$(OLDEST_OPENCV) $(PYTHON) -c 'import cv2; assert cv2.__version__ == "4.10.0"'
+	PYTHONPATH=$(OLDEST_OPENCV) $(PYTHON) -m pytest -n 2 -m 'not gpu' tests/transforms
+
+$(OLDEST_OPENCV): | $(call installed,tests)
+	$(PYTHON) -m pip install --no-compile --no-deps --target $@ opencv-python-headless==4.10.0.84
 
 lint: $(call installed,tests)
 	$(PYTHON) -m ruff check .

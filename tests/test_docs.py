@@ -43,6 +43,9 @@ def users_folder(data, tmp_path, monkeypatch):
         for number, path in enumerate(photo_paths(data, 4, part)):
             (tmp_path / 'data' / part / 'ab'[number % 2]).mkdir(parents=True, exist_ok=True)
             (tmp_path / 'data' / part / 'ab'[number % 2] / path.name).symlink_to(path)
+    first = next((tmp_path / 'data/train/a').iterdir())
+    (tmp_path / 'data/labels.csv').write_text('image,label\n' + f'train/a/{first.name},dog\n' * 8)
+    (tmp_path / 'photo.jpg').symlink_to(first)
     (tmp_path / 'my_nets.py').write_text(MY_NETS)
     torch.save(torch.nn.Conv2d(3, 3, 1).state_dict(), tmp_path / 'denoiser.pth')
     torch.save(DemoUNet().state_dict(), tmp_path / 'unet.pth')
@@ -54,6 +57,11 @@ def users_folder(data, tmp_path, monkeypatch):
 def test_an_example(name, data, users_folder, monkeypatch):
     """One that names a file needs data or ranks that are not here, so it is only offloaded."""
     code, cfg = EXAMPLES[name], flower_config(data, users_folder, samples=(8, 4))
+    if 'epoch_20.pth' in code:
+        cfg.dump('my_config.py')
+        trained = build(cfg)
+        trained.train()
+        trained.save_checkpoint('.', 'epoch_20.pth')
     if '_base_' in code or code.startswith('# unet.py'):
         cfg = Config.fromstring(code, '.py')
     else:
@@ -70,6 +78,9 @@ def test_an_example(name, data, users_folder, monkeypatch):
             cfg[key] = names[key]
         if 'train_pipeline' in names:
             cfg.train_dataloader.dataset.pipeline = names['train_pipeline']
+        if 'dataset' in names:
+            steps = cfg.train_dataloader.dataset.pipeline
+            cfg.train_dataloader.dataset = dict(names['dataset'], pipeline=steps)
     assert offload(cfg).train_dataloader.dataset.pipeline[-1].type == 'PackRawInputs'
     if not code.startswith('# '):
         runner = build(cfg, stock_runner='WorkerGuardHook' in code)
