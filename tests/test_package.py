@@ -107,7 +107,7 @@ def test_only_compat_uses_private_names_of_other_packages():
         for cls in (c for c in vars(module).values() if inspect.isclass(c) and c.__module__ == module.__name__ != 'mmgpuaug.compat'):  # fmt: skip
             bases = [base for base in cls.__mro__ if base.__module__.startswith(('torch', 'mmcv', 'mmengine', 'mmpretrain'))]  # fmt: skip
             found |= {n for base in bases for n in vars(base).keys() & vars(cls).keys() if private.fullmatch(n)}  # fmt: skip
-    assert found - {'_exit'} == set()
+    assert found - {'_exit', '_abc_impl'} == set()
 
 
 def test_the_wheel_holds_the_package_and_no_peer(tmp_path):

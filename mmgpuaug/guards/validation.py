@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import re
 from collections.abc import Callable, Sized
 from functools import partial
@@ -184,8 +185,8 @@ class ValidationGuardHook(compat.AfterEachIter):
 
 def _is_collective(model: torch.nn.Module) -> bool:
     """Whether a step gathers weights from the other ranks, so that all must take as many steps."""
-    kinds = {cls for module in getattr(model, 'modules', list)() for cls in type(module).__mro__}
-    kinds |= {type(model), *map(type, getattr(model, 'parameters', list)())}
+    parts = [model], getattr(model, 'modules', list)(), getattr(model, 'parameters', list)()
+    kinds = (cls for part in itertools.chain(*parts) for cls in type(part).__mro__)
     return any(_SHARDING.search(f'{cls.__module__}.{cls.__name__}') for cls in kinds)
 
 

@@ -260,6 +260,7 @@ def restored(result):
     for key in (
         'pipelines',
         'num_classes',
+        'check_labels',
         *(['type'] * (preprocessor.get('type') == 'GpuDataPreprocessor')),
     ):
         preprocessor.pop(key, None)

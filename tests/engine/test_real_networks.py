@@ -80,14 +80,20 @@ def test_a_pretrained_network_gives_the_same_classes_by_both_routes(data, tmp_pa
     ]
     loader.update(num_workers=0, collate_fn=dict(type='default_collate'))
     loader.dataset = dict(type='ConcatDataset', datasets=parts)
-    runners, same, worst = (build(cfg), build(cfg, stock_runner=True)), [], 0
+    runners, same, worst, classified = (build(cfg), build(cfg, stock_runner=True)), [], 0, 0
     for batches in zip(*(runner.test_dataloader for runner in runners), strict=True):
         ours, theirs = (
             r.model.data_preprocessor(b)['inputs'].cpu()
             for r, b in zip(runners, batches, strict=True)
         )
         worst = max(worst, (ours - theirs).abs().mean(dim=(1, 2, 3)).max().item() * 58.395)
-        with torch.no_grad():
-            same += (resnet18(ours).argmax(dim=1) == resnet18(theirs).argmax(dim=1)).tolist()
-    print(f'{name}: {sum(same)} of {len(same)} agree; the worst mean error is {worst:.4f}')
+        # An image with stock's very pixels has stock's class, and the network is slow.
+        differs = (ours - theirs).abs().amax(dim=(1, 2, 3)) * 58.395 > 0.001
+        classified += int(differs.sum())
+        same += [True] * int((~differs).sum())
+        if differs.any():
+            with torch.no_grad():
+                classes = [resnet18(inputs[differs]).argmax(dim=1) for inputs in (ours, theirs)]
+            same += torch.eq(*classes).tolist()
+    print(f'{name}: {sum(same)} of {len(same)} agree; {classified} differ, at worst by {worst:.4f}')
     assert len(same) == 550 and np.mean(same) >= 0.98 and worst <= 0.5

@@ -34,8 +34,8 @@ class Calls(TorchDispatchMode):
 
 @pytest.mark.parametrize('workers', [0, 1])
 def test_the_workers_make_the_same_batches(data, tmp_path, workers):
-    cfg = flower_config(data, tmp_path, AUGMENT, workers=workers, samples=(16, 4), **MIXING)
-    cfg.train_cfg.max_epochs = 2
+    cfg = flower_config(data, tmp_path, AUGMENT, workers=workers, samples=(16, 4))
+    cfg.model.train_cfg, cfg.train_cfg.max_epochs = MIXING, 2
     with (
         without_triton(),
         mock.patch.object(ReferenceKernels, 'resample', side_effect=AssertionError),
@@ -56,9 +56,9 @@ def test_a_crop_network_still_runs_and_later_epochs_need_no_kernel(data, tmp_pat
 
 def test_the_training_thread_makes_no_more_calls_than_stock_whatever_the_batch(data, tmp_path):
     def calls(size, **options):
-        cfg = flower_config(
-            data, tmp_path, AUGMENT, **MIXING, **{'train_dataloader.batch_size': size}
-        )
+        cfg = flower_config(data, tmp_path, AUGMENT)
+        cfg.train_dataloader.batch_size, cfg.data_preprocessor.num_classes = size, 5
+        cfg.model.train_cfg = dict(augments=MIXING['augments'][:1])
         with without_triton():
             runner = build(cfg, **options)
             batch = next(iter(runner.train_dataloader))

@@ -103,7 +103,7 @@ def test_the_log_shows_any_name_as_text(odd_names, tmp_path):
 def test_a_table_lines_up_wide_characters_and_obeys_nothing():
     assert log.table(('a', 'b'), [('菊菊', '[red]x'), ('\x1b', ':smile:')]).splitlines() == [
         'a     b',
-        '-------------',
+        '----- -------',
         '菊菊  [red]x',
         '\\x1b  :smile:',
     ]

@@ -326,6 +326,12 @@ def test_the_reference_asks_apples_gpu_for_no_float64():
             return result
 
     dtypes = set()
-    with FakeTensorMode(allow_non_fake_inputs=True), Watch():
+    aten = torch.ops.aten  # Tensor's own forms of these two want a real mps
+    plain = dict(copy_=lambda a, b: aten.copy_(a, b), __invert__=lambda a: aten.bitwise_not(a))
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        Watch(),
+        mock.patch.multiple(FakeTensor, **plain),
+    ):
         select._exercise(ReferenceKernels(torch.device('mps', 0)))
     assert torch.float32 in dtypes and torch.float64 not in dtypes

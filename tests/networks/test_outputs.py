@@ -141,5 +141,5 @@ def test_segmentation_models_give_the_mask_of_their_own_post_processing(data, tr
         theirs = process(network.eval()(view_of(image)))[0].numpy()
     for label in range(3):
         step = CropBySeg(network, resize_shape=(96, 128), class_id=label, **IMAGENET)
-        assert np.array_equal(step._reduced(view_of(image))[0], theirs == label)
+        assert np.array_equal(step._reduced(view_of(image)).rows[0], theirs == label)
     assert len(np.unique(theirs)) > 1
