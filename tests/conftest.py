@@ -28,11 +28,15 @@ def pytest_configure(config):
         os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test-fast` runs Triton's interpreter on the primitives alone."""
+    """`make test-fast` leaves out Triton's interpreter, and most tests that build a Runner."""
     for item in items:
-        if 'interpreter' in item.name and item.path.parent.name != 'kernels':
+        trains = {'data', 'tmp_path'} <= set(getattr(item, 'fixturenames', ()))
+        if 'interpreter' in item.name or (trains and item.path.name != 'test_runner.py'):
             item.add_marker(pytest.mark.slow)
+    # Its long test would otherwise run last, beside an idle core.
+    items.sort(key=lambda item: item.path.name != 'test_docs.py')
 
 
 def pytest_runtest_setup(item):

@@ -10,6 +10,7 @@ from mmgpuaug.bench.routes import OURS, STOCK
 from mmgpuaug.kernels.triton.launch import LaunchQueue
 
 
+@pytest.mark.slow
 def test_host_work_prepares_the_launches_of_every_batch_and_issues_none(data):
     flushes = mock.patch.object(LaunchQueue, 'flush', autospec=True, side_effect=LaunchQueue.flush)
     with flushes as flush, mock.patch.object(LaunchQueue, 'issue') as issue:

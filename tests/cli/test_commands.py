@@ -46,9 +46,9 @@ _base_ = 'mmpretrain::resnet/resnet18_8xb32_in1k.py'
 {lines}
 model = dict(backbone=dict(stem_channels=8, base_channels=8), head=dict(num_classes=5, in_channels=64))
 train_dataloader = dict(num_workers=2, dataset=dict(_delete_=True, type='CustomDataset',
-    data_root={str(data / 'flowers/train')!r}, pipeline={{{{_base_.train_pipeline}}}}))
+    data_root={str(data / 'flowers/train')!r}, indices=list(range(0, 400, 4)), pipeline={{{{_base_.train_pipeline}}}}))
 val_dataloader = test_dataloader = dict(num_workers=2, dataset=dict(_delete_=True, type='CustomDataset',
-    data_root={str(data / 'flowers/val')!r}, pipeline={{{{_base_.test_pipeline}}}}))
+    data_root={str(data / 'flowers/val')!r}, indices=list(range(0, 150, 2)), pipeline={{{{_base_.test_pipeline}}}}))
 train_cfg = dict(max_epochs=1)
 """)
     folder = ROOT / 'tools' if tools == 'ours' else compat.stock_folder('tools')
@@ -59,7 +59,7 @@ train_cfg = dict(max_epochs=1)
     assert re.search(r'train +RandomResizedCrop +device', run('train.py'))
     resumed = run('train.py', '--resume', '--cfg-options', 'train_cfg.max_epochs=2')
     tested = run('test.py', 'work_dirs/recipe/epoch_2.pth')
-    assert 'resumed epoch: 1, iter: 13' in resumed
+    assert 'resumed epoch: 1, iter: 4' in resumed
     assert re.findall(r'top1: [\d.]+', resumed) == re.findall(r'top1: [\d.]+', tested) != []
 
 

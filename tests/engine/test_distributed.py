@@ -54,16 +54,19 @@ def test_unequal_shares_give_the_gradient_of_the_whole_batch(two, tmp_path):
         torch.testing.assert_close(rank['steps'], one['steps'], rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_ranks_share_their_boxes(two):
     assert [seen['gradients']['network_runs'] for seen in two[1]] == [[16, 0], [5, 0]]
     assert len(BoxCache(two[0] / 'two' / 'boxes.npz')) == 21
 
 
+@pytest.mark.slow
 def test_ranks_and_epochs_differ_and_repeat(two):
     assert all(torch.equal(*seen['draws']) for seen in two[1])
     assert len(torch.cat([seen['draws'][0] for seen in two[1]]).unique(dim=0)) == 2 * 2 * 4
 
 
+@pytest.mark.slow
 def test_one_rank_runs_out_of_memory(two, tmp_path):
     expected = ranks.validation(tmp_path)
     assert sum(expected['single-label/support_classwise']) == 101

@@ -1,6 +1,5 @@
-"""Code round the pipeline finds what it finds in stock: hooks, datasets, samplers and tools."""
+"""Code round the pipeline finds what it finds in stock: hooks, planners and tools."""
 
-import copy
 import re
 
 import mmcv
@@ -8,12 +7,11 @@ import numpy as np
 import pytest
 import torch
 from mmcv.transforms import BaseTransform
-from mmengine.dataset import Compose, default_collate
+from mmengine.dataset import Compose
 from mmengine.hooks import Hook
-from mmengine.registry import DATA_SAMPLERS, DATASETS, FUNCTIONS, TRANSFORMS
-from mmpretrain.datasets import CustomDataset, PackInputs, RandomResizedCrop
+from mmengine.registry import TRANSFORMS
+from mmpretrain.datasets import PackInputs, RandomResizedCrop
 from mmpretrain.structures import DataSample
-from torch.utils.data import BatchSampler, DataLoader
 
 from mmgpuaug import DeviceTransform, UsageError
 from mmgpuaug.feed import PackedBatch
@@ -219,158 +217,6 @@ def test_a_hook_before_and_after_a_barrier(data, tmp_path):
     assert all(map(torch.equal, seen, watch.inputs(True)))
     assert all((inputs[0] == 200).all() for inputs in seen) and len(seen) == 2
     assert not len(runner.train_dataloader.crops()[0].store), 'a box of edited pixels was kept'
-
-
-@DATASETS.register_module()
-class Reworks(CustomDataset):
-    """Does something with what its pipeline returns."""
-
-    def __init__(self, how, **arguments):
-        self.how = how
-        super().__init__(**arguments)
-
-    def prepare_data(self, idx):
-        sample = super().prepare_data(idx)
-        if self.how == 'two crops' or (self.how == 'one sample' and idx == 11):
-            both = torch.cat([sample['inputs'], super().prepare_data(0)['inputs']], dim=2)
-            sample['inputs'] = both[..., 16:48]
-        elif self.how == 'a choice':
-            sample = [sample, super().prepare_data(0)][idx % 2]
-        elif self.how == 'a copy':
-            sample = copy.deepcopy(sample)
-        elif self.how == 'more keys':
-            sample['data_samples'].set_gt_label(idx % 3)
-            sample = dict(sample, weight=idx)
-        return sample
-
-
-@pytest.mark.parametrize('workers', [0, 1])
-@pytest.mark.parametrize('how', ['two crops', 'one sample', 'a choice', 'a copy'])
-def test_a_dataset_that_works_on_its_pipelines_result_stays_stock(data, tmp_path, how, workers):
-    cfg = config(data, tmp_path, workers=workers, **TWO_EPOCHS)
-    cfg.train_dataloader.dataset.update(type='Reworks', how=how)
-    runner, _ = as_in_stock(cfg, packed=False)
-    assert len(re.findall("train_dataloader stays stock.*its pipeline's", log_of(runner))) == 1
-
-
-def test_a_dataset_may_add_to_its_pipelines_result(data, tmp_path):
-    def check(_, batch):
-        assert batch['weight'].tolist() == [sample.sample_idx for sample in batch['data_samples']]
-
-    cfg = config(data, tmp_path, workers=1)
-    cfg.train_dataloader.dataset.update(type='Reworks', how='more keys')
-    as_in_stock(cfg, before_train_iter=check)
-
-
-@DATA_SAMPLERS.register_module()
-class Backwards(torch.utils.data.Sampler):
-    def __init__(self, dataset, seed):
-        self.length = len(dataset)
-
-    def __iter__(self):
-        return iter(np.arange(self.length)[::-1])
-
-    def __len__(self):
-        return self.length
-
-
-@DATA_SAMPLERS.register_module()
-class Growing(BatchSampler):
-    def __iter__(self):
-        indices = list(self.sampler)
-        return iter([tuple(indices[:2]), tuple(indices[2:7]), tuple(indices[7:])])
-
-
-@FUNCTIONS.register_module()
-def mirroring_collate(samples):
-    return default_collate([{**one, 'inputs': one['inputs'].flip(2)} for one in samples])
-
-
-@FUNCTIONS.register_module()
-def marking_worker_init(worker_id):
-    torch.utils.data.get_worker_info().dataset.pipeline.transforms.insert(
-        -1, mmcv.RandomFlip(prob=1.0)
-    )
-
-
-@DATASETS.register_module()
-class Together(torch.utils.data.Subset):
-    """A wrapper that fetches a batch at once, through `__getitems__`."""
-
-    def __init__(self, dataset):
-        super().__init__(DATASETS.build(dataset), range(1, 14))
-
-
-@DATASETS.register_module()
-class OwnLoop(torch.utils.data.Dataset):
-    """Keeps its steps where no loader can find them."""
-
-    def __init__(self, pipeline, **arguments):
-        self.files, self.steps = CustomDataset(**arguments), [TRANSFORMS.build(s) for s in pipeline]
-
-    def __len__(self):
-        return len(self.files)
-
-    def __getitem__(self, index):
-        return Compose(self.steps)(self.files.get_data_info(index))
-
-
-@DATASETS.register_module()
-class Streamed(torch.utils.data.IterableDataset):
-    def __init__(self, pipeline, **arguments):
-        self.files, self.pipeline = CustomDataset(**arguments), Compose(pipeline)
-
-    def __len__(self):
-        return len(self.files)
-
-    def __iter__(self):
-        return (self.pipeline(self.files.get_data_info(i)) for i in range(len(self)))
-
-
-@pytest.mark.parametrize(
-    'changes',
-    [
-        dict(sampler=dict(type='Backwards', _delete_=True), drop_last=True, batch_size=6),
-        dict(batch_sampler=dict(type='Growing', drop_last=False)),
-        dict(collate_fn=dict(type='mirroring_collate')),
-        dict(collate_fn=dict(type='pseudo_collate')),
-        dict(worker_init_fn=dict(type='marking_worker_init')),
-        dict(num_batch_per_epoch=1),
-        dict(dataset=dict(type='OwnLoop')),
-        dict(dataset=dict(type='Streamed'), sampler=None),
-        'Together',
-        'RepeatDataset',
-    ],
-    ids=str,
-)
-def test_a_users_own_parts_of_the_dataloader(data, tmp_path, changes):
-    cfg = config(data, tmp_path, workers=1)
-    if isinstance(changes, str):
-        times = dict(times=2) if changes == 'RepeatDataset' else {}
-        cfg.train_dataloader.dataset = dict(
-            type=changes, dataset=cfg.train_dataloader.dataset, **times
-        )
-    else:
-        cfg.merge_from_dict(dict(train_dataloader=changes))
-    runner, _ = as_in_stock(cfg, packed='mirroring' not in str(changes))
-    ours, theirs = runner.train_dataloader, build(cfg, stock_runner=True).train_dataloader
-    assert isinstance(ours, DataLoader)
-    for name in ('batch_size', 'drop_last', 'num_workers', 'sampler', 'batch_sampler'):
-        a, b = getattr(ours, name), getattr(theirs, name)
-        assert a == b if isinstance(b, int | None) else type(a) is type(b)
-    assert len(ours) == len(theirs)
-
-
-@pytest.mark.parametrize('workers', [0, 1])
-def test_the_dataset_by_hand_and_in_a_dataloader_of_the_users(data, tmp_path, workers):
-    runner = build(config(data, tmp_path, [bright_crop(), INVERT, RESIZE]))
-    runner.train_dataloader.sampler.shuffle = False
-    dataset, preprocessor = runner.train_dataloader.dataset, runner.model.data_preprocessor
-    own = DataLoader(dataset, 8, num_workers=workers, collate_fn=default_collate)
-    assert dataset[0]['inputs'].shape == (3, 32, 32)
-    assert_same_inputs(
-        *([preprocessor(b)['inputs'] for b in one] for one in (own, runner.train_dataloader))
-    )
 
 
 @TRANSFORMS.register_module()

@@ -52,6 +52,7 @@ def both_routes(cfg, action='train'):
 
 
 @pytest.mark.parametrize('by_epoch', [True, False])
+@pytest.mark.slow
 def test_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
     cfg = flower_config(data, tmp_path, samples=(16, 4), **{'model.train_cfg': MIXING})
     cfg.randomness = dict(seed=None)
@@ -100,6 +101,7 @@ def test_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_one_network_with_four_workers_on_large_images(data, tmp_path):
     (tmp_path / 'large' / 'a').mkdir(parents=True)
     for number, path in enumerate(photo_paths(data, 8)):

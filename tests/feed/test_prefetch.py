@@ -83,6 +83,7 @@ def test_stream_ordering(calls):
     assert all(at(('done', n)) < at(('upload', n + 2)) for n in range(4))  # and no further ahead
 
 
+@pytest.mark.slow
 def test_forty_epochs_with_a_slow_consumer_then_a_break(calls):
     dataset, alive, memory = Images(side=300), weakref.WeakValueDictionary(), []
     loader = loader_of(dataset, num_workers=1, persistent_workers=True)

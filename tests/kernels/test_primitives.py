@@ -302,6 +302,7 @@ def test_a_kernel_set_on_the_wrong_device_is_refused():
         select_kernels('cpu', torch.device('cuda'))
 
 
+@pytest.mark.slow
 def test_the_reference_asks_apples_gpu_for_no_float64():
     """Its tensors are fakes, and whatever is copied to the host comes back as ones."""
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode

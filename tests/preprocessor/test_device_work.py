@@ -73,6 +73,7 @@ def test_a_turn_a_letterbox_and_the_normalisation_are_two_kernels():
 
 @NEEDS_FULL_FAKES
 @pytest.mark.parametrize('kernels', ['triton', 'reference'])
+@pytest.mark.slow
 def test_no_transform_waits_for_the_device(kernels):
     for config in {str(one.config)[:32]: one.config for one in CASES}.values():
         device = on_fake_cuda(preprocessor_for([config], (kernels, 'cpu')), labelled(1))
