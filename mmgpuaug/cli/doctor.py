@@ -17,7 +17,7 @@ from ..engine.class_names import ClassNamesHook, is_retriever, names_in
 from ..engine.hooks import probe_networks, viewers_of
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.offload import offload_with_report
-from ..engine.scan import left_out, scan
+from ..engine.scan import left_out, scan, skips_bad_files
 from ..errors import UsageError
 from ..feed.split import format_report
 from ..feed.steps import type_name
@@ -205,19 +205,21 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
 def _scan(runner: Any, phase: str, dataset: Any, findings: _Findings) -> None:
     unseen_classes = phase != 'train' and is_retriever(runner)
     preprocessor = unwrapped(runner).data_preprocessor
-    indices = any(getattr(preprocessor, key, False) for key in ('check_labels', 'to_onehot'))
+    one_hot = getattr(preprocessor, 'to_onehot', False)
+    indices = one_hot or getattr(preprocessor, 'check_labels', False)
     classes = preprocessor.num_classes if indices and not unseen_classes else None
     if others := count_by_ending(left_out(dataset)):
         findings.advice.append(
             f"In {phase}'s class folders, {others} type='ImageListDataset' reads more endings."
         )
-    files, labels = scan(dataset, classes)
+    files, labels = scan(dataset, classes, one_hot)
     print(f'{len(files)} unreadable file(s), {len(labels)} sample(s) with a label out of range.')
     if files or labels:
         print(log.table(('sample', 'problem'), files + labels))
-    if files and phase == 'train' and runner.options.on_bad_file == 'skip':
+    if files and phase == 'train' and skips_bad_files(dataset):
         findings.advice.append(f'{len(files)} file(s) of train will be skipped.')
     elif files:
         findings.fail(f'{len(files)} file(s) of {phase} cannot be read. Mend or remove them.')
     if labels:
-        findings.fail(f'{len(labels)} sample(s) of {phase} have labels outside 0 to {classes - 1}.')  # type: ignore[operator]
+        problem = f'{len(labels)} sample(s) of {phase} have labels outside 0 to {classes - 1}.'  # type: ignore[operator]
+        (findings.fail if one_hot or phase == 'train' else findings.advice.append)(problem)

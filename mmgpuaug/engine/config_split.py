@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmcv.transforms import TestTimeAug
+from mmpretrain import datasets
 
+from .. import log
 from ..errors import StaysStockError, UsageError
 from ..feed import PackRawInputs
 from ..feed.split import PACKS, Split, Splitter
@@ -20,6 +22,14 @@ from ..feed.steps import (
     type_name,
 )
 from ..networks import ApplyToBatch, NetworkStep, RunInPreprocessor
+from ..targets import KINDS
+
+# Stock's geometric steps that know nothing of masks, boxes and keypoints.
+_MOVE_THE_IMAGE_ALONE = (
+    datasets.RandomResizedCrop, datasets.RandomCrop, datasets.ResizeEdge, datasets.Rotate,
+    datasets.EfficientNetRandomCrop, datasets.EfficientNetCenterCrop, datasets.Shear,
+    datasets.Translate, datasets.RandAugment, datasets.AutoAugment,
+)  # fmt: skip
 
 
 class ConfigSplitter(Splitter):
@@ -96,6 +106,19 @@ class ConfigSplitter(Splitter):
                     f'{path}: {type_name(late[0])} comes after {type_name(step)}, which has '
                     'already packed the image. Insert it after the load step, before the resize.'
                 )
+
+    def mention_targets_left(self, steps: Sequence, staying: Sequence, path: str) -> None:
+        """Warn if ``steps`` pack a target that one of those ``staying`` in the workers ignores."""
+        configs = (step for step in nested_steps(steps) if isinstance(step, Mapping))
+        packed = [key for step in configs for key in step.get('algorithm_keys') or ()]
+        targets = [key for key in packed if key in KINDS and KINDS[key].moves]
+        blind = [step for step in nested_steps(staying) if self.kind(step) in _MOVE_THE_IMAGE_ALONE]
+        if targets and blind:
+            name = self.kind(blind[0]).__name__
+            log.warn_once(
+                f'{path}: {name} stays in the workers, where it moves the image and not its '
+                f"{targets[0]}, as in stock. For both to move, write type='mmgpuaug.{name}'."
+            )
 
     def check_workers(self, steps: Sequence, path: str, why: str) -> None:
         """Refuse to leave a network in the workers. A crop with a cache file needs none."""

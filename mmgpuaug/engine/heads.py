@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from mmengine import Config
 from mmpretrain import models
 from mmpretrain.registry import MODELS
 
+from .. import log
 from ..feed.steps import lookup
+from . import config_tree
 
 _INDEXING_LOSSES = (
     models.CrossEntropyLoss,
@@ -19,20 +22,30 @@ _INDEXING_LOSSES = (
 )
 # What mmpretrain's dataset configs leave in the preprocessor. Without one-hot targets stock never
 # reads it, so configs for other data rarely change it.
-_LEFT_BY_BASES = (10, 20, 100, 200, 1000, 3997, 21841, 21842)
+_LEFT_BY_BASES = (1000, 3997, 21841, 21842)
+_LEFT_BY_SMALL_BASES = (10, 20, 100, 200)  # CIFAR, VOC and CUB, but people also mean these
 
 
-def label_options(model: Mapping, typed: int | None, scope: str | None) -> dict[str, Any]:
+def label_options(cfg: Config, preprocessor: Mapping) -> dict[str, Any]:
     """The preprocessor's ``num_classes`` and ``check_labels``, where the model settles them."""
+    model, typed = config_tree.inner_model(cfg), preprocessor.get('num_classes')
     head = model.get('head')
     classes = head.get('num_classes') if isinstance(head, Mapping) else None
-    if not isinstance(classes, int):
+    if not isinstance(classes, int) or (typed and preprocessor.get('check_labels') is False):
         return {}
-    if _takes_class_indices(model, scope):
-        return dict(num_classes=classes, check_labels=True)
+    if _takes_class_indices(model, cfg.get('default_scope')):
+        return dict(num_classes=classes, check_labels=preprocessor.get('check_labels', True))
     # A loss of the user's own may want a column more or less than the head has outputs.
-    left_over = typed is None or (typed in _LEFT_BY_BASES and abs(typed - classes) > 1)
-    return dict(num_classes=classes) if left_over and classes > 1 else {}
+    may_have_small_base = cfg.get('dataset_type') not in (None, 'ImageNet')
+    left_over = typed in _LEFT_BY_BASES + _LEFT_BY_SMALL_BASES * may_have_small_base
+    if classes < 2 or not (typed is None or (left_over and abs(typed - classes) > 1)):
+        return {}
+    if typed:
+        log.info(
+            f"data_preprocessor.num_classes {typed} -> {classes}, the head's, since it looks left "
+            'over from a base config. check_labels=False beside it keeps it.'
+        )
+    return dict(num_classes=classes)
 
 
 def _takes_class_indices(model: Mapping, scope: str | None) -> bool:

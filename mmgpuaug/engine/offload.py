@@ -94,14 +94,16 @@ class Rewrite:
                 if not (self.for_runner and feed.name in config_tree.PHASES):
                     raise
                 self.faults[feed.name] = error
+        if self.options.streaming_metrics and (self.for_runner or not self.hindrance):
+            for key in ('val_evaluator', 'test_evaluator'):
+                config_tree.rewrite_metrics(self.cfg.get(key), self._stream)
         if self.hindrance:
+            if unused := list(self.options.of_preprocessor()):
+                log.warn_once(f'gpuaug.{unused[0]} has no effect, since {self.hindrance}.')
             return
         for feed in feeds:
             if feed.loader is not None:
                 compat.drop_idle_worker_options(feed.loader)
-        if self.options.streaming_metrics:
-            for key in ('val_evaluator', 'test_evaluator'):
-                config_tree.rewrite_metrics(self.cfg.get(key), self._stream)
         if self.pipelines or self.for_runner:
             self._write_preprocessor()
         if self.splitter.networks(list(self.pipelines.values())):
@@ -149,9 +151,11 @@ class Rewrite:
         except StaysStockError as reason:  # for all of the feed: a batch is either packed or not
             for site in todo:
                 self._check_workers(feed, site.steps, site.path, f'nothing moves: {reason}')
+                self.splitter.mention_targets_left(site.steps, site.steps, site.path)
                 self.rows.append(Row(feed.name, 'every step', 'workers', str(reason)))
             return
         for site, split in zip(todo, splits, strict=True):
+            self.splitter.mention_targets_left(site.steps, split.head, site.path)
             self._write(feed.name, site, split)
 
     def _check_workers(self, feed: Feed, steps: list, path: str, why: str) -> None:
@@ -239,13 +243,7 @@ class Rewrite:
         preprocessor = dict(dict.items(holder.get('data_preprocessor') or {}))
         preprocessor.update(type='GpuDataPreprocessor', pipelines=self.pipelines)
         preprocessor.update(self.options.of_preprocessor())
-        model, typed = config_tree.inner_model(self.cfg), preprocessor.get('num_classes')
-        given = {key: preprocessor[key] for key in ['check_labels'] if key in preprocessor}
-        holder['data_preprocessor'] = {
-            **preprocessor,
-            **label_options(model, typed, self.scope),
-            **given,
-        }
+        holder['data_preprocessor'] = {**preprocessor, **label_options(self.cfg, preprocessor)}
 
 
 def _check_collate(loader: Any) -> None:

@@ -21,14 +21,13 @@ _AT_A_TIME = 256
 Faults = list[tuple[str, str]]
 
 
-def scan(dataset: Any, num_classes: int | None) -> tuple[Faults, Faults]:
+def scan(dataset: Any, num_classes: int | None, one_hot: bool = False) -> tuple[Faults, Faults]:
     """The samples whose file cannot be decoded, and those with a label out of range."""
     files: Faults = []
     labels: Faults = []
     with ThreadPoolExecutor(Limits.read().cores) as threads:
         for leaf in leaf_datasets(dataset):
-            steps = getattr(leaf.pipeline, 'transforms', ())
-            loader = next((step for step in steps if isinstance(step, LoadImageFromFile)), None)
+            loader = _loader(leaf)
             for start in track(range(0, len(leaf), _AT_A_TIME), 'scanning', transient=True):
                 infos = [_info(leaf, i) for i in range(start, min(start + _AT_A_TIME, len(leaf)))]
                 if loader is not None:
@@ -36,9 +35,15 @@ def scan(dataset: Any, num_classes: int | None) -> tuple[Faults, Faults]:
                     files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
                 for info in infos if num_classes else ():
                     given = np.ravel(info.get('gt_label', []))
-                    if given.dtype.kind in 'iu' and _outside(given, num_classes):
+                    indices = given.dtype.kind in 'iu' and 'gt_score' not in info
+                    if indices and _outside(given, num_classes, one_hot):
                         labels.append((describe(info), f'label {given.tolist()}'))
     return files, labels
+
+
+def skips_bad_files(dataset: Any) -> bool:
+    """Whether a run goes on past a file that it cannot read."""
+    return all(loader.skips for loader in map(_loader, leaf_datasets(dataset)) if loader)
 
 
 def left_out(dataset: Any) -> list[str]:
@@ -54,8 +59,14 @@ def left_out(dataset: Any) -> list[str]:
     return names
 
 
-def _outside(labels: np.ndarray, num_classes: Any) -> bool:
-    return bool((((labels < 0) | (labels >= num_classes)) & (labels != IGNORE_INDEX)).any())
+def _loader(leaf: Any) -> LoadImageFromFile | None:
+    steps = getattr(leaf.pipeline, 'transforms', ())
+    return next((step for step in steps if isinstance(step, LoadImageFromFile)), None)
+
+
+def _outside(labels: np.ndarray, num_classes: Any, one_hot: bool) -> bool:
+    counted = labels if one_hot else labels[labels != IGNORE_INDEX]
+    return bool(((counted < 0) | (counted >= num_classes)).any())
 
 
 def _info(dataset: Any, index: int) -> dict:

@@ -66,7 +66,9 @@ class ImageListDataset(CustomDataset):
             ) from None
         completed = functools.partial(self._completed, functools.cache(self._names_by_stem))
         columns = self.with_label, self.path_column, self.label_column
-        entries = ListReader(self.ann_file, self._is_image, completed, *columns).read(text)
+        entries = ListReader(self.ann_file, self._is_image, self._exists, completed, *columns).read(
+            text
+        )
         infos: list[dict] = [dict(img_path=self._locate(entry.path)) for entry in entries]
         if self.with_label:
             for info, label in zip(infos, self._labels(entries), strict=True):
@@ -119,8 +121,9 @@ class ImageListDataset(CustomDataset):
         )
 
     def _is_image(self, name: str) -> bool:
-        if name.lower().endswith((*self.extensions, *IMAGE_ENDINGS)):
-            return True
+        return name.lower().endswith((*self.extensions, *IMAGE_ENDINGS)) or self._exists(name)
+
+    def _exists(self, name: str) -> bool:
         return bool(name) and os.path.isfile(self._locate(name.replace('\\', '/')))
 
     def _completed(self, names_by_stem: Callable, name: str) -> str | None:

@@ -20,6 +20,7 @@ _PATH_TITLES = (
     r'id(code)?',
 )
 _LABEL_TITLE = r'(gt)?(label|class|category|target|y|grade)(e?s)?(id|idx|index|name)?'
+_REMARKED = re.compile(r'([^\s,;|]+) (\d+) +# ')  # a.jpg 0 # whatever, b.jpg
 _LONGEST_NAME = 4096
 _SEPARATORS = '\t,;|'
 _NAME_THEM = "Name the columns in the dataset's config: path_column='...', label_column='...'."
@@ -37,6 +38,7 @@ class _Header(NamedTuple):
     label: int | None
     width: int
     titles: int  # columns that have one
+    guess: str  # the label's title, if it was taken only for being the other one
 
 
 def decode_text(data: bytes, name: str, encoding: str | None) -> str:
@@ -61,12 +63,14 @@ class ListReader:
     Attributes:
         name: The list's, for messages.
         is_image: Tells a file's name from a title or a label.
+        exists: Whether a local file has that name.
         completed: Gives the file's name for an id that lacks its ending, or None.
         path_column, label_column: Their titles, if the user has given them.
     """
 
     name: str
     is_image: Callable[[str], bool]
+    exists: Callable[[str], bool]
     completed: Callable[[str], str | None]
     with_label: bool = True
     path_column: str | None = None
@@ -85,6 +89,11 @@ class ListReader:
 
     def _entries(self) -> Iterator[Entry]:
         header, self._at = self._find_header()
+        if header is not None and header.guess and self.with_label:
+            log.warn_once(
+                f'{self.name}: the column {header.guess!r} is read as the label, since there is no '
+                f'other. If that is right, label_column={header.guess!r} turns this warning off.'
+            )
         while self._at < len(self._lines):
             row, length = self._row(header) if self._counts() else (None, 1)
             if row is not None:
@@ -94,13 +103,18 @@ class ListReader:
             self._at += length
 
     def _counts(self) -> bool:
-        """Whether the line is neither empty nor a comment. '#1.jpg 1' is a sample."""
+        """Whether the line is neither empty nor a comment. '#1.jpg 1' is a sample, unless
+        1.jpg is on the disk and #1.jpg is not.
+        """
         line = self._lines[self._at].strip()
         if not line.strip(f'{_SEPARATORS}" ') or re.fullmatch(r'sep=.?', line):
             return False
         if not line.startswith('#'):
             return True
-        return not line[1:2].isspace() and any(map(self.is_image, re.split(r'[\s,;|]', line)))
+        if line[1:2].isspace() or not any(map(self.is_image, re.split(r'[\s,;|]', line))):
+            return False
+        names = [cells[0] for cells in [*_splits(line), self._pair(line)] if cells]
+        return any(map(self.exists, names)) or not any(self.exists(n.lstrip('#')) for n in names)
 
     def _find_header(self) -> tuple[_Header | None, int]:
         """The header if there is one, and the line after it. What stands above it is a title."""
@@ -153,18 +167,20 @@ class ListReader:
             labels = _columns(words, self.label_column, [_LABEL_TITLE])
             rest = {k: word for k, word in words.items() if k not in labels}
             paths = _columns(rest, self.path_column, _PATH_TITLES)
-            if not (labels or self.label_column) and len(words) == 2:  # whatever it is called
+            guessed = not (labels or self.label_column) and len(words) == 2
+            if guessed:
                 labels = [k for k, word in words.items() if k not in paths and not word.isdigit()]
             if len(paths) == 1 and (len(labels) == 1 or not self.with_label or len(words) == 1):
                 label = labels[0] if len(labels) == 1 else None
-                return _Header(self._at, paths[0], label, len(cells), len(words))
+                guess = cells[label].casefold() if guessed and label is not None else ''
+                return _Header(self._at, paths[0], label, len(cells), len(words), guess)
         return None
 
     def _repeats(self, header: _Header | None) -> bool:
         """Lists that were joined repeat their header."""
         again = self._header(self._lines[self._at])
         if again is None or header is None:  # then it must say what is assumed anyway
-            return again is not None and again[1:3] == (0, 1) and again.titles == 2
+            return again is not None and again[1:3] == (0, 1) and again[4:] == (2, '')
         return again[1:] == header[1:]
 
     def _row(self, header: _Header | None) -> tuple[tuple[str, str] | None, int]:
@@ -213,6 +229,9 @@ class ListReader:
             )
 
     def _pair(self, line: str) -> tuple[str, str] | None:
+        remarked = _REMARKED.match(line[:_LONGEST_NAME])
+        if remarked and self.is_image(remarked[1]):
+            return remarked[1], remarked[2]
         for separator in filter(line.__contains__, _SEPARATORS):
             cells = _trimmed(_cells(line, separator))
             if len(cells) == 2 and self.is_image(cells[0]):
@@ -243,8 +262,8 @@ class ListReader:
         return (
             'is not one image file followed by one label. Give the name its ending; separate the '
             "two with a space, a tab or a comma; start a title with '#'. If there are more "
-            "columns, add a header row that calls one 'path' and one 'label'. If this is a "
-            f'header: {_NAME_THEM}'
+            "columns, add a header row that calls one 'path' and one 'label'. If this is a header, "
+            f'none of its titles fits one of those, or two do. {_NAME_THEM}'
         )
 
 

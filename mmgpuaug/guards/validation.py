@@ -185,8 +185,10 @@ class ValidationGuardHook(compat.AfterEachIter):
 
 def _is_collective(model: torch.nn.Module) -> bool:
     """Whether a step gathers weights from the other ranks, so that all must take as many steps."""
-    parts = [model], getattr(model, 'modules', list)(), getattr(model, 'parameters', list)()
-    kinds = (cls for part in itertools.chain(*parts) for cls in type(part).__mro__)
+    parts = itertools.chain(
+        [model], *(getattr(model, n, list)() for n in ('modules', 'parameters'))
+    )
+    kinds = (cls for part in parts for cls in type(part).__mro__)
     return any(_SHARDING.search(f'{cls.__module__}.{cls.__name__}') for cls in kinds)
 
 

@@ -49,7 +49,12 @@ class Kind:
 
     def checked(self, value: Any, size: tuple[int, ...], results: dict) -> np.ndarray:
         value = value.to_ndarray() if hasattr(value, 'to_ndarray') else value  # mmdet's masks
-        value, shape = np.asarray(getattr(value, 'tensor', value)), self.shape(size)
+        try:
+            value, shape = np.asarray(getattr(value, 'tensor', value)), self.shape(size)
+        except (TypeError, ValueError):  # such as polygons of several lengths
+            value = np.empty((), dtype=object)
+        if value.dtype.kind not in 'biuf' or value.ndim == 0:
+            raise TargetError(f'{self.key} of {describe(results)} is not an array of numbers.')
         if shape is None:
             return value
         if value.size == 0 and self.per_instance and value.ndim != len(shape):
@@ -114,6 +119,13 @@ class Map(Kind):
 
     def shape(self, size: tuple[int, ...]) -> tuple[int | str, ...]:
         return size
+
+    def checked(self, value: Any, size: tuple[int, ...], results: dict) -> np.ndarray:
+        value = super().checked(value, size, results)
+        narrowed = value.dtype.kind in 'iu' and not np.can_cast(value.dtype, np.int32)
+        if narrowed and not -(2**31) <= value.min(initial=0) <= value.max(initial=0) < 2**31:
+            raise TargetError(f'{self.key} of {describe(results)} has values beyond 32 bits.')
+        return value
 
     def packed(self, value: np.ndarray) -> Layers:
         wide = 'float32' if value.dtype.kind == 'f' else 'int32'

@@ -29,6 +29,7 @@ LABELS = {
     'some -1': lambda i: dict(gt_label=i % 4 - 1),
     'some 255': lambda i: dict(gt_label=[0, 255, 2][i % 3]),
     'some -100': lambda i: dict(gt_label=[0, -100, 2][i % 3]),
+    'last -100': lambda i: dict(gt_label=-100 * (i == 7)),
     'four grades': lambda i: dict(gt_label=i % 4),
     'from 1': lambda i: dict(gt_label=1 + i % 3),
     'several': lambda i: dict(gt_label=[[0, 2], [], [1]][i % 3]),
@@ -151,12 +152,34 @@ def test_a_label_that_must_be_a_class_index_and_is_not_is_named(data, tmp_path, 
         first_loss(cfg)
 
 
-@pytest.mark.parametrize('loss, typed, used', [(None, 7, 3), ('soft', 1000, 3), ('soft', None, 3), ('soft', 7, 7)])  # fmt: skip
+@pytest.mark.parametrize('loss, typed, used', [(None, 7, 3), ('soft', 1000, 3), ('soft', None, 3), ('soft', 7, 7), ('soft', 10, 10)])  # fmt: skip
 def test_the_head_replaces_only_a_num_classes_that_cannot_be_meant(
     data, tmp_path, loss, typed, used
 ):
     cfg = offload(config(data, tmp_path, 'two classes', head(3, loss), typed))
     assert cfg.data_preprocessor.num_classes == used
+
+
+def test_a_small_bases_num_classes_is_replaced_unless_the_config_keeps_it(data, tmp_path):
+    cfg = config(data, tmp_path, 'two classes', head(3, 'soft'), 10)
+    cfg.dataset_type = 'CIFAR10'
+    assert offload(cfg).data_preprocessor.num_classes == 3
+    cfg.data_preprocessor.check_labels = False
+    assert offload(cfg).data_preprocessor.num_classes == 10
+
+
+@pytest.mark.parametrize('phase, mixup, status', [('train', True, 1), ('val', False, 0)])
+def test_doctor_fails_only_the_labels_that_the_run_fails(
+    data, tmp_path, capsys, phase, mixup, status
+):
+    cfg = flower_config(data, tmp_path, samples=(8, 8))
+    cfg.model.train_cfg = dict(augments=dict(type='Mixup', alpha=1.0)) if mixup else None
+    cfg[f'{phase}_dataloader'].dataset.update(type='Labelled', labels='last -100' if mixup else 'some -1')  # fmt: skip
+    cfg.dump(tmp_path / 'config.py')
+    assert main(['doctor', str(tmp_path / 'config.py'), '--scan']) == status
+    assert f'of {phase} have labels outside 0 to 4' in ' '.join(capsys.readouterr().out.split())
+    with pytest.raises(UsageError, match='has label -100') if status else contextlib.nullcontext():
+        build(cfg).train()
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,10 @@ from mmpretrain.models import ClsDataPreprocessor
 from mmpretrain.registry import DATASETS, MODELS, TRANSFORMS
 
 from mmgpuaug import UsageError, log
+from mmgpuaug.cli import main
 
 from ..networks.test_ordinary import assert_as_stock
-from ..support import LOAD, PACK, BrightNet, build, flower_config, log_of
+from ..support import LOAD, PACK, BrightNet, build, flower_config, log_of, photo_paths
 
 RESIZE, CROP = dict(type='Resize', scale=32), dict(type='EfficientNetCenterCrop', crop_size=32)
 
@@ -49,6 +50,62 @@ def test_a_target_in_a_form_of_the_users_own(data, tmp_path, shapes):
     runner, watch = assert_as_stock(data, tmp_path, [CROP], edit=edit)
     assert all(watch.samples(True)[0].get(key).shape == shapes[key] for key in shapes)
     assert log_of(runner).count('stays stock, and is slower: a target cannot follow') == 1
+
+
+@TRANSFORMS.register_module()
+class Sets:
+    def __init__(self, **values):
+        self.values = values
+
+    def __call__(self, results):
+        return {**results, **self.values}
+
+
+@pytest.mark.parametrize(
+    'values',
+    [dict(gt_masks=[[0, 0, 5, 5, 0, 5], [1, 2, 3, 4]]), dict(gt_bboxes_labels=['cat']), dict(gt_ignore_flags=False), dict(gt_seg_map=[[2**33 + 1] * 32] * 32)],
+)  # fmt: skip
+def test_a_target_that_is_no_plain_array(data, tmp_path, values):
+    def edit(cfg):
+        cfg.train_dataloader.dataset.pipeline[1:] = [dict(type='Resize', scale=32), dict(type='Sets', **values), CROP, dict(PACK, algorithm_keys=list(values))]  # fmt: skip
+
+    runner, watch = assert_as_stock(data, tmp_path, [CROP], edit=edit)
+    assert all(watch.samples(True)[0].get(key) == values[key] for key in values)
+    assert 'stays stock, and is slower: a target cannot follow' in log_of(runner)
+
+
+@pytest.mark.parametrize(
+    'turn, after, options, warned',
+    [('Rotate', [], {}, False), ('Rotate', [dict(type='Sets')], {}, True), ('Rotate', [], dict(offload=False), True), ('mmgpuaug.Rotate', [dict(type='Sets')], {}, False)],
+)  # fmt: skip
+def test_a_step_that_leaves_a_target_behind_is_pointed_out(
+    data, tmp_path, turn, after, options, warned
+):
+    cfg = flower_config(
+        data, tmp_path, [RESIZE, dict(type=turn, angle=90.0), *after], gpuaug=options
+    )
+    cfg.train_dataloader.dataset.pipeline[-1] = dict(PACK, algorithm_keys=['gt_seg_map'])
+    with mock.patch.object(log, 'warn_once') as warn:
+        build(cfg)
+    assert ('not its gt_seg_map' in str(warn.call_args_list)) == warned
+
+
+def test_with_nothing_moved_the_metrics_still_stream(data, tmp_path):
+    cfg = flower_config(data, tmp_path, gpuaug=dict(offload=False, channels_last=True))
+    with mock.patch.object(log, 'warn_once') as warn:
+        runner = build(cfg)
+    assert 'gpuaug.channels_last has no effect' in str(warn.call_args_list)
+    assert type(runner.val_evaluator.metrics[0]).__name__ == 'StreamingAccuracy'
+    assert runner.val() == build(cfg, stock_runner=True).val()
+
+
+def test_doctor_passes_a_missing_file_that_the_load_step_skips(data, tmp_path):
+    names = [f'{path} 0\n' for path in [*photo_paths(data, 8), tmp_path / 'gone.jpg']]
+    (tmp_path / 'list.txt').write_text(''.join(names))
+    cfg, steps = flower_config(data, tmp_path), [dict(LOAD, ignore_empty=True), RESIZE, PACK]
+    cfg.train_dataloader.dataset = dict(type='CustomDataset', ann_file=str(tmp_path / 'list.txt'), pipeline=steps)  # fmt: skip
+    cfg.dump(tmp_path / 'config.py')
+    assert main(['doctor', str(tmp_path / 'config.py'), '--scan']) == 0
 
 
 @TRANSFORMS.register_module()

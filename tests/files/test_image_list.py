@@ -130,6 +130,27 @@ def test_what_is_ambiguous_is_refused_with_its_line(tmp_path, line, classes, mes
         read(tmp_path, f'a.jpg 0\n\n{line}\n'.encode(errors='surrogateescape'), classes=classes)
 
 
+def test_a_row_that_is_commented_out_without_a_space(tmp_path):
+    for name in ('a.jpg', 'b c.jpg', 'd.jpg', '#d.jpg'):
+        (tmp_path / name).touch()
+    content = 'a.jpg 0 # good, like b.jpg 1\n#a.jpg,1\n#b c.jpg 2\n#d.jpg 3\n#e.jpg 4\n'
+    assert read(tmp_path, content) == [('a.jpg', 0), ('#d.jpg', 3), ('#e.jpg', 4)]
+
+
+@pytest.mark.parametrize('first', ['image,label\n', 'image,grading\n', ''])
+def test_a_later_header_cannot_make_another_column_the_label(tmp_path, first):
+    with pytest.raises(UsageError, match='A list has one header'):
+        read(tmp_path, f'{first}a.jpg,1\nimage,fold\nb.jpg,4\n')
+
+
+def test_a_label_column_that_is_only_guessed_is_named(tmp_path):
+    with mock.patch.object(log, 'warn_once') as warn:
+        assert read(tmp_path, 'image,age\na.jpg,44\n', label_column='age') == [('a.jpg', 44)]
+        assert not warn.called
+        assert read(tmp_path, 'image,Age\na.jpg,44\n') == [('a.jpg', 44)]
+    assert "the column 'age' is read as the label" in warn.call_args[0][0]
+
+
 def test_columns_can_be_named(tmp_path):
     content = 'A title\nScan,image,label,Severity\n' + rows('{},x.jpg,9,{}')
     assert read(tmp_path, content, path_column='scan', label_column='Severity') == SAMPLES
