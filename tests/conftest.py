@@ -1,10 +1,12 @@
-"""Fixtures that need torch alone, so that tests/kernels and tests/structures run anywhere."""
+"""Fixtures that need torch and NumPy alone, so that tests/kernels and tests/structures run anywhere."""
 
 import gc
 import os
+import random
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -49,6 +51,14 @@ def either_device(request):
     """Runs a test in both suites. A Runner takes the card where it can see one."""
     assert torch.cuda.is_available() == (request.param == 'cuda')
     return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Random weights and draws must not depend on which tests ran before."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope='module', autouse=True)

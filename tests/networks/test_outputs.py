@@ -80,7 +80,6 @@ def test_crops_that_are_all_whole_or_all_specks_are_named_with_their_mend(option
 def transformers():
     import transformers
 
-    torch.manual_seed(0)
     return transformers
 
 
@@ -126,6 +125,7 @@ def test_a_detr_with_sigmoid_scores(data, transformers):
 @pytest.mark.slow
 @pytest.mark.parametrize('name', ['Segformer', 'MaskFormer'])
 def test_segmentation_models_give_the_mask_of_their_own_post_processing(data, transformers, name):
+    torch.manual_seed(7)  # weights with which both networks find every class
     if name == 'Segformer':
         config = transformers.SegformerConfig(num_labels=3, depths=[1] * 4, initializer_range=0.3)
         network = transformers.SegformerForSemanticSegmentation(config)
@@ -142,4 +142,4 @@ def test_segmentation_models_give_the_mask_of_their_own_post_processing(data, tr
     for label in range(3):
         step = CropBySeg(network, resize_shape=(96, 128), class_id=label, **IMAGENET)
         assert np.array_equal(step._reduced(view_of(image)).rows[0], theirs == label)
-    assert len(np.unique(theirs)) > 1
+    assert np.unique(theirs).tolist() == [0, 1, 2]
