@@ -109,7 +109,7 @@ def test_the_readmes_way_from_folders_to_predictions(data, tmp_path, monkeypatch
     with open('out.csv') as file:
         crops = {os.path.basename(row['file']): [int(row[k]) for k in BOX] for row in csv.DictReader(file)}  # fmt: skip
     good = [n for n, c in crops.items() if c[2] - c[0] < 1400 and (np.subtract(discs[n], c) * (1, 1, -1, -1) >= 0).all()]  # fmt: skip
-    print(f'{len(good)} of {crops} are close round the whole disc')
+    print(f'{len(good)} of {len(crops)} crops are close round the whole disc')
     assert len(crops) == 6 and len(good) >= 3 and os.path.isfile('browse.png')
 
 

@@ -22,7 +22,7 @@ from ..feed.steps import (
     type_name,
 )
 from ..networks import ApplyToBatch, NetworkStep, RunInPreprocessor
-from ..targets import KINDS
+from ..targets import moving_keys
 
 # Stock's geometric steps that know nothing of masks, boxes and keypoints.
 _MOVE_THE_IMAGE_ALONE = (
@@ -110,8 +110,7 @@ class ConfigSplitter(Splitter):
     def mention_targets_left(self, steps: Sequence, staying: Sequence, path: str) -> None:
         """Warn if ``steps`` pack a target that one of those ``staying`` in the workers ignores."""
         configs = (step for step in nested_steps(steps) if isinstance(step, Mapping))
-        packed = [key for step in configs for key in step.get('algorithm_keys') or ()]
-        targets = [key for key in packed if key in KINDS and KINDS[key].moves]
+        targets = moving_keys(step.get('algorithm_keys') for step in configs)
         blind = [step for step in nested_steps(staying) if self.kind(step) in _MOVE_THE_IMAGE_ALONE]
         if targets and blind:
             name = self.kind(blind[0]).__name__

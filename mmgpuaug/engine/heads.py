@@ -37,7 +37,7 @@ def label_options(cfg: Config, preprocessor: Mapping) -> dict[str, Any]:
         return dict(num_classes=classes, check_labels=preprocessor.get('check_labels', True))
     # A loss of the user's own may want a column more or less than the head has outputs.
     may_have_small_base = cfg.get('dataset_type') not in (None, 'ImageNet')
-    left_over = typed in _LEFT_BY_BASES + _LEFT_BY_SMALL_BASES * may_have_small_base
+    left_over = typed in _LEFT_BY_BASES or (may_have_small_base and typed in _LEFT_BY_SMALL_BASES)
     if classes < 2 or not (typed is None or (left_over and abs(typed - classes) > 1)):
         return {}
     if typed:

@@ -15,13 +15,13 @@ from ..feed import leaf_datasets
 from ..files import BadFileError, ImageListDataset, LoadImageFromFile
 from ..files.formats import is_hidden
 from ..guards.limits import Limits
-from ..preprocessor.labels import IGNORE_INDEX
+from ..preprocessor.labels import wrong_labels
 
 _AT_A_TIME = 256
 Faults = list[tuple[str, str]]
 
 
-def scan(dataset: Any, num_classes: int | None, one_hot: bool = False) -> tuple[Faults, Faults]:
+def scan(dataset: Any, num_classes: int | None, one_hot: bool) -> tuple[Faults, Faults]:
     """The samples whose file cannot be decoded, and those with a label out of range."""
     files: Faults = []
     labels: Faults = []
@@ -33,10 +33,12 @@ def scan(dataset: Any, num_classes: int | None, one_hot: bool = False) -> tuple[
                 if loader is not None:
                     problems = threads.map(_file_problem, [loader] * len(infos), infos)
                     files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
-                for info in infos if num_classes else ():
+                if not num_classes:
+                    continue
+                for info in infos:
                     given = np.ravel(info.get('gt_label', []))
                     indices = given.dtype.kind in 'iu' and 'gt_score' not in info
-                    if indices and _outside(given, num_classes, one_hot):
+                    if indices and wrong_labels(given, num_classes, allow_ignore=not one_hot).any():
                         labels.append((describe(info), f'label {given.tolist()}'))
     return files, labels
 
@@ -62,11 +64,6 @@ def left_out(dataset: Any) -> list[str]:
 def _loader(leaf: Any) -> LoadImageFromFile | None:
     steps = getattr(leaf.pipeline, 'transforms', ())
     return next((step for step in steps if isinstance(step, LoadImageFromFile)), None)
-
-
-def _outside(labels: np.ndarray, num_classes: Any, one_hot: bool) -> bool:
-    counted = labels if one_hot else labels[labels != IGNORE_INDEX]
-    return bool(((counted < 0) | (counted >= num_classes)).any())
 
 
 def _info(dataset: Any, index: int) -> dict:

@@ -66,9 +66,8 @@ class ImageListDataset(CustomDataset):
             ) from None
         completed = functools.partial(self._completed, functools.cache(self._names_by_stem))
         columns = self.with_label, self.path_column, self.label_column
-        entries = ListReader(self.ann_file, self._is_image, self._exists, completed, *columns).read(
-            text
-        )
+        reader = ListReader(self.ann_file, self._is_image, self._exists, completed, *columns)
+        entries = reader.read(text)
         infos: list[dict] = [dict(img_path=self._locate(entry.path)) for entry in entries]
         if self.with_label:
             for info, label in zip(infos, self._labels(entries), strict=True):

@@ -179,9 +179,11 @@ class ListReader:
     def _repeats(self, header: _Header | None) -> bool:
         """Lists that were joined repeat their header."""
         again = self._header(self._lines[self._at])
-        if again is None or header is None:  # then it must say what is assumed anyway
-            return again is not None and again[1:3] == (0, 1) and again[4:] == (2, '')
-        return again[1:] == header[1:]
+        if again is None:
+            return False
+        if header is None:  # then it must say what is assumed anyway
+            return (again.path, again.label, again.titles) == (0, 1, 2) and not again.guess
+        return again._replace(line=header.line) == header
 
     def _row(self, header: _Header | None) -> tuple[tuple[str, str] | None, int]:
         """The line's file and label, or None; and the number of lines that they take."""

@@ -17,6 +17,12 @@ from ..structures import Mix
 IGNORE_INDEX = -100  # torch's cross entropy skips it
 
 
+def wrong_labels(labels: np.ndarray, num_classes: int, allow_ignore: bool) -> np.ndarray:
+    """Which of ``labels`` are no class index."""
+    wrong = (labels < 0) | (labels >= num_classes) | (labels % 1 != 0)
+    return wrong & (labels != IGNORE_INDEX) if allow_ignore else wrong
+
+
 def _field(samples: Sequence[Any], key: str) -> list[torch.Tensor]:
     try:
         return [vars(sample)[key] for sample in samples]
@@ -41,9 +47,7 @@ class Labels:
     def check(self, num_classes: int, allow_ignore: bool) -> None:
         """Refuse a label that would trip an assertion in a kernel, which names no sample."""
         labels = self.flat.numpy()
-        wrong = (labels < 0) | (labels >= num_classes) | (labels % 1 != 0)
-        if allow_ignore:
-            wrong &= labels != IGNORE_INDEX
+        wrong = wrong_labels(labels, num_classes, allow_ignore)
         if wrong.any():
             sample = self.samples[
                 int(np.searchsorted(np.cumsum(self.counts), wrong.argmax(), 'right'))

@@ -201,7 +201,7 @@ def collect_extras(
     return extras or None
 
 
-def moving_keys(extras: Iterable[dict | None]) -> list[str]:
+def moving_keys(extras: Iterable[Iterable[str] | None]) -> list[str]:
     """The targets that geometry changes, of those that some sample of a batch has."""
     present = {key for sample in filter(None, extras) for key in sample}
     return [key for key, kind in KINDS.items() if kind.moves and key in present]

@@ -4,10 +4,7 @@ import pytest
 import torch
 import torchvision
 
-from ..support import (
-    photos,
-    python,
-)
+from ..support import photos, python
 from .test_model_crops import Fixed, scene, window
 
 DETECTIONS = dict(
@@ -41,7 +38,6 @@ def test_detections(backend, options, expected):
 
 
 def test_a_torchvision_detector(data):
-    torch.manual_seed(0)
     detector = torchvision.models.detection.ssdlite320_mobilenet_v3_large(
         num_classes=3, weights_backbone=None
     )

@@ -236,7 +236,6 @@ def test_a_threshold_that_would_be_ignored_is_refused():
 
 def test_a_torchvision_segmentation_model(tmp_path, data):
     arguments = dict(num_classes=2, weights_backbone=None)
-    torch.manual_seed(0)
     network = torchvision.models.segmentation.lraspp_mobilenet_v3_large(**arguments)
     image = photos(data, 1)[0][:96, :96]
     view = torch.from_numpy(image[..., ::-1].copy()).permute(2, 0, 1)[None] / 255
