@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from mmengine.hooks import Hook
 from mmpretrain.datasets import CIFAR10
+from mmpretrain.models import BaseSelfSupervisor
 from mmpretrain.registry import DATASETS, HOOKS, MODELS
 from torch import nn
 
@@ -21,6 +22,17 @@ class TinyBackbone(nn.Conv2d):
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor]:  # type: ignore[override]
         return (super().forward(images).relu(),)
+
+
+@MODELS.register_module()
+class TinyViews(BaseSelfSupervisor):
+    """A TinyBackbone on every view."""
+
+    def __init__(self, data_preprocessor: dict | None = None) -> None:
+        super().__init__(TinyBackbone(), data_preprocessor=data_preprocessor)
+
+    def loss(self, inputs: list[torch.Tensor], data_samples: Any) -> dict[str, torch.Tensor]:
+        return dict(loss=torch.stack([self.backbone(view)[0].mean() for view in inputs]).var())
 
 
 @MODELS.register_module()

@@ -9,9 +9,16 @@ from PIL import Image
 
 from mmgpuaug import compat
 
+from . import parts
+
 RECIPES = {
     'light': 'resnet/resnet50_8xb32_in1k.py',
     'heavy': 'swin_transformer/swin-tiny_16xb64_in1k.py',
+}
+SELF_SUPERVISED = {
+    'SimCLR': 'simclr/simclr_resnet50_8xb32-coslr-200e_in1k.py',
+    'MoCo v3': 'mocov3/mocov3_resnet50_8xb512-amp-coslr-100e_in1k.py',
+    'SwAV': 'swav/swav_resnet50_8xb32-mcrop-coslr-200e_in1k-224px-96px.py',
 }
 
 _LONG_SIDE, _SHORTEST_SIDE = 500, 300
@@ -44,6 +51,17 @@ def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
     """The stock config, reading ``folder``'s train and val, with a small model in its place."""
     cfg = stock_recipe(name, folder, batch_size)
     set_backbone(cfg, dict(type='ResNet', depth=18, stem_channels=16, base_channels=16), 128)
+    return cfg
+
+
+def views_recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
+    """A self-supervised config's pipeline and preprocessor, on ``folder``'s train."""
+    stock = Config.fromfile(compat.stock_folder('configs') / SELF_SUPERVISED[name])
+    cfg = recipe('light', folder, batch_size)
+    cfg.train_dataloader.dataset.pipeline = stock.train_dataloader.dataset.pipeline
+    cfg.model, cfg.data_preprocessor = dict(type=parts.TinyViews.__name__), stock.data_preprocessor
+    for phase in ('val', 'test'):
+        cfg[f'{phase}_dataloader'] = cfg[f'{phase}_cfg'] = cfg[f'{phase}_evaluator'] = None
     return cfg
 
 

@@ -27,11 +27,11 @@ from .crops import BOXES_ONLY, DECODING, LATER, Fundus
 from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
-from .recipes import RECIPES, recipe, write_like_imagenet
+from .recipes import RECIPES, SELF_SUPERVISED, recipe, views_recipe, write_like_imagenet
 from .scaling import scaling
 from .training import training_speeds
 
-SECTIONS = ('training', 'host', 'small', 'stages', 'scaling', 'crops', 'guards')
+SECTIONS = ('training', 'host', 'small', 'stages', 'views', 'scaling', 'crops', 'guards')
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
     'light': {STOCK: 2, 'DALI': 1.4},
@@ -125,6 +125,19 @@ class Suite:
             info = loader.dataset.get_data_info
             paths = [[info(i)['img_path'] for i in batch] for batch in loader.batch_sampler]
             return compare({**epochs, **peer_routes(paths, name == 'heavy', device)}, self.rounds)
+
+    def views(self) -> None:
+        for name in SELF_SUPERVISED:
+            routes = config_routes(views_recipe(name, self.flowers), 'train')
+            routes.pop(ON_DEVICE, None)
+            with contextlib.ExitStack() as stack:
+                epochs = {key: StagedEpoch(stack, one, 'train', 2) for key, one in routes.items()}
+                results = compare(dict(epochs), self.rounds)
+            _show(f'From file to normalised views, {name}', stage_table(results))
+            stock, ours = results[STOCK], results[OURS]
+            self.target(f'{name}: stock / ours', stock.cpu / ours.cpu, '>=', 2.5)
+            ratio = stock.stages[WORKER] / ours.stages[WORKER]
+            self.target(f'{name}, in the workers: stock / ours', ratio, '>=', 12)
 
     def scaling(self) -> None:
         for name in RECIPES:

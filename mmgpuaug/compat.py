@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import mmcv
 import mmengine.runner.runner
 import mmpretrain
 import numpy as np
@@ -108,6 +109,23 @@ def mend_retrieval_metrics() -> None:
     """They call ``np.in1d``, which NumPy 2.4 has removed. Only their own view of NumPy changes."""
     if not hasattr(retrieval.np, 'in1d'):
         retrieval.np = SimpleNamespace(**vars(np), in1d=lambda a, b: np.isin(a, b).ravel())
+
+
+class _Turn(float):
+    """A hue factor whose multiple wraps round into a byte, as NumPy 1 made it do."""
+
+    def __mul__(self, levels: float) -> int:
+        return int(float(self) * levels) % 256
+
+
+def mend_hue() -> None:
+    """On NumPy 2, mmcv's ``adjust_hue`` fails on a negative factor: half of ColorJitter's draws."""
+
+    def adjust_hue(img: np.ndarray, hue_factor: float, backend: str | None = None) -> np.ndarray:
+        return mmcv.image.adjust_hue(img, _Turn(hue_factor), backend)
+
+    if mmcv.adjust_hue is mmcv.image.adjust_hue:
+        mmcv.adjust_hue = adjust_hue
 
 
 def stock_folder(name: str) -> Path:
@@ -355,6 +373,11 @@ def new_samples(
     return samples
 
 
-def split_labels(flat: torch.Tensor, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
+def split_untracked(flat: torch.Tensor, lengths: Sequence[int]) -> Sequence[torch.Tensor]:
     """Views that autograd does not track, which takes a third off their cost."""
     return flat.unsafe_split_with_sizes(lengths)
+
+
+def converts_channels(preprocessor: Any) -> bool:
+    """Whether an ``ImgDataPreprocessor`` turns BGR into RGB. It keeps none of its arguments."""
+    return preprocessor._channel_conversion

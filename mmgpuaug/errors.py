@@ -23,6 +23,10 @@ class StaysStockError(Exception):
     """The whole pipeline stays as it is, for the reason given."""
 
 
+class UnlikeViewsError(UsageError, StaysStockError):
+    """The images of one batch do not all get the same number of views at once."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice; or nothing."""
     by_folded = {str(choice).casefold(): choice for choice in choices}

@@ -67,6 +67,7 @@ def fake_cuda():
     with (
         mock.patch.object(LaunchQueue, 'issue', issue),
         mock.patch.object(select, 'checked_triton', return_value=TritonKernels),
+        mock.patch.object(select, 'checked_deep', return_value=TritonKernels),
         mock.patch.object(torch.cuda, 'is_available', return_value=False),
         FakeTensorMode(allow_non_fake_inputs=True),
         recorder,

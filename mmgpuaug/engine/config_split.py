@@ -23,6 +23,7 @@ from ..feed.steps import (
 )
 from ..networks import ApplyToBatch, NetworkStep, RunInPreprocessor
 from ..targets import moving_keys
+from ..transforms import DeviceTransform
 
 # Stock's geometric steps that know nothing of masks, boxes and keypoints.
 _MOVE_THE_IMAGE_ALONE = (
@@ -66,11 +67,14 @@ class ConfigSplitter(Splitter):
     def is_hosted(self, step: Any) -> bool:
         return self.kind(step) is RunInPreprocessor
 
+    def built(self, step: Any) -> DeviceTransform:
+        return build_step(self.on_device(step))
+
     def obstacle(self, step: Any, path: str) -> str:
         try:
             if not isinstance(step, Mapping):
                 raise CannotMoveError(type_name(step), 'it is an object, not a config')
-            build_step(self.on_device(step))
+            self.built(step)
         except CannotMoveError as error:
             return f'{error.name} cannot move: {error.reason}'
         except UsageError as error:
@@ -84,7 +88,7 @@ class ConfigSplitter(Splitter):
         for moved, pack in result.views:
             if self.kind(pack) is PackRawInputs:  # --tta on a config that was offloaded before
                 moved[:0] = self.existing.get(pack['pipeline'], ())
-            check_size_is_fixed([build_step(self.on_device(step)) for step in moved], path)
+            check_size_is_fixed(list(map(self.built, moved)), path)
         return result
 
     def on_device(self, steps: Any) -> Any:

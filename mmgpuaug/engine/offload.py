@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mmengine import Config
@@ -18,6 +19,7 @@ from ..errors import StaysStockError, UsageError
 from ..feed.split import Row, Split, format_report
 from ..feed.steps import lookup, nested_steps, type_name
 from ..preprocessor import GpuDataPreprocessor
+from ..zoos import GpuSelfSupDataPreprocessor, GpuTwoNormDataPreprocessor
 from . import config_tree
 from .config_split import ConfigSplitter
 from .config_tree import Feed, Site
@@ -32,8 +34,11 @@ _CLASSIFIERS = (
     models.HuggingFaceClassifier,
     models.ImageToImageRetriever,
 )
-
-
+_PREPROCESSORS = {
+    models.ClsDataPreprocessor: GpuDataPreprocessor,
+    models.SelfSupDataPreprocessor: GpuSelfSupDataPreprocessor,
+    models.TwoNormDataPreprocessor: GpuTwoNormDataPreprocessor,
+}
 _CLASSIFICATION_DATASETS = ('mmpretrain.datasets.', 'mmgpuaug.files.')
 
 
@@ -83,6 +88,7 @@ class Rewrite:
         self.faults: dict[str, UsageError] = {}
         self.pipelines: dict[str, list] = {}
         self.splitter = ConfigSplitter(self.scope, self.pipelines)
+        self._preprocessor: Any = None  # the class of ours that takes the stock one's place
         self.hindrance = self._hindrance()
 
     def run(self) -> None:
@@ -113,7 +119,7 @@ class Rewrite:
         config_tree.add_our_import(self.cfg)
 
     def _hindrance(self) -> str:
-        """Why nothing can move, if so. Also gathers the device pipelines that exist already."""
+        """Why nothing can move, if so. Also finds the preprocessor and its pipelines."""
         model = config_tree.inner_model(self.cfg)
         if not isinstance(model, Mapping):
             return 'the config has no model config'
@@ -128,11 +134,20 @@ class Rewrite:
             return 'gpuaug.offload is False'
         if 'type' in given[0]:
             kind = lookup(given[0], MODELS, self.scope)
-            known = kind in (models.ClsDataPreprocessor, GpuDataPreprocessor)
-            return '' if known else f'the model uses {type_name(given[0])}'
+            self._preprocessor = (
+                kind if kind in _PREPROCESSORS.values() else _PREPROCESSORS.get(kind)
+            )
+            return '' if self._preprocessor else f'the model uses {type_name(given[0])}'
         kind = lookup(model, MODELS, self.scope)
         # A subclass with its own __init__ may choose another preprocessor.
-        if any(getattr(kind, '__init__', None) is cls.__init__ for cls in _CLASSIFIERS):
+        init = getattr(kind, '__init__', None)
+        if isinstance(kind, type) and issubclass(kind, models.BaseSelfSupervisor):
+            if init.__module__.startswith('mmpretrain.'):
+                self._preprocessor = GpuSelfSupDataPreprocessor
+                return ''
+            return f"{type_name(model)} is no stock model; opt in with its preprocessor's type"
+        if any(init is cls.__init__ for cls in _CLASSIFIERS):
+            self._preprocessor = GpuDataPreprocessor
             return ''
         return f'{type_name(model)} is no stock classifier; opt in with a GpuDataPreprocessor'
 
@@ -179,11 +194,11 @@ class Rewrite:
                 if type_name(given) != 'PackRawInputs':
                     pack.setdefault('algorithm_keys', ())
         last = dict(type='TestTimeAug', transforms=[packs]) if split.tta else packs[0]
-        site.holder[site.key] = [*split.head, last]
+        site.holder[site.key] = [*split.head, *split.lifted, last]
         for alias in ('train_pipeline', 'val_pipeline', 'test_pipeline'):  # what people read
             if self.cfg.get(alias) == original and name in (alias.partition('_')[0], 'val'):
                 self.cfg[alias] = site.steps
-        self._report(name, split.head, packs, split.why)
+        self._report(name, split, packs)
 
     def _pack(self, name: str, tail: list, stock_pack: Any, known: bool) -> dict:
         pack = {k: v for k, v in dict.items(stock_pack) if k not in ('_scope_', 'input_key')}
@@ -227,11 +242,11 @@ class Rewrite:
         self._check_workers(feed, head, site.path, why)
         for pack in packs:
             self._keep_results(pack)
-        self._report(feed.name, head, packs, why)
+        self._report(feed.name, Split(head, why=why), packs)
 
-    def _report(self, name: str, head: list, packs: list, why: str) -> None:
+    def _report(self, name: str, split: Split, packs: list) -> None:
         views = [(self.pipelines[pack['pipeline']], pack) for pack in packs]
-        self.rows += self.splitter.rows(name, Split(head, views, why))
+        self.rows += self.splitter.rows(name, replace(split, views=views))
 
     def _stream(self, metric: Any) -> None:
         twin = STREAMING_TWINS.get(lookup(metric, METRICS, self.scope))
@@ -241,9 +256,13 @@ class Rewrite:
     def _write_preprocessor(self) -> None:
         holder = config_tree.preprocessor_holders(self.cfg)[0]
         preprocessor = dict(dict.items(holder.get('data_preprocessor') or {}))
-        preprocessor.update(type='GpuDataPreprocessor', pipelines=self.pipelines)
+        preprocessor.update(type=self._preprocessor.__name__, pipelines=self.pipelines)
         preprocessor.update(self.options.of_preprocessor())
-        holder['data_preprocessor'] = {**preprocessor, **label_options(self.cfg, preprocessor)}
+        if self._preprocessor is GpuDataPreprocessor:
+            preprocessor.update(label_options(self.cfg, preprocessor))
+        elif preprocessor.pop('mix_per_image', None):
+            log.warn_once('gpuaug.mix_per_image has no effect, since the model mixes no batches.')
+        holder['data_preprocessor'] = preprocessor
 
 
 def _check_collate(loader: Any) -> None:

@@ -26,7 +26,7 @@ from ..guards.decoder import settle_explicit
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..guards.reading import ReadingHook
-from ..preprocessor import GpuDataPreprocessor
+from ..preprocessor import PlanPreprocessor
 from . import checkpoints, config_tree
 from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
@@ -62,6 +62,7 @@ class GpuAugRunner(Runner):
         self._shared, self._trains = SharedSteps(), False
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
         compat.mend_retrieval_metrics()
+        compat.mend_hue()
         super().__init__(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)
         for hook in (*self.options.guards(), ModelCropHook()):
@@ -172,7 +173,7 @@ class GpuAugRunner(Runner):
         hindrance = (
             setup.hindrance if setup else '' if options.offload else 'gpuaug.offload is False'
         )
-        if not hindrance and not isinstance(preprocessor, GpuDataPreprocessor):
+        if not hindrance and not isinstance(preprocessor, PlanPreprocessor):
             hindrance = f'the model uses {type(preprocessor).__name__}'
         load = LoadOptions(
             max_pixels=options.max_pixels,

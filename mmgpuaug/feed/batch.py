@@ -17,7 +17,7 @@ from ..transforms import Track
 from .claims import Claims
 from .upload import stage
 
-Pixels = torch.Tensor | list[torch.Tensor]  # N x C x H x W, or each image's C x H x W
+Pixels = torch.Tensor | list[torch.Tensor]  # N x C x H x W; each image's C x H x W; or each view
 UNFINISHED = 'unfinished'  # the key of a sample's extras that holds its whole results dict
 
 
@@ -25,9 +25,9 @@ UNFINISHED = 'unfinished'  # the key of a sample's extras that holds its whole r
 class PackedBatch:
     """Source images with the Plan that will turn them into the model's input.
 
-    To a hook it acts as stock's uint8 tensor on the host. The pixels are made when they are first
-    asked for, and the model gets any edit to them. It is no Sequence on purpose: collate functions
-    and ``pin_memory`` take those apart.
+    To a hook it acts as stock's tensor on the host or, if the plan makes views, as stock's list of
+    a tensor for each. The pixels are made when they are first asked for, and the model gets any
+    edit to them. It is no Sequence, since collate functions and ``pin_memory`` take those apart.
 
     Attributes:
         tracks: The steps of each sample. Those of an explicit pipeline are None here.
@@ -52,6 +52,11 @@ class PackedBatch:
         self._handed: Pixels | None = None  # what hooks were given of ``plan``'s result
         self._unedited: list[torch.Tensor] = []
         self._finished: Plan | PackedBatch | Pixels | None = None
+        self._views = self.plan.views  # as hooks see it now
+
+    @property
+    def _is_list(self) -> bool:
+        return self.listed or bool(self._views)
 
     @property
     def unplanned(self) -> list[Track]:
@@ -83,7 +88,7 @@ class PackedBatch:
 
     def or_plain(self) -> PackedBatch | Pixels:
         """Itself or, once a hook's images no longer fit the plan, those images."""
-        if self._handed is None or not self._reshaped:
+        if self._handed is None or not (self.edited if self.plan.views else self._reshaped):
             return self
         if self.unplanned:
             raise _refusal('change in length, size or dtype while some of its steps are to come')
@@ -93,25 +98,27 @@ class PackedBatch:
         """The start of a run of the plan, on this batch's staged ``sources``."""
         if not self.edited:
             return Execution(kernels, sources.images, shortcut=sources.shortcut)
-        images = Images.from_arrays([one.permute(1, 2, 0).numpy() for one in self._handed])  # type: ignore[union-attr]
+        arrays = [one.permute(1, 2, 0).numpy() for one in self._handed]  # type: ignore[union-attr]
+        images = Images.from_arrays(arrays, self.plan.pixel.masks)
         images = replace(images, data=upload(images.data, kernels.device))
         return Execution(kernels, images, done=len(self.plan.stages))
 
     def note_finished(self, result: Plan | PackedBatch | Pixels) -> None:
         """From now on, hooks see this, which has been through the rest of the steps too."""
         self._finished = result
+        self._views = getattr(getattr(result, 'plan', result), 'views', 0)
 
     def part(self, start: int, stop: int) -> PackedBatch | Pixels:
         """Samples ``start`` to ``stop``."""
         if (plain := self.or_plain()) is not self:
-            return plain[start:stop]
+            return [view[start:stop] for view in plain] if self.plan.views else plain[start:stop]
         tracks = [t._replace(rows=t.rows[(t.rows >= start) & (t.rows < stop)] - start)
                   for t in self.tracks]  # fmt: skip
         plan = self.plan.take(np.arange(start, stop))
         plan.tally.clear()  # the whole batch has reported it
         part = PackedBatch(self.sources.part(start, stop), tracks, plan, self.key, room=self.room)
         part.listed, part.claims = self.listed, self.claims and self.claims.part(start)
-        if self._handed is not None:
+        if self._handed is not None and not self.plan.views:
             part._handed, part._unedited = self._handed[start:stop], self._unedited[start:stop]
         return part
 
@@ -122,10 +129,12 @@ class PackedBatch:
         return self
 
     def __len__(self) -> int:
-        return len(self.sources if self._handed is None else self._handed)
+        if self._handed is None or self._views != self.plan.views:
+            return self._views or len(self.sources)
+        return len(self._handed)
 
     def __repr__(self) -> str:
-        return f'{type(self).__name__}({len(self)} images)'
+        return f'{type(self).__name__}({len(self.sources)} images)'
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self._pixels())
@@ -143,7 +152,7 @@ class PackedBatch:
     def __setitem__(self, index: Any, value: Any) -> None:
         """A list's item is bound to ``value``. A tensor's is filled from it, with a cast."""
         pixels: Any = self._pixels() if _is_number(index) else self._stock()
-        if isinstance(pixels, list) and not self.listed:  # images of several sizes
+        if isinstance(pixels, list) and not self._is_list:  # images of several sizes
             pixels, index = pixels[index], ...
         pixels[index] = _plain(value)
 
@@ -153,17 +162,17 @@ class PackedBatch:
         plan = self._finished if isinstance(self._finished, Plan) else self.plan
         if self._finished is not plan and (self._finished is not None or self.unplanned):
             return self._stock().shape
-        if self._reshaped:
+        if self._reshaped or self._views:
             return self._stock().shape
         if (plan.sizes != plan.sizes[0]).any():
             raise _refusal('act as one tensor, since its images differ in size')
-        return torch.Size((len(self), plan.channels, *plan.sizes[0].tolist()))
+        return torch.Size((len(self), plan.pixel.depth, *plan.sizes[0].tolist()))
 
     def size(self, dim: int | None = None) -> Any:
         return len(self) if dim == 0 else self.shape if dim is None else self.shape[dim]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith('_') or not hasattr(list if self.listed else torch.Tensor, name):
+        if name.startswith('_') or not hasattr(list if self._is_list else torch.Tensor, name):
             raise AttributeError(f'{type(self).__name__!r} object has no attribute {name!r}')
         return getattr(self._stock(), name)
 
@@ -176,7 +185,7 @@ class PackedBatch:
     def _stock(self) -> Any:
         """The tensor, or the list, that stock's collate function would have made."""
         pixels = self._all_pixels()
-        if isinstance(pixels, list) and not self.listed:
+        if isinstance(pixels, list) and not self._is_list:
             raise _refusal('act as one tensor, since its images differ in size')
         return pixels
 
@@ -200,14 +209,29 @@ class PackedBatch:
     @torch.no_grad()
     def _render(self, plan: Plan) -> Pixels:
         device = self.sources.data.device
-        execution = self.execution(select_kernels('auto', device), stage(self.sources, device))
-        execution.follow(plan)
+        kernels = select_kernels('auto', device, plan.is_deep)
+        execution = self.execution(kernels, stage(self.sources, device)).follow(plan)
+        if plan.views:
+            return [view.cpu() for view in stock_views(execution, plan.views)]
         if not self.listed and (plan.sizes == plan.sizes[0]).all():
             batch = execution.dense().permute(0, 3, 1, 2)
             return batch.to('cpu', memory_format=torch.contiguous_format, copy=True)
         images = execution.result()
         views = (images.tensor(i).permute(2, 0, 1) for i in range(len(images)))
         return [view.to('cpu', memory_format=torch.contiguous_format, copy=True) for view in views]
+
+
+def stock_views(execution: Execution, count: int) -> list[torch.Tensor]:
+    """The N x C x H x W tensor of each view, as stock's collate function makes it."""
+    views = execution.views(count)
+    if any((view.sizes != view.sizes[0]).any() for view in views):
+        raise UsageError(
+            'The images of a view differ in size, so they make no tensor. End each pipeline of '
+            'MultiView with a step that gives one size, such as RandomResizedCrop.'
+        )
+    execution.result()
+    dense = (Execution(execution.kernels, view).dense() for view in views)
+    return [view.permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format) for view in dense]
 
 
 def _is_number(index: Any) -> bool:

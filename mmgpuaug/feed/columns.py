@@ -10,6 +10,7 @@ import torch
 from mmpretrain.structures import DataSample, MultiTaskDataSample
 
 from .. import compat
+from ..kernels import upload
 
 
 class _Vectors(NamedTuple):
@@ -19,7 +20,7 @@ class _Vectors(NamedTuple):
     lengths: list[int]
 
     def values(self) -> Sequence[torch.Tensor]:
-        return compat.split_labels(torch.from_numpy(self.flat), self.lengths)
+        return compat.split_untracked(torch.from_numpy(self.flat), self.lengths)
 
 
 class _Stacked(NamedTuple):
@@ -92,6 +93,23 @@ def _column(values: list) -> Any:
         except (RuntimeError, TypeError):  # unequal shapes, or what NumPy cannot hold
             pass
     raise _NoColumnError
+
+
+def on_device(samples: Sequence[Any], device: torch.device) -> list | None:
+    """What each sample's ``to`` gives, in one upload a field. None if they are not all alike."""
+    names = compat.field_names(samples[0])
+    if not all(type(one) is DataSample and compat.field_names(one) == names for one in samples):
+        return None
+    states = list(map(vars, samples))
+    fields, metainfo = ({key: [one[key] for one in states] for key in group} for group in names)
+    for key, values in fields.items():
+        if {type(value) for value in values} != {torch.Tensor}:
+            fields[key] = [value.to(device) if hasattr(value, 'to') else value for value in values]
+        elif any(value.device != device for value in values):
+            if len({(value.shape, value.dtype, value.device) for value in values}) > 1:
+                return None
+            fields[key] = list(upload(torch.stack(values), device).unbind())
+    return compat.new_samples(DataSample, fields, metainfo, len(samples))
 
 
 def set_columns(

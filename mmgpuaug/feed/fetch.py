@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from mmengine.structures import BaseDataElement
 from ..errors import StaysStockError
 from ..files import BadFileError, Layout, LoadOptions
 from ..files.loader import nothing_to_load
+from ..files.packing import mixed_kinds
 from ..kernels import Execution, Kernels, host_buffer, select_kernels
 from ..structures import Key, Plan, Sources, global_seed
 from ..targets import metainfo
@@ -23,10 +24,11 @@ from .columns import from_columns, set_columns, to_columns
 from .host import HostRun, NotCachedError, rows_after, rows_of
 from .image_cache import CacheRoom
 from .pack import RawImage, tracks_of
-from .pipeline import Deferral, WatchedRoute, is_trusted, pipelines_of
+from .pipeline import Deferral, is_trusted, pipelines_of
 from .planning import Planned, View, plan_batch
 from .reading import ReadOptions
 from .ring import Place, Ring, RingFile, one_off_buffer
+from .route import WatchedRoute
 from .upload import stage
 
 _OWN_KEYS = ('inputs', 'data_samples')
@@ -51,6 +53,7 @@ class Parcel:
         listed: Whether the collate function leaves tensors in a list.
         cold: Whether it waits for boxes that later epochs will know.
         cache_use: The ``images`` that could have come from the image cache, and the ``hits``.
+        notes: For the log, which steps have run in the worker after all, and why.
         obstacle: If the batch was made as stock makes it, why. The parcel is then empty.
     """
 
@@ -62,6 +65,7 @@ class Parcel:
     listed: bool = False
     cold: bool = False
     cache_use: Mapping[str, int] = field(default_factory=dict)
+    notes: Collection[str] = ()
     obstacle: str = ''
 
     def pin_memory(self) -> Parcel:
@@ -116,6 +120,7 @@ class Fetcher:
     obstacle: str = ''
     _first_routes: dict[str, WatchedRoute] | None = field(default=None, init=False)
     _routes: dict[str, WatchedRoute] = field(default_factory=dict, init=False)
+    _notes: set[str] = field(default_factory=set, init=False)
     _undecoded: list[tuple[str, str]] = field(default_factory=list, init=False)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
@@ -172,17 +177,16 @@ class Fetcher:
                     raise StaysStockError("the dataset does not return its pipeline's one result")
                 samples += found
             deferral.finish()
+        self._notes |= deferral.notes
         return samples
 
     def plan(self, samples: list[dict], key: Key, read: ReadOptions, caching: bool) -> Planned:
         """Plan :meth:`deferred` samples as a batch."""
         tta = isinstance(samples[0]['inputs'], list)
         images, fields = (_by_view(samples, name, tta) for name in _OWN_KEYS)
-        if (
-            len({one.loaded.image.shape[2] for one in images[0]}) > 1
-            and images[0][0].steps is not None
-        ):
-            raise StaysStockError('it has grey and colour images in one batch')
+        mixed = images[0][0].steps is not None and mixed_kinds([one.loaded for one in images[0]])
+        if mixed:
+            raise StaysStockError(f'it has unlike images in one batch: {mixed}')
         return plan_batch(images, fields, key, read, caching)
 
     def _get(self, indices: Sequence[Any]) -> list:
@@ -194,12 +198,14 @@ class Fetcher:
         for attempt in range(_MOST_ROUNDS):
             use: Counter[str] = Counter()
             ahead, rejected = self._past_host_steps(samples, ticket.key, use)
-            if not isinstance(ahead[0]['inputs'], RawImage | list):  # it is no longer uint8
+            if ahead is not samples and not isinstance(ahead[0]['inputs'], RawImage):  # finished
                 return Parcel(ticket.key, ticket.place), self._collated(ahead)
             if not rejected:
                 caching = self.read.cache is not None and ahead is samples
                 views, reading, cold, cached = self.plan(ahead, ticket.key, self.read, caching)
-                sources, rejected = self._write(reading, ticket.place)
+                here = self.read.finishes and views[0].plan.views
+                buffer = host_buffer(reading.nbytes) if here else None
+                sources, rejected = self._write(reading, ticket.place, buffer)
             if not rejected:
                 break
             others = ticket.key.generator('replacements', attempt)
@@ -212,12 +218,19 @@ class Fetcher:
             if any(track.steps is not None for track in view.tracks):
                 set_columns(view.samples, {}, metainfo(view.plan, sources))
         views[0].plan.tally.update(seen=use.pop('seen', 0), empty=use.pop('empty', 0))
+        if here:  # its device has no quick kernels, and the ring holds one image for each sample
+            batch = self.collate(
+                [{k: v for k, v in one.items() if k != 'inputs'} for one in samples]
+            )
+            inputs = list(PackedBatch(sources, views[0].tracks, views[0].plan))
+            return Parcel(ticket.key, ticket.place), {'inputs': inputs, **batch}
         if _in_worker():
             views = [self._for_sending(view, sources) for view in views]
         rest = [{k: v for k, v in sample.items() if k not in _OWN_KEYS} for sample in samples]
         tta, listed = isinstance(samples[0]['inputs'], list), isinstance(self.collate([0]), list)
         use.update(hits=reading.hits, images=int((cached >= 0).sum()))
         parcel = Parcel(ticket.key, ticket.place, sources, views, tta, listed, cold, use)
+        parcel.notes, self._notes = self._notes, set()
         return parcel, self.collate(rest) if rest[0] else {}
 
     def _past_host_steps(self, samples: list[dict], key: Key, use: Counter) -> tuple[list, list]:
@@ -261,7 +274,7 @@ class Fetcher:
         return [{**one, 'inputs': new} for one, new in zip(samples, outputs, strict=True)], []
 
     def _collated(self, samples: list[dict]) -> Any:
-        alike = len({sample['inputs'].shape for sample in samples}) == 1
+        alike = len({getattr(sample['inputs'], 'shape', None) for sample in samples}) == 1
         return (self.collate if alike else pseudo_collate)(samples)
 
     def _for_sending(self, view: View, sources: Sources) -> View:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..files import BadFileError
+from ..files.packing import starts_of
 from ..kernels import Execution, host_buffer, select_kernels
 from ..structures import Images, Plan, Plane, Shortcut, Sources
 from .reading import Reading
@@ -24,9 +25,9 @@ class Finishing:
 
     def __init__(self, reading: Reading, plan: Plan) -> None:
         self._reading, self._plan = reading, plan
-        self._lengths = plan.sizes.prod(axis=1) * plan.channels
+        self._lengths = plan.sizes.prod(axis=1) * plan.pixel.nbytes
         masks = np.diff(reading.starts) - reading.image_lengths
-        self.starts = np.concatenate([[0], (self._lengths + masks).cumsum()])
+        self.starts = starts_of(self._lengths + masks, plan.pixel)
         self.nbytes = int(self.starts[-1])
 
     def __getattr__(self, name: str) -> object:
@@ -38,17 +39,17 @@ class Finishing:
         reading, plan = self._reading, self._plan
         read = reading.write(host_buffer(reading.nbytes), on_bad_file)
         execution = Execution(select_kernels('cpu', _HOST), read.images, 0, read.shortcut)
-        images = Images.contiguous(data, self.starts[:-1], plan.sizes, plan.channels)
+        images = Images.contiguous(data, self.starts[:-1], plan.sizes, plan.pixel)
         pairs = zip(execution.follow(plan).result().arrays(), images.arrays(), strict=True)
         for row, (image, place) in enumerate(pairs):
             place[...] = image
             if extras := read.extras[row]:
                 before, now = int(reading.image_lengths[row]), int(self._lengths[row])
                 masks = read.data[read.starts[row] + before : read.starts[row + 1]]
-                data[self.starts[row] + now : self.starts[row + 1]] = masks
+                data[self.starts[row] + now :][: len(masks)] = masks
                 planes = {key: one for key, one in extras.items() if isinstance(one, Plane)}
                 extras.update(
                     {k: p._replace(offset=p.offset + now - before) for k, p in planes.items()}
                 )
         done = Shortcut(np.full(len(plan), len(plan.stages)), np.zeros_like(plan.sizes), plan.sizes)
-        return replace(read, images=images, starts=self.starts, shortcut=done)
+        return replace(read, images=images, starts=self.starts, shortcut=done, to_float=False)

@@ -20,7 +20,8 @@ from mmengine.structures import BaseDataElement
 from mmpretrain.datasets import PackInputs
 
 from ..errors import UsageError, describe
-from ..files import EncodedImage, is_packable
+from ..files import EncodedImage, is_packable, pixel_of
+from ..files.packing import note_masks
 from ..kernels import Execution
 from ..kernels.cpu.geometry import by_rows
 from ..structures import Key, Plan, Sources, global_seed
@@ -57,8 +58,9 @@ def rows_after(plan: Plan, execution: Execution, sources: Sources) -> list[_Row]
             padded = key in ('gt_seg_map', 'gt_masks', 'gt_depth_map')
             results[key] = (value[..., :height, :width] if padded else value).cpu().numpy().copy()
         if 'img' not in results and sent.has_image:
-            image = by_rows(array, np.empty(array.shape, np.uint8))
+            image = by_rows(array, np.empty(array.shape, array.dtype))
             results['img'] = image[..., 0] if sent.flat and image.shape[2] == 1 else image
+            note_masks(results, plan.pixel)
         rows.append((sent, results))
     return rows
 
@@ -77,10 +79,10 @@ def rows_of(images: Sequence[RawImage]) -> list[_Row]:
 
 
 def _bystander(extras: dict) -> Unfinished:
-    """For a sample whose own pipeline has no such step, in a batch where another's has."""
+    """For a sample that was sent with no thought of such a step."""
     targets = tuple(key for key in extras if key in TARGET_KEYS)
     pack = PackInputs(algorithm_keys=targets, meta_keys=())
-    return Unfinished(dict(extras), defaultdict(lambda: pack), targets)
+    return Unfinished(dict(extras), defaultdict(lambda: pack), targets, flat=True)
 
 
 @dataclass
@@ -112,9 +114,7 @@ class HostRun:
         """
         owner = {row: track for track in tracks for row in track.rows.tolist()}
         done = [self._steps(owner[row], row, *one) for row, one in enumerate(rows)]
-        kinds = {
-            is_packable(one.get('img')) and np.atleast_3d(one['img']).shape[2] for one, _ in done
-        }
+        kinds = {is_packable(one.get('img')) and pixel_of(one) for one, _ in done}
         plain, outputs = len(kinds) > 1 or False in kinds, []
         for row, ((sent, _), (results, shown)) in enumerate(zip(rows, done, strict=True)):
             track, finish = owner[row], self._finished if plain else self._packed

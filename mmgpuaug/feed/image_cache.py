@@ -12,9 +12,11 @@ from functools import cached_property
 import numpy as np
 
 from ..files.shared import SharedFile, SharedTable, free_shared_memory
+from ..structures.pixel import DTYPE_NAMES, MOST_CHANNELS
 
-_ALIGNMENT = 64  # of an image's first byte. The number of channels is kept in the bits below.
-_ENTRY = struct.Struct('<QII')  # offset and channels, height, width
+_ALIGNMENT = 64  # of an image's first byte. Its place in _KINDS is kept in the bits below.
+_KINDS = [(dtype, channels + 1) for dtype in DTYPE_NAMES for channels in range(MOST_CHANNELS)]
+_ENTRY = struct.Struct('<QII')  # offset and kind, height, width
 _COUNT = struct.Struct('<Q')  # at the start of the file: the bytes that are taken
 _KEYS_AN_IMAGE = 3  # the load step keeps each file's hash and shape in the index too
 _alive: weakref.WeakSet[ImageCache] = weakref.WeakSet()
@@ -62,15 +64,17 @@ class ImageCache:
         if entry is None:
             return None
         start, height, width = _ENTRY.unpack(entry)
-        channels = start % _ALIGNMENT
-        return np.ndarray((height, width, channels), np.uint8, self._memory, start - channels)
+        kind = start % _ALIGNMENT
+        dtype, channels = _KINDS[kind]
+        return np.ndarray((height, width, channels), dtype, self._memory, start - kind)
 
     def put(self, key: bytes, image: np.ndarray) -> None:
         """Keep a copy if there is room. Its entry appears only when all of it is written."""
-        start = self._take(image.size)
+        start = self._take(image.nbytes)
         if start is not None:
-            self._memory[start : start + image.size].reshape(image.shape)[...] = image
-            self.index.put(key, _ENTRY.pack(start + image.shape[2], *image.shape[:2]))
+            np.ndarray(image.shape, image.dtype, self._memory, start)[...] = image
+            kind = _KINDS.index((image.dtype, image.shape[2]))
+            self.index.put(key, _ENTRY.pack(start + kind, *image.shape[:2]))
 
     def _take(self, size: int) -> int | None:
         file, size = self._file, -(-size // _ALIGNMENT) * _ALIGNMENT

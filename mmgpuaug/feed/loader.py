@@ -26,10 +26,11 @@ from .fetch import Fetcher
 from .image_cache import CacheRoom
 from .keys import Keys
 from .pack import PackRawInputs
-from .pipeline import Pipeline, Route, adopt, leaf_datasets, pipelines_of
+from .pipeline import Pipeline, adopt, leaf_datasets, pipelines_of
 from .prefetch import Prefetcher
 from .reading import ReadOptions
 from .ring import Ring, RingFile
+from .route import Route
 from .split import Row, format_report
 from .steps import type_name
 from .workers import SPARE_SLOTS, FeedWorkers, StockWorkers, sampling_options, worker_options
@@ -174,7 +175,7 @@ class FeedLoader(DataLoader):
         routes = self.routes()
         if routes is None:
             return pipelines_of(self.dataset)
-        return [step for route in routes for step in route.split.head]
+        return [step for route in routes for step in (*route.split.head, *route.split.lifted)]
 
     def fetcher(self) -> Fetcher | None:
         """What makes a batch in a worker. None if the loader stays stock."""
@@ -246,6 +247,7 @@ class FeedLoader(DataLoader):
         for number, pipeline in enumerate(pipelines, 1):
             if isinstance(adopt(pipeline), Pipeline):
                 pipeline.name = name if number == 1 else f'{name}_{number}'
+                pipeline.alone = len(pipelines) == 1
             for step in getattr(pipeline, 'transforms', None) or ():
                 if type(step) in (mmcv.LoadImageFromFile, LoadImageFromFile):
                     step.__class__, step.options = LoadImageFromFile, self.options.load

@@ -15,11 +15,13 @@ from mmpretrain.datasets.transforms import PackInputs, PackMultiTaskInputs
 
 from .. import compat
 from ..errors import StaysStockError, UsageError
-from ..files import EncodedImage, Layout, Loaded, is_packable, unpackable
+from ..files import EncodedImage, Layout, Loaded, is_packable, pixel_of, unpackable
+from ..files.packing import MASK_CHANNELS
 from ..registry import new_transform
-from ..structures import Facts, Key
+from ..structures import Key
 from ..targets import TARGET_KEYS, collect_extras
-from ..transforms import Track, make_plan
+from ..transforms import DeviceTransform, Track, as_twin, make_plan
+from ..transforms.fitting import unfit_steps
 from .batch import UNFINISHED, PackedBatch
 from .ring import one_off_buffer
 
@@ -87,10 +89,10 @@ def raw_sample(image: RawImage, data_sample: Any) -> dict:
 
 def loaded_of(results: dict, targets: Collection[str], digest: bool) -> Loaded:
     """The packable image of ``results``, with the ``targets`` that are to follow it."""
-    image = results['img']
+    image, masks = results['img'], MASK_CHANNELS in results and pixel_of(results).masks
     if len(image.shape) == 2:
         image = image[..., None]
-    return Loaded(image, collect_extras(results, image.shape[:2], targets), digest)
+    return Loaded(image, collect_extras(results, image.shape[:2], targets), digest, int(masks))
 
 
 def own_copy(results: dict) -> dict:
@@ -142,7 +144,7 @@ class PackRawInputs(PackInputs):
             follow the image. By default, those that the sample has.
         meta_keys: As in ``PackInputs``.
         digest: Whether to hash the image, which the box cache of a model-driven crop needs.
-        fallback: Stock steps, ending in a pack step, for images that are not uint8.
+        fallback: Stock steps, ending in a pack step, for images that the pipeline cannot take.
         multi_task_fields, task_handlers: As in ``PackMultiTaskInputs``.
         keep_results: Send the whole results dict, which a ``RunInPreprocessor`` needs.
 
@@ -171,10 +173,10 @@ class PackRawInputs(PackInputs):
             self.tasks = PackMultiTaskInputs(multi_task_fields, task_handlers=task_handlers or {})
 
     def transform(self, results: dict) -> dict:
-        if not is_packable(results.get('img')):
-            if self.fallback is None:
-                raise unpackable(results, 'PackRawInputs')
+        if self.fallback is not None and not self._takes(results):
             return self.fallback(results)
+        if not is_packable(results.get('img')):
+            raise unpackable(results, 'PackRawInputs')
         if self.keep_results:
             packs = {self.pipeline: self.pack_fields}
             loaded = unfinished_of(results, packs, tuple(self.targets), untouched=False)
@@ -182,6 +184,16 @@ class PackRawInputs(PackInputs):
             return raw_sample(RawImage(loaded._replace(digest=self.digest), self.pipeline), sample)
         image = RawImage(loaded_of(results, self.targets, self.digest), self.pipeline)
         return raw_sample(image, data_sample_of(results, (), self.pack_fields))
+
+    def _takes(self, results: dict) -> bool:
+        """Whether the device can do for this image what ``fallback`` does."""
+        if not is_packable(results.get('img')):
+            return False
+        if (pixel := pixel_of(results)).is_plain:
+            return True
+        steps = list(map(as_twin, self.fallback.transforms[:-1]))  # type: ignore[union-attr]
+        planned = all(isinstance(step, DeviceTransform) and not step.obstacle() for step in steps)
+        return planned and not unfit_steps(steps, pixel, alone=True)
 
     def pack_fields(self, results: dict) -> dict:
         """The stock part of its work."""
@@ -196,9 +208,9 @@ class PackRawInputs(PackInputs):
 
 def tracks_of(images: Sequence[RawImage]) -> list[Track]:
     """A track for each pipeline that the images of a batch have come through."""
-    rows: dict[tuple[str, bool], list[int]] = {}
+    rows: dict[tuple[str, bool, int], list[int]] = {}
     for row, image in enumerate(images):
-        rows.setdefault((image.name, image.steps is None), []).append(row)
+        rows.setdefault((image.name, image.steps is None, image.done), []).append(row)
     groups = [(images[members[0]], np.array(members)) for _, members in sorted(rows.items())]
     return [Track(one.name, one.steps, members, one.done, one.done) for one, members in groups]  # type: ignore[arg-type]
 
@@ -206,10 +218,13 @@ def tracks_of(images: Sequence[RawImage]) -> list[Track]:
 def pack_images(images: Sequence[RawImage], **_: Any) -> PackedBatch:
     """Collate for a caller other than our loader. The preprocessor will do all the planning."""
     if not all(isinstance(image, RawImage) for image in images):
-        raise UsageError('A batch mixes uint8 images with other ones. Load them all alike.')
+        raise UsageError(
+            'A batch mixes images that the device takes with others, such as uint8 with float64. '
+            'Load them all alike.'
+        )
     layout = Layout([image.loaded for image in images])
     sources = layout.write(one_off_buffer(layout.nbytes, torch.device('cpu')))
-    empty = make_plan([], Facts(layout.sizes, layout.channels), Key())
+    empty = make_plan([], layout.facts(), Key())
     return PackedBatch(sources, tracks_of(images), empty)
 
 

@@ -8,148 +8,26 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import copy
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import mmcv
 import mmengine.dataset
-import numpy as np
 import torch
 
 from .. import compat
 from ..errors import StaysStockError, TargetError
-from ..files import LoadImageFromFile, is_packable
+from ..files import is_packable
+from ..files.packing import PACKABLE
 from ..networks import HostStep
-from ..targets import TARGET_KEYS
-from .batch import UNFINISHED
 from .cuda_use import is_library
-from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample, unfinished_of
-from .split import Split, Splitter
+from .route import WatchedRoute
 from .steps import type_name
 from .tail import AbsentStep, Tail
-from .watch import Seals, Settings
+from .watch import Seals
 
 _FETCHING = ('__getitem__', '__getitems__', 'prepare_data', 'get_data_info')
 _EDITED = 'the dataset changes its pipeline as it loads samples'
-
-
-class Route:
-    """One pipeline as it is split at this moment. Calling it gives a sample with a RawImage.
-
-    Args:
-        tokens: For each tail's name, the token under which the training process keeps it.
-
-    Attributes:
-        tails: By name. That of a PackRawInputs is None: the preprocessor has its steps.
-        takes_anything: Whether its tail starts with an ordinary transform.
-    """
-
-    def __init__(self, pipeline: Pipeline, tokens: Mapping[str, str]) -> None:
-        name, self.splitter = pipeline.name, Splitter(pipeline.on_cuda, pipeline.cleared)
-        self.split: Split = self.splitter.split(pipeline.transforms)
-        self.tails: dict[str, Tail | None] = {}
-        self._views, self._digest, targets = [], False, set()
-        for number, (own, pack) in enumerate(self.split.views, 1):
-            if isinstance(pack, PackRawInputs):
-                if own:
-                    raise StaysStockError('it has test-time steps before a PackRawInputs')
-                view, tail, keys = pack.pipeline, None, []
-                self._digest |= pack.digest
-                targets.add(tuple(pack.targets))
-            else:
-                view = f'{name}, view {number}' if self.split.tta else name
-                tail = Tail(own, tokens.get(view))
-                self._digest, keys = self._digest | tail.needs_digest, tail.sample_keys
-                packed = getattr(pack, 'algorithm_keys', None) or ()
-                targets.add(tuple(key for key in packed if key in TARGET_KEYS))
-            self.tails[view] = tail
-            self._views.append((view, tail, getattr(pack, 'pack_fields', pack), keys))
-        if len(targets) > 1:
-            raise StaysStockError('its test-time views pack different targets')
-        self._targets, self._head = targets.pop(), list(self.split.head)
-        hosted = [[s._hosting is not None for s in own] for own, _ in self.split.views]
-        self.takes_anything = all(one[:1] == [True] for one in hosted)
-        kept = (getattr(pack, 'keep_results', False) for _, pack in self.split.views)
-        self._keeps_results = any(map(any, hosted)) or any(kept)
-        self._known_head = all(map(_is_known_step, self._head))
-        self._fresh = self._known_head and LoadImageFromFile in map(type, self._head)
-        readers = [n for n, step in enumerate(self._head) if type(step) is not mmcv.LoadAnnotations]
-        if readers and type(self._head[readers[-1]]) is LoadImageFromFile:
-            # No later step looks at the pixels, so they can go straight to the batch's buffer.
-            self._head[readers[-1]] = partial(self._head[readers[-1]].transform, defer=True)
-
-    def run_head(self, results: Any) -> Any:
-        for step in self._head:
-            results = step(results)
-            if results is None:
-                break
-        return results
-
-    def pack(self, results: dict) -> dict:
-        """The sample, from what the head gave. Its views share one image."""
-        # The pixels are read after the batch's last sample, when a buffer may have been reused.
-        copies = {key: copy.deepcopy(results[key]) for key in self._targets if key in results}
-        if not self._fresh and isinstance(results.get('img'), np.ndarray):
-            copies['img'] = results['img'].copy()
-        results = {**results, **copies} if copies else results
-        if self._keeps_results:
-            packs = {name: pack for name, _, pack, _ in self._views}
-            loaded = unfinished_of(results, packs, self._targets, self.takes_anything)
-            loaded = loaded._replace(digest=self._digest and not self.takes_anything)
-        else:
-            loaded = loaded_of(results, self._targets, self._digest)
-        views, sent = [], (loaded.extras or {}).get(UNFINISHED)
-        for name, tail, pack, keys in self._views:
-            sample = sent.sample(name) if sent else data_sample_of(results, self._targets, pack)
-            for key in (key for key in keys if key in results and key not in sample):
-                sample.set_field(results[key], key, field_type='metainfo')
-            views.append(raw_sample(RawImage(loaded, name, tail), sample))
-        if self.split.tta:
-            return {key: [view[key] for view in views] for key in views[0]}
-        return views[0]
-
-    def seal(self, samples: Any, seals: Seals) -> None:
-        """Seal the ``'data_samples'`` that it has packed, if a tail is to write in them."""
-        for number, (_, tail, _, _) in enumerate(self._views):
-            if tail is not None and (tail or self._targets):
-                seals.add(samples[number] if self.split.tta else samples, self._targets)
-
-
-def _is_known_step(step: Any) -> bool:
-    """A container does not count, since it may hold a user's step."""
-    return is_library(type(step)) and not hasattr(step, 'transforms')
-
-
-class WatchedRoute(Route):
-    """A route that can tell whether its pipeline still has the steps and settings that it had.
-
-    Args:
-        trusted: Whether the dataset runs no code of a user's. If the head has none either, nothing
-            can edit a step during a fetch, and the settings are not compared.
-    """
-
-    def __init__(
-        self, pipeline: Pipeline, tokens: Mapping[str, str], trusted: bool = False
-    ) -> None:
-        super().__init__(pipeline, tokens)
-        self.pipeline, self._steps = pipeline, list(pipeline.transforms)
-        # The head runs at once, so its settings are free to change.
-        # So are those of ordinary transforms in the tail, which may keep any state.
-        hosted = {
-            id(s)
-            for own, _ in self.split.views
-            for host in own
-            if host._hosting
-            for s in (host, *getattr(host, 'transforms', ()))
-        }
-        planned = [step for step in self._steps[len(self.split.head) :] if id(step) not in hosted]
-        watched = [*planned, *(pack for _, pack in self.split.views)]
-        self._settings = Settings(() if trusted and self._known_head else watched)
-
-    def changed(self) -> bool:
-        return list(self.pipeline.transforms) != self._steps or self._settings.changed()
 
 
 class Deferral:
@@ -163,6 +41,7 @@ class Deferral:
     Attributes:
         given: The ``'inputs'`` that pipelines have returned.
         obstacle: Why a pipeline has run whole, if one has.
+        notes: Which steps of a tail have run at once after all, and why.
     """
 
     def __init__(
@@ -173,6 +52,7 @@ class Deferral:
         trusted: bool = False,
     ) -> None:
         self.given: list[Any] = []
+        self.notes: set[str] = set()
         self.obstacle = obstacle
         self._tokens = tokens
         self._routes = {} if routes is None else routes
@@ -207,16 +87,19 @@ class Deferral:
         results = route.run_head(results)
         if results is None:
             return None
-        image = results.get('img')
-        if not (route.takes_anything or is_packable(image)):
-            kind = f'{image.dtype} {tuple(image.shape)}' if hasattr(image, 'dtype') else type(image)
-            self.obstacle = f'it has an image that is not uint8 with 1 or 3 channels: {kind}'
-            return _run(pipeline.transforms[len(route.split.head) :], results)
+        done: list = []
         try:
-            sample = route.pack(results)
-        except TargetError as error:  # stock does not look at most targets
-            self.obstacle = f'a target cannot follow its image: {error}'.rstrip('. ')
-            return _run(pipeline.transforms[len(route.split.head) :], results)
+            results, done = route.run_unfit(results, self.notes)
+            if results is None:
+                return None
+            if not (route.takes_anything or is_packable(results.get('img'))):
+                raise StaysStockError(_unpackable(results.get('img'), done))
+            sample = route.pack(results, len(done))
+        except (StaysStockError, TargetError) as error:  # stock does not look at most targets
+            about = 'a target cannot follow its image: ' * isinstance(error, TargetError)
+            self.obstacle = f'{about}{error}'.rstrip('. ')
+            rest = [s for s in pipeline.transforms[len(route.split.head) :] if s not in done]
+            return _run([route.decoded, *rest], results)
         self.given.append(list(sample['inputs']) if route.split.tta else sample['inputs'])
         if not self._trusted and _deferral.get() is self:  # only an active one removes seals
             route.seal(sample['data_samples'], self._seals)
@@ -234,6 +117,13 @@ def _refuse(name: str) -> NoReturn:
     raise StaysStockError(reason)
 
 
+def _unpackable(image: Any, done: Sequence[Any]) -> str:
+    if done and isinstance(image, list):
+        return f'its {type_name(done[-1])} holds a step that has no device twin for its images'
+    kind = f'{image.dtype} {tuple(image.shape)}' if hasattr(image, 'dtype') else type(image)
+    return f'it has an image that is not {PACKABLE}: {kind}'
+
+
 def _run(steps: Sequence[Any], results: Any) -> Any:
     return mmengine.dataset.Compose(steps)(results)
 
@@ -243,12 +133,13 @@ class Pipeline:
 
     Attributes:
         name: Sets its draws apart from those of the loader's other pipelines.
+        alone: Whether the loader has no other.
         kept: By name, the tails that have a barrier, if the loader has them planned apart.
         on_cuda, cleared: The user's steps that are known to use CUDA, and to run without it.
     """
 
     transforms: list
-    name = ''
+    name, alone = '', True
     kept: Mapping[str, Tail] = {}
     on_cuda: Sequence[Any] = ()
     cleared: Sequence[Any] = ()

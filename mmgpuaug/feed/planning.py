@@ -9,9 +9,10 @@ import numpy as np
 
 from ..files import EncodedImage, Layout
 from ..networks import UnknownBoxError
-from ..structures import Facts, Key, Plan
+from ..structures import Facts, Key, Pixel, Plan
 from ..targets import mask_census, moving_keys
 from ..transforms import Track, make_plan
+from ..transforms.fitting import unfit_steps
 from .finishing import Finishing
 from .pack import RawImage, tracks_of
 from .reading import Reading, ReadOptions, cache_levels
@@ -72,13 +73,15 @@ def plan_batch(
     cached = np.where(files & caching, 0, -1)
     for raw, fields in zip(images, samples, strict=True):
         tracks = tracks_of(raw)
-        facts = Facts(whole.sizes, whole.channels, fields, target_keys=targets, files=digests)
+        facts = whole.facts(fields, targets)._replace(files=digests)
+        reaches = [_reach(track, facts.pixel, len(tracks) == 1) for track in tracks]
         choose = levels if caching and alone else None
         try:
-            plan, tracks, chosen = _plan(tracks, [_reach(t) for t in tracks], facts, key, choose)
+            plan, tracks, chosen = _plan(tracks, reaches, facts, key, choose)
             cached = cached if chosen is None else chosen
         except UnknownBoxError:
-            stops = [t.steps.before_barrier if isinstance(t.steps, Tail) else 0 for t in tracks]
+            stops = [t.start + Tail((t.steps or ())[t.start :]).before_barrier for t in tracks]
+            stops = list(map(min, stops, reaches))
             plan, tracks, _ = _plan(tracks, stops, facts, key, None)
             cold = cold or bool(files.all())
             cached[:] = -1  # what is kept later is the crop, and not the whole image
@@ -95,15 +98,18 @@ def plan_batch(
     if reading.shortcut is not None:  # no step after a barrier may join a stage that has run
         views[0].plan.sealed = max(views[0].plan.sealed, int(reading.shortcut.done.max()))
     whole_plan = all(t.steps is not None and t.done == len(t.steps) for t in views[0].tracks)
-    if options.finishes and options.windows and alone and whole_plan:
+    if options.finishes and options.windows and alone and whole_plan and not views[0].plan.views:
         return Planned(views, cast(Reading, Finishing(reading, views[0].plan)), cold, cached)
     return Planned(views, reading, cold, cached)
 
 
-def _reach(track: Track) -> int:
-    if track.start:  # a worker takes a batch past a barrier only if no other follows
-        return len(track.steps)
-    return track.steps.reach if isinstance(track.steps, Tail) else 0
+def _reach(track: Track, pixel: Pixel, alone: bool) -> int:
+    """Where a worker's planning ends."""
+    if not isinstance(track.steps, Tail):
+        return 0
+    rest = Tail(track.steps[track.start :])
+    reach = rest.before_barrier if track.start else rest.reach
+    return track.start + min([reach, *unfit_steps(rest[:reach], pixel, alone)])
 
 
 def _starts_cached(track: Track) -> bool:
@@ -128,6 +134,7 @@ def _plan(
     fixed = cached = None
     if levels is not None:
         ends = [next((n for n, s in enumerate(t.steps) if s.random), len(t.steps)) for t in ready]
+        ends = [max(end, track.done) for track, end in zip(ready, ends, strict=True)]
         first = [t._replace(steps=t.steps[:end]) for t, end in zip(ready, ends, strict=True)]
         fixed = make_plan(first, facts, key)
         cached = levels(fixed)

@@ -81,8 +81,8 @@ class Reading(Layout):
         self.mask_corners, self.mask_sizes = self._first
 
         done = np.maximum(cached, 0)
-        self.kept_lengths = wholes[done, rows].prod(axis=1) * self.channels * (cached >= 0)
-        if options.resamples and options.device_kinds is not True:
+        self.kept_lengths = wholes[done, rows].prod(axis=1) * self.pixel.nbytes * (cached >= 0)
+        if options.resamples and options.device_kinds is not True and not self.to_float:
             done = np.where(hashed, done, _after_shrinking(done, sizes, wholes))
         self._straight = plain & (done == 0)  # from the file to the buffer
         if options.device_kinds is True:
@@ -118,7 +118,8 @@ class Reading(Layout):
         else:
             corner = corner - at
         (top, left), (height, width) = corner.tolist(), size.tolist()
-        space.reshape(height, width, -1)[...] = pixels[top : top + height, left : left + width]
+        window = pixels[top : top + height, left : left + width]
+        space.view(pixels.dtype).reshape(window.shape)[...] = window
         return None
 
     def _through_cache(self, row: int, level: int) -> np.ndarray:
@@ -155,13 +156,14 @@ class Reading(Layout):
 def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.ndarray:
     """After how many stages to keep each image, given the plan of the steps that draw nothing.
 
-    An image that they make over twice as large is kept as it was decoded.
+    Only resamples count, and none if the first makes floats. An image that they make over twice as
+    large is kept as it was decoded.
     """
     stages: list[Resample] = fixed.leading_resamples()
     copies = all((op.scaled == op.length).all() for op in stages)
-    if not options.windows or len(stages) < len(fixed.stages) or not (options.resamples or copies):
+    if not (stages and options.windows and (options.resamples or copies)) or stages[0].to_float:
         return np.zeros(len(sizes), dtype=np.int64)
-    return len(stages) * (fixed.sizes.prod(axis=1) <= 2 * sizes.prod(axis=1))
+    return len(stages) * (stages[-1].size.prod(axis=1) <= 2 * sizes.prod(axis=1))
 
 
 def _widened(corner: np.ndarray, size: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -7,16 +7,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
 from .. import log
 from ..errors import StaysStockError
 from ..files import LoadImageFromFile
-from ..networks import HostStep, ModelCrop, RunInPreprocessor
+from ..networks import HostStep, ModelCrop, RunInPreprocessor, steps_in
+from ..structures import Pixel
 from ..targets import TARGET_KEYS
 from ..transforms import TWINS, DeviceTransform, Hosting, as_twin
+from ..transforms.fitting import OUT_OF_FORM, out_of_form
+from ..transforms.views import MASK_GENERATORS
 from .cuda_use import users_steps
 from .pack import PackRawInputs
 from .steps import nested_steps, type_name
@@ -25,10 +27,9 @@ from .tail import has_network
 PACKS = (stock.PackInputs, stock.PackMultiTaskInputs, PackRawInputs)
 TRAINING_PROCESS = 'training process'
 _LOADS = (mmcv_stock.LoadImageFromFile, LoadImageFromFile)
-_KEEP_UINT8 = (
-    *_LOADS, mmcv_stock.LoadAnnotations, mmcv_stock.RandomResize,
-    stock.NumpyToPIL, stock.PILToNumpy,
-)  # fmt: skip
+_KEEP_UINT8 = (*_LOADS, mmcv_stock.LoadAnnotations, mmcv_stock.RandomResize, *MASK_GENERATORS)
+_MAY_GIVE_VIEWS = (stock.MultiView, stock.processing.RandomResizedCropAndInterpolationWithTwoPic)
+_HOLDERS = (mmcv_stock.Compose, mmcv_stock.RandomApply, mmcv_stock.RandomChoice)
 _UINT8_COLOURS = ('color', 'grayscale', 'color_ignore_orientation', 'grayscale_ignore_orientation')
 # What stock steps write and the device does not.
 _WORKER_ONLY_KEYS = {
@@ -56,6 +57,7 @@ class Split:
     There are several views only under test-time augmentation.
 
     Attributes:
+        lifted: The mask generators from among the tail. They run right after the head.
         why: Why the head's last step could not move.
         known: Whether the head surely gives a uint8 array.
     """
@@ -63,6 +65,7 @@ class Split:
     head: list
     views: list[tuple[list, Any]] = field(default_factory=list)
     why: str = ''
+    lifted: list = field(default_factory=list)
     known: bool = True
     tta: bool = False
 
@@ -96,6 +99,10 @@ class Splitter:
         """The step's class."""
         return type(step)
 
+    def built(self, step: Any) -> DeviceTransform:
+        """The device step for one that can move."""
+        return step
+
     def obstacle(self, step: Any, path: str) -> str:
         """Why the step cannot move, if so."""
         movable = isinstance(as_twin(step), DeviceTransform)
@@ -116,20 +123,52 @@ class Splitter:
             result.views.append((own, pack))
         # Steps that were put before a PackRawInputs are meant for the workers.
         raw = any(self.kind(pack) is PackRawInputs for _, pack in result.views)
-        tail: list = []
         first = next((n for n, s in enumerate(body) if not raw and self.is_network(s)), len(body))
+        moved: dict[int, Any] = {}  # by position
         for position, step in enumerate(body[first:], first):
-            tail.append(self.hosted(step) if self.obstacle(step, f'{path}[{position}]') else step)
-        del result.head[first:]
+            if not self._is_mask_generator(step) or any(map(self.is_hosted, moved.values())):
+                obstacle = self.obstacle(step, f'{path}[{position}]')
+                moved[position] = self.hosted(step) if obstacle else step
         # An ordinary transform takes whatever the steps before it give, so they stay as they are.
-        takes_anything = bool(tail) and self.is_hosted(tail[0])
-        while result.head and not (result.why or raw or takes_anything):
-            result.why = self.obstacle(result.head[-1], f'{path}[{len(result.head) - 1}]')
-            if not result.why:
-                tail.insert(0, result.head.pop())
+        takes_anything, start = first in moved and self.is_hosted(moved[first]), first
+        while start and not (result.why or raw or takes_anything):
+            if not self._is_mask_generator(body[start - 1]):
+                result.why = self.obstacle(body[start - 1], f'{path}[{start - 1}]')
+                moved.update({} if result.why else {start - 1: body[start - 1]})
+            start -= not result.why
+        for position in self._out_of_form(moved, result):
+            if position > first:
+                moved[position] = self.hosted(body[position])
+            else:
+                start, cause = position + 1, result.why
+                result.why = cause or f'{type_name(body[position])} cannot move: {OUT_OF_FORM}'
+        tail = [moved[position] for position in sorted(moved) if position >= start]
+        result.head = body[:start]
+        result.lifted = [step for n, step in enumerate(body[start:], start) if n not in moved]
         result.views = [(tail + own, pack) for own, pack in result.views]
-        result.known = takes_anything or self._gives_uint8(result.head)
+        result.known = takes_anything or self._gives_uint8(result)
         return result
+
+    def _is_mask_generator(self, step: Any) -> bool:
+        """Whether it is one, or a container of nothing else."""
+        if isinstance(step, Mapping):
+            kinds = list(map(self.kind, nested_steps(step)))
+        else:
+            kinds = list(map(type, steps_in([step])))
+        holders = (*_HOLDERS, *map(TWINS.get, _HOLDERS))
+        own = [kind for kind in kinds if kind not in holders]
+        return bool(own) and all(kind in MASK_GENERATORS for kind in own)
+
+    def _out_of_form(self, moved: Mapping[int, Any], split: Split) -> list[int]:
+        """The positions of those that cannot be planned where they stand."""
+        places = sorted(moved)
+        tail, wrong = [self.built(moved[place]) for place in places], set[int]()
+        for own, _ in split.views:
+            found = out_of_form([*tail, *map(self.built, own)], may_end_in_views=not split.tta)
+            if found and found[-1] >= len(tail):
+                raise StaysStockError(f'in its test-time augmentation, {OUT_OF_FORM}')
+            wrong.update(found)
+        return [places[number] for number in sorted(wrong)]
 
     def rows(self, name: str, split: Split) -> list[Row]:
         """The table's lines for one pipeline."""
@@ -146,14 +185,16 @@ class Splitter:
             else:
                 reason = f'it comes before {type_name(head[-1])}'
             rows.append(Row(name, type_name(step), 'workers', reason))
+        rows += [Row(name, type_name(s), 'workers', 'it needs no pixels') for s in split.lifted]
+        deep = any(map(self._may_load_deep, head))
         for number, (tail, _) in enumerate(split.views, 1):
             view = f'{name}, view {number}' if len(split.views) > 1 else name
             for step in tail or ['normalisation']:
-                where = (
-                    (TRAINING_PROCESS, self._why_hosted(step))
-                    if self.is_hosted(step)
-                    else ('device',)
-                )
+                where = ['device']
+                if self.is_hosted(step):
+                    where = [TRAINING_PROCESS, self._why_hosted(step)]
+                elif deep and tail and not self.built(step)._pixel_after(Pixel('float32'), True):
+                    where.append('for 8-bit grey or colour; for other images it stays as in stock')
                 rows += [Row(view, one, *where) for one in _names(step)]
         return rows
 
@@ -183,23 +224,27 @@ class Splitter:
             key = min(meta.intersection(TARGET_KEYS))
             raise StaysStockError(f'it packs {key!r} where it could not follow the image')
 
-    def _gives_uint8(self, head: Sequence) -> bool:
-        """False if that shows only at run time; raises if it surely does not."""
+    def _gives_uint8(self, split: Split) -> bool:
+        """Whether its head surely does. Raises if that surely gives no array."""
+        head = split.head
+        if head and self.kind(head[-1]) in (stock.MultiView, TWINS[stock.MultiView]):
+            raise StaysStockError(split.why or 'its MultiView comes before a PackRawInputs')
         pillow, known = False, any(self.kind(step) in _LOADS for step in head)
         for step in nested_steps(list(head)):
             kind, arguments = self.kind(step), _arguments(step)
-            if kind is mmcv_stock.Normalize or (kind in _LOADS and arguments.get('to_float32')):
-                raise StaysStockError(f'{type_name(step)} makes float images')
-            if kind is stock.PILToNumpy and np.dtype(arguments.get('dtype') or 'u1') != np.uint8:
-                raise StaysStockError(f'PILToNumpy makes {arguments["dtype"]} images')
-            if kind in _LOADS and arguments.get('color_type', 'color') not in _UINT8_COLOURS:
-                raise StaysStockError('its images may be 16-bit, or have an alpha channel')
-            pillow = {stock.NumpyToPIL: True, stock.PILToNumpy: False}.get(kind, pillow)
+            stock_kind = next((key for key, twin in TWINS.items() if twin is kind), kind)
+            pillow = {stock.NumpyToPIL: True, stock.PILToNumpy: False}.get(stock_kind, pillow)
             ours = kind in TWINS or kind in _KEEP_UINT8 or _is_a(kind, DeviceTransform)
-            known &= ours or pillow
+            changes = stock_kind in _MAY_GIVE_VIEWS or arguments.get('dtype') is not None
+            known &= (ours or pillow) and not changes and not self._may_load_deep(step)
         if pillow:
             raise StaysStockError('it packs PIL images')
         return known
+
+    def _may_load_deep(self, step: Any) -> bool:
+        arguments = _arguments(step)
+        unusual = arguments.get('color_type', 'color') not in _UINT8_COLOURS
+        return self.kind(step) in _LOADS and bool(unusual or arguments.get('to_float32'))
 
 
 def _names(step: Any) -> list[str]:

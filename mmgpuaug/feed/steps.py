@@ -15,6 +15,7 @@ from ..errors import UsageError, suggest
 from ..networks import ApplyToBatch, RunInPreprocessor, model_crops
 from ..registry import TRANSFORMS
 from ..transforms import TWINS, DeviceTransform
+from ..transforms.fitting import OUT_OF_FORM, out_of_form
 from ..transforms.policies import uniform_size
 
 _NESTING = ('transforms', 'policies')
@@ -155,7 +156,8 @@ def _check_arguments(step: Any) -> None:
     if not isinstance(step, Mapping):
         return
     known = {'type', 'magnitude_key'}
-    for cls in lookup(step, scope='mmgpuaug').__mro__[:-1]:
+    kind = lookup(step, scope='mmgpuaug')
+    for cls in getattr(kind, 'wrapped', kind).__mro__[:-1]:
         if '__init__' in vars(cls):
             parameters = inspect.signature(cls.__init__).parameters
             known |= set(parameters)
@@ -181,6 +183,11 @@ class DevicePipeline:
                 self.steps.append(build_step(config))
             except UsageError as error:
                 raise UsageError(f'pipelines[{name!r}][{position}]: {error}') from error
+        if wrong := out_of_form(self.steps):
+            step = type_name(self.steps[wrong[0]])
+            raise UsageError(
+                f'pipelines[{name!r}][{wrong[0]}]: {step} cannot stand there, since {OUT_OF_FORM}.'
+            )
         check_size_is_fixed(self.steps, f'pipelines[{name!r}]')
 
 

@@ -13,7 +13,7 @@ from mmengine import ConfigDict
 from mmengine.structures import BaseDataElement
 from mmpretrain.structures import MultiTaskDataSample
 
-from ..transforms import DeviceTransform
+from ..transforms import TWINS, DeviceTransform
 
 # The metainfo that a plan writes.
 PLANNED_KEYS = (
@@ -37,7 +37,7 @@ class Settings:
             if id(value) in seen:
                 continue
             seen.add(id(value))
-            if isinstance(value, _HOLDERS):
+            if isinstance(value, _HOLDERS) or type(value) in TWINS:  # as torchvision's steps are
                 todo.append(vars(value))
             elif type(value) in (dict, ConfigDict, list, tuple) and len(value) <= _MOST_ITEMS:
                 todo += [item for item in self._keep(value) if type(item) not in _SCALARS]

@@ -116,6 +116,8 @@ class FeedWorkers(StockWorkers):
         parcel, rest = message
         batch = parcel.open(self._ring if self._tickets.slots else None, self._room)
         self._room.use.update(parcel.cache_use)
+        for note in sorted(parcel.notes):
+            log.warn_once(f'{self._name}_dataloader: {note}')
         if not parcel.obstacle:
             return {**batch, **rest}
         if _kind(parcel.obstacle) not in map(_kind, self._obstacles):

@@ -3,7 +3,7 @@
 from .decode import BadFileError, EncodedImage
 from .image_list import ImageListDataset
 from .loader import DEFAULT_MAX_PIXELS, LoadImageFromFile, LoadOptions
-from .packing import Layout, Loaded, is_packable, unpackable
+from .packing import Layout, Loaded, is_packable, pixel_of, unpackable
 
 __all__ = [
     'DEFAULT_MAX_PIXELS',
@@ -15,5 +15,6 @@ __all__ = [
     'LoadOptions',
     'Loaded',
     'is_packable',
+    'pixel_of',
     'unpackable',
 ]

@@ -23,6 +23,7 @@ from .formats import INSTALL_HEIF, boxed_format, has_heif_reader
 from .header import JpegHeader
 
 _UNUSED_APP_MARKER = 0xEF
+_BYTES = np.dtype(np.uint8)
 
 
 class BadFileError(UsageError):
@@ -83,6 +84,7 @@ class EncodedImage:
         shape: H x W x C, upright.
         header: None unless it is a plain JPEG, to be loaded in the usual way.
         pixels: The image, if it had to be decoded to learn its shape.
+        to_float: Whether the steps are to find it as float32. It travels as ``dtype``.
     """
 
     data: bytes
@@ -92,16 +94,17 @@ class EncodedImage:
     shape: tuple[int, ...] = ()
     header: JpegHeader | None = None
     pixels: np.ndarray | None = None
+    dtype: np.dtype = _BYTES
+    to_float: bool = False
 
     @cached_property
     def digest(self) -> bytes:
         """Differs whenever the decoded image can."""
-        return xxhash.xxh3_128_digest(
-            self.data, xxhash.xxh32_intdigest(repr(self.settings).encode())
-        )
+        seed = xxhash.xxh32_intdigest(repr(self.settings).encode()) + self.to_float
+        return xxhash.xxh3_128_digest(self.data, seed)
 
     def decode(self, out: np.ndarray | None = None) -> np.ndarray:
-        """The upright image, written straight to the flat array ``out`` if there is one."""
+        """The upright image, written straight to the flat bytes ``out`` if there are such."""
         image = self.pixels
         if self.header is not None and self.header.orientation == 1:
             out = host_buffer(self.shape[0] * self.shape[1] * 3).numpy() if out is None else out
@@ -111,7 +114,7 @@ class EncodedImage:
             image = np.atleast_3d(decode_as_stock(self.data, self.path, *self.settings))
             _check_shape(image.shape, self.shape, self.path)
         if out is not None:
-            out[:] = image.ravel()
+            out.view(self.dtype)[:] = image.ravel()
         return image
 
     def decode_window(self, corner: np.ndarray, size: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -163,10 +166,9 @@ class UnreadImage(EncodedImage):
         path: str,
         settings: tuple[str, str],
         skippable: bool,
-        shape: tuple[int, ...],
         digest: bytes,
     ) -> None:
-        self.path, self.settings, self.skippable, self.shape = path, settings, skippable, shape
+        self.path, self.settings, self.skippable = path, settings, skippable
         self._load, self.digest = load, digest
 
     @cached_property

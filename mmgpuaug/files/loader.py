@@ -25,7 +25,7 @@ from .shared import SharedTable
 
 DEFAULT_MAX_PIXELS = 200_000_000
 _MOST_NAMED = 10  # in the log, of the bad files in a row
-_SHAPE = struct.Struct('<QII')
+_FORM = struct.Struct('<QIHxc')  # height, width, channels and NumPy's letter for the type
 # A file's times are coarse, so a second edit within this long may leave them as they were.
 _SETTLED_NS = 3 * 10**9
 _LOCAL = fileio.get_file_backend('.')  # fileio.get would look it up for each file
@@ -93,29 +93,54 @@ class LoadImageFromFile(stock.LoadImageFromFile):
         try:
             image = self.load(str(results['img_path']), defer)
         except BadFileError as error:
-            if not self.skips:
-                raise
-            self.options.count_skipped(error)
-            return None
+            return self._skip(error)
         self.options.in_a_row.clear()
         results['img'] = image
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
         return results
 
+    def decoded(self, results: dict) -> dict | None:
+        """``results`` as ``transform`` gives it without ``defer``."""
+        file = results.get('img')
+        if not isinstance(file, EncodedImage):
+            return results
+        try:
+            image = file.decode()
+        except BadFileError as error:
+            return self._skip(error)
+        image = image[..., 0] if image.shape[2] == 1 else image
+        return {**results, 'img': image.astype(np.float32) if file.to_float else image}
+
+    def _skip(self, error: BadFileError) -> dict | None:
+        if not self.skips:
+            raise error
+        self.options.count_skipped(error)
+        return None
+
     def load(self, path: str, defer: bool = False) -> np.ndarray | EncodedImage:
-        defer, known = defer and not self.to_float32, self.options.shapes
-        stamp = self._stamp(path) if defer and known is not None else None
+        image = self._known(path) if defer else self._load(path, False)
+        if not self.to_float32:
+            return image
+        if isinstance(image, EncodedImage):
+            image.to_float = True
+            return image
+        return image.astype(np.float32)
+
+    def _known(self, path: str) -> np.ndarray | EncodedImage:
+        """A file that is as it was is not read."""
+        known = self.options.shapes
+        stamp = self._stamp(path) if known is not None else None
         if stamp is None or known is None:
-            return self._load(path, defer)
-        if (digest := known.get(stamp)) and (shape := known.get(digest)):
+            return self._load(path, True)
+        if (digest := known.get(stamp)) and (form := known.get(digest)):
             settings, load = (
                 (self.color_type, self.imdecode_backend),
                 partial(self._load, path, True),
             )
-            return UnreadImage(load, path, settings, self.skips, _SHAPE.unpack(shape), digest)  # type: ignore[arg-type]
-        image = self._load(path, defer)
+            return _with_form(UnreadImage(load, path, settings, self.skips, digest), form)  # type: ignore[arg-type]
+        image = self._load(path, True)
         if isinstance(image, EncodedImage):
-            known.put(image.digest, _SHAPE.pack(*image.shape))
+            known.put(image.digest, _form_of(image))
             known.put(stamp, image.digest)
         return image
 
@@ -135,7 +160,7 @@ class LoadImageFromFile(stock.LoadImageFromFile):
             return None
         times, settings = (
             (file.st_mtime_ns, file.st_ctime_ns),
-            (self.color_type, self.imdecode_backend),
+            (self.color_type, self.imdecode_backend, self.to_float32),
         )
         return xxhash.xxh3_128_digest(
             repr((path, file.st_ino, file.st_size, times, settings)).encode()
@@ -144,25 +169,25 @@ class LoadImageFromFile(stock.LoadImageFromFile):
     def _load(self, path: str, defer: bool) -> np.ndarray | EncodedImage:
         data, settings = self._read(path), (self.color_type, self.imdecode_backend)
         file, header = EncodedImage(data, path, settings, self.skips), jpeg_header(data)
-        shapes = self.options.shapes
+        file.to_float, shapes = self.to_float32, self.options.shapes
         # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
         if header and settings == ('color', 'cv2') and data.rfind(b'\xff\xd9') > header.scan:
             self._check_size(header.size, path)
             file.shape, file.header = (*header.size, 3), header
             image = file if defer else file.decode()
-        elif defer and shapes is not None and (shape := shapes.get(file.digest)):
-            file.shape, image = _SHAPE.unpack(shape), file
+        elif defer and shapes is not None and (form := shapes.get(file.digest)):
+            image = _with_form(file, form)
         else:
             self._check_size(header.size if header else declared_size(data), path)
             image = decode_as_stock(data, path, *settings)
             self._check_size(image.shape[:2], path)
             if defer and is_packable(image):
                 file.pixels = np.atleast_3d(image)
-                file.shape, image = file.pixels.shape, file
+                file.shape, file.dtype, image = file.pixels.shape, file.pixels.dtype, file
                 if shapes is not None:
-                    shapes.put(file.digest, _SHAPE.pack(*file.shape))
-        return image.astype(np.float32) if self.to_float32 else image  # type: ignore[union-attr]
+                    shapes.put(file.digest, _form_of(file))
+        return image
 
     def _read(self, path: str) -> bytes:
         try:
@@ -185,3 +210,13 @@ class LoadImageFromFile(stock.LoadImageFromFile):
                 f'it has {size[1]} x {size[0]} pixels, and gpuaug.max_pixels is '
                 f'{self.options.max_pixels:,}',
             )
+
+
+def _form_of(image: EncodedImage) -> bytes:
+    return _FORM.pack(*image.shape, image.dtype.char.encode())
+
+
+def _with_form(image: EncodedImage, form: bytes) -> EncodedImage:
+    *shape, letter = _FORM.unpack(form)
+    image.shape, image.dtype = tuple(shape), np.dtype(letter)
+    return image

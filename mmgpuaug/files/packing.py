@@ -12,8 +12,13 @@ import xxhash
 
 from ..errors import UsageError, describe
 from ..kernels.base import MAX_IMAGE_BYTES
-from ..structures import Images, Jpeg, Layers, Plane, Shortcut, Sources
+from ..structures import Facts, Images, Jpeg, Layers, Pixel, Plane, Shortcut, Sources
+from ..structures.pixel import DTYPE_NAMES, ITEM_SIZES, MOST_CHANNELS
 from .decode import BadFileError, EncodedImage
+
+# In a results dict: how many channels the image had when MaskBySeg appended some, and how many.
+MASK_CHANNELS = '_mask_channels'
+PACKABLE = f'uint8, uint16 or float32 with 1 to {MOST_CHANNELS} channels'
 
 
 class Loaded(NamedTuple):
@@ -21,11 +26,19 @@ class Loaded(NamedTuple):
 
     Attributes:
         digest: Whether to hash the image.
+        masks: How many of its channels, at the end, are masks.
     """
 
     image: np.ndarray | EncodedImage
     extras: dict[str, Any] | None = None
     digest: bool = False
+    masks: int = 0
+
+    @property
+    def kind(self) -> tuple[Any, int, int, bool]:
+        """What the images of a batch must have in common."""
+        image = self.image
+        return image.dtype, image.shape[2], self.masks, getattr(image, 'to_float', False)
 
     @property
     def file_digest(self) -> bytes | None:
@@ -33,23 +46,49 @@ class Loaded(NamedTuple):
 
 
 def is_packable(image: Any) -> bool:
-    """Whether the kernels take it: uint8, with one or three channels."""
+    """Whether the kernels take it."""
     if isinstance(image, EncodedImage):
         return True
-    if not isinstance(image, np.ndarray) or image.dtype != np.uint8:
+    if not isinstance(image, np.ndarray) or image.dtype not in DTYPE_NAMES:
         return False
-    return (
-        image.ndim >= 2
-        and image.shape[2:] in ((), (1,), (3,))
-        and 0 < image.size <= MAX_IMAGE_BYTES
-    )
+    shaped = image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= MOST_CHANNELS)
+    return shaped and 0 < image.nbytes <= MAX_IMAGE_BYTES
+
+
+def pixel_of(results: dict) -> Pixel:
+    """That of its packable image, as the next step is to find it."""
+    image = results['img']
+    depth = image.shape[2] if len(image.shape) == 3 else 1
+    known, masks = results.get(MASK_CHANNELS, (0, 0))
+    masks *= known == depth  # another step may have dropped them
+    dtype = 'float32' if getattr(image, 'to_float', False) else DTYPE_NAMES[image.dtype]
+    return Pixel(dtype, depth - masks, masks)
+
+
+def note_masks(results: dict, pixel: Pixel) -> None:
+    """Tell the steps that get ``results`` next which channels of its image are masks."""
+    if pixel.masks:
+        results[MASK_CHANNELS] = pixel.depth, pixel.masks
+
+
+def mixed_kinds(samples: Sequence[Loaded]) -> str:
+    """Two kinds of image that cannot share a batch, if there are such."""
+    kinds = list({sample.kind: None for sample in samples})
+    if len(kinds) == 1:
+        return ''
+    if {kind[:2] for kind in kinds} == {(np.dtype('uint8'), 1), (np.dtype('uint8'), 3)}:
+        return 'grey and colour images'
+    names = [
+        f'{Pixel(dtype.name, depth)}{" to be made float32" * f}' for dtype, depth, _, f in kinds
+    ]
+    return ' and '.join(names[:2])
 
 
 def unpackable(results: dict, user: str) -> UsageError:
     image: Any = results.get('img')
     found = f'{image.dtype} of shape {image.shape}' if hasattr(image, 'dtype') else type(image)
     return UsageError(
-        f"{user} needs results['img'] as a uint8 array with 1 or 3 channels, under 2 GiB, but "
+        f"{user} needs results['img'] as an array of {PACKABLE}, under 2 GiB, but "
         f'{describe(results)} has {found}. Put it after the load step and before any step that '
         'converts or packs the image.'
     )
@@ -62,6 +101,8 @@ class Layout:
 
     Attributes:
         sizes, held: (N, 2) the size of each whole image, and of what is held of it.
+        pixel: As they are held.
+        to_float: Whether the first step is to find them as float32.
         turns: The EXIF orientation in which each is held.
         encoded: Which are held as their files.
         hashed: Which get a hash of their pixels.
@@ -75,19 +116,25 @@ class Layout:
             np.array([sample.image.shape for sample in samples], dtype=np.int64),
             len(samples),
         )
-        if (shapes[:, 2] != shapes[0, 2]).any():
+        if mixed := mixed_kinds(samples):
             raise UsageError(
-                'A batch mixes grey and colour images. Load them all alike, for example with '
+                f'A batch mixes {mixed}. Load them all alike, for example with '
                 "LoadImageFromFile(color_type='color')."
             )
-        self.samples, self.sizes, self.channels = samples, shapes[:, :2].copy(), int(shapes[0, 2])
+        dtype, depth, masks, self.to_float = samples[0].kind
+        self.samples, self.sizes = samples, shapes[:, :2].copy()
+        self.pixel = Pixel(DTYPE_NAMES[dtype], depth - masks, masks)
         self.held = self.mask_sizes = self.sizes
         self.mask_corners, self.turns = np.zeros_like(self.sizes), np.ones(n, dtype=np.int64)
         self.encoded, self.hashed = np.zeros(n, bool), np.array([one.digest for one in samples])
 
+    def facts(self, fields: Sequence[Any] = (), target_keys: Sequence[str] = ()) -> Facts:
+        pixel = self.pixel._replace(dtype='float32') if self.to_float else self.pixel
+        return Facts(self.sizes, pixel, fields, target_keys=target_keys, to_float=self.to_float)
+
     @cached_property
     def image_lengths(self) -> np.ndarray:
-        lengths = self.held.prod(axis=1) * self.channels
+        lengths = self.held.prod(axis=1) * self.pixel.nbytes
         for row in np.flatnonzero(self.encoded).tolist():
             lengths[row] = len(self.samples[row].image.data)
         return lengths
@@ -99,7 +146,7 @@ class Layout:
         for row, sample in enumerate(self.samples):
             if sample.extras:
                 lengths[row] += sum(values.nbytes for values in self._masks(row).values())
-        return np.concatenate([[0], lengths.cumsum()])
+        return starts_of(lengths, self.pixel)
 
     @property
     def nbytes(self) -> int:
@@ -115,11 +162,19 @@ class Layout:
                 Without it, such a row is an error.
         """
         buffer, n = data.numpy(), len(self.samples)
-        images = Images.stored(data, self.starts[:-1], self.held, self.channels, self.turns)
+        images = Images.stored(data, self.starts[:-1], self.held, self.pixel, self.turns)
         empty: list[Any] = [None] * n
         digests, files, extras, jpegs = (empty.copy() for _ in range(4))
         sources = Sources(
-            images, self.sizes, self.starts, digests, files, extras, jpegs, self.shortcut
+            images,
+            self.sizes,
+            self.starts,
+            digests,
+            files,
+            extras,
+            jpegs,
+            self.shortcut,
+            to_float=self.to_float,
         )
         rows = zip(
             self.starts.tolist(), self.image_lengths.tolist(), self.hashed.tolist(), strict=False
@@ -149,7 +204,7 @@ class Layout:
         if isinstance(image, EncodedImage):
             image.decode(space)
         else:
-            space.reshape(image.shape)[...] = image
+            space.view(image.dtype).reshape(image.shape)[...] = image
         return None
 
     def _masks(self, row: int) -> dict[str, np.ndarray]:
@@ -169,6 +224,12 @@ class Layout:
             np.ndarray(values.shape, values.dtype, space, offset)[...] = values
             offset += values.nbytes
         return planes
+
+
+def starts_of(lengths: np.ndarray, pixel: Pixel) -> np.ndarray:
+    """(N + 1,) where samples of these lengths lie, if each must start on a whole value."""
+    size = ITEM_SIZES[pixel.dtype]
+    return np.concatenate([[0], (-(-lengths // size) * size).cumsum()])
 
 
 def _digest(content: np.ndarray, shape: tuple[int, ...], jpeg: Jpeg | None) -> bytes:

@@ -107,8 +107,8 @@ def take_survey(fetcher: Fetcher) -> Survey | None:
             except BadFileError:
                 continue
             image = _image(sample)
-            groups[image.shape[2]].append(sample)
-            sizes.append(int(np.prod(image.shape)))
+            groups[_raw(sample).loaded.kind].append(sample)
+            sizes.append(int(np.prod(image.shape)) * image.dtype.itemsize)
             held += len(image.data) if getattr(image, 'header', None) else sizes[-1]
             if is_enough(sizes) and (held > 2 * _ENOUGH_BYTES or time.monotonic() > deadline):
                 break
@@ -120,9 +120,13 @@ def take_survey(fetcher: Fetcher) -> Survey | None:
     return survey if groups else None
 
 
-def _image(sample: dict) -> Any:
+def _raw(sample: dict) -> Any:
     inputs = sample['inputs']
-    return (inputs[0] if isinstance(inputs, list) else inputs).loaded.image
+    return inputs[0] if isinstance(inputs, list) else inputs
+
+
+def _image(sample: dict) -> Any:
+    return _raw(sample).loaded.image
 
 
 def _files(samples: list[dict]) -> list[EncodedImage]:

@@ -10,7 +10,20 @@ import numpy as np
 import torch
 
 from ..errors import UsageError
-from ..structures import Colour, Fill, Filter, Finish, Images, Plan, Resample, Sources, Warp
+from ..structures import (
+    Clahe,
+    Colour,
+    Fill,
+    Filter,
+    Finish,
+    Images,
+    Pixel,
+    Plan,
+    Resample,
+    Rescale,
+    Sources,
+    Warp,
+)
 
 # Kernels count bytes within an image in 32 bits, and bytes between images in 64.
 MAX_IMAGE_BYTES = (1 << 31) - (1 << 20)
@@ -26,7 +39,7 @@ class Kernels(ABC):
     """The primitives, on one device. An instance serves one batch.
 
     A primitive may only queue its work: results are valid after :meth:`flush`. All but
-    ``resample`` and ``finish`` need writable images.
+    ``resample``, ``rescale`` and ``finish`` need writable images.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -47,6 +60,14 @@ class Kernels(ABC):
     @abstractmethod
     def colour(self, images: Images, op: Colour) -> None:
         """Change colours in place, taking the statistics that this needs."""
+
+    @abstractmethod
+    def rescale(self, source: Images, op: Rescale, out: Images) -> None:
+        """Write the contiguous ``source``, rescaled, to ``out``, taking the percentiles needed."""
+
+    @abstractmethod
+    def clahe(self, images: Images, op: Clahe) -> None:
+        """Equalise the active images in place."""
 
     @abstractmethod
     def fill(self, images: Images, op: Fill) -> None:
@@ -75,9 +96,9 @@ class Kernels(ABC):
         """Uninitialised bytes on the device."""
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    def allocate(self, sizes: np.ndarray, channels: int, spare: bool = False) -> Images:
+    def allocate(self, sizes: np.ndarray, pixel: Pixel, spare: bool = False) -> Images:
         """Writable images, one after the other, with a second slot each if ``spare``."""
-        lengths = sizes[:, 0] * sizes[:, 1] * channels
+        lengths = sizes[:, 0] * sizes[:, 1] * pixel.nbytes
         if lengths.max() > MAX_IMAGE_BYTES:
             height, width = sizes[lengths.argmax()]
             raise UsageError(
@@ -85,5 +106,5 @@ class Kernels(ABC):
                 'Crop it or resize its long edge first.'
             )
         total, offsets = int(lengths.sum()), lengths.cumsum() - lengths
-        images = Images.contiguous(self.empty(total * (1 + spare)), offsets, sizes, channels)
+        images = Images.contiguous(self.empty(total * (1 + spare)), offsets, sizes, pixel)
         return replace(images, writable=True, spare=offsets + total if spare else None)

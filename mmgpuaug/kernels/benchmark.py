@@ -17,7 +17,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from ..structures import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Plan
+from ..structures import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Pixel, Plan
 from . import KERNEL_SETS, Execution, Kernels, select_kernels
 
 SIDE, SOURCE = 224, (375, 500)
@@ -32,7 +32,7 @@ def _cases(n: int, kernels: Kernels) -> Iterator[Case]:
     rng, every = np.random.default_rng(0), np.arange(n)
     source = Images.from_arrays([rng.integers(256, size=(*SOURCE, 3), dtype=np.uint8)] * n)
     source = replace(source, data=source.data.to(kernels.device))
-    dense = kernels.allocate(np.full((n, 2), SIDE), 3, spare=True)
+    dense = kernels.allocate(np.full((n, 2), SIDE), Pixel(), spare=True)
     dense.data.random_(256)
     size = 3 * n * SIDE * SIDE
 

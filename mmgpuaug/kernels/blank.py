@@ -1,24 +1,35 @@
-"""Blanks the background of images, in torch, for every kernel set."""
+"""What MaskBySeg does with its masks, in torch, for every kernel set."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ..structures import Blank, Images
+from ..structures import Blank, Images, Masked
 from .memory import upload
 
 
 def blank(images: Images, op: Blank) -> None:
     """Change the writable ``images`` in place."""
-    device = images.data.device
-    colour = upload(np.array(op.colour[: images.channels], dtype=np.float32), device)
+    colour = upload(np.array(op.colour[: images.channels], dtype=np.float32), images.data.device)
+    for i, share in zip(op.index, shares(images, op), strict=True):
+        image = images.tensor(i)
+        faded = torch.lerp(colour, image.float(), share.unsqueeze(2))
+        if image.is_floating_point():  # a NaN in the background must go too
+            image.copy_(torch.where(share.unsqueeze(2) == 0, colour, faded))
+        else:
+            image.copy_(faded.round_())
+
+
+def shares(images: Images, op: Masked) -> Iterator[torch.Tensor]:
+    """Each mask at the size of its image, from 0 to 1."""
     for i, mask, whole, corner in zip(op.index, op.masks, op.wholes, op.corners, strict=True):
-        image, share = images.tensor(i), upload(mask, device) / 255
-        for axis in (0, 1):
-            share = _stretched(share, axis, whole[axis], corner[axis], image.shape[axis])
-        share = share if op.soft else share.round()
-        image.copy_(torch.lerp(colour, image.float(), share.unsqueeze(2)).round_())
+        share = upload(mask, images.data.device) / 255
+        for axis, length in enumerate(images.sizes[i].tolist()):
+            share = _stretched(share, axis, whole[axis], corner[axis], length)
+        yield share if op.soft else share.round()
 
 
 def _stretched(mask: torch.Tensor, axis: int, whole: int, start: int, length: int) -> torch.Tensor:

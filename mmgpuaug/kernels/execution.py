@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from ..structures import (
+    Attach,
     Blank,
     Call,
+    Clahe,
     Colour,
     Fill,
     Filter,
@@ -20,13 +21,19 @@ from ..structures import (
     Narrow,
     Plan,
     Resample,
+    Rescale,
     Shortcut,
     Stage,
+    Views,
     Warp,
 )
+from ..structures.pixel import movable
 from .base import Kernels
-from .blank import blank
+from .blank import blank, shares
 from .memory import upload
+
+# These treat a mask's channel as any other. The rest of the stages leave it as it is.
+_REACH_MASKS = (Resample, Warp, Fill, Views, Attach)
 
 
 class Execution:
@@ -54,8 +61,8 @@ class Execution:
     def preview(
         self, plan: Plan, index: np.ndarray, size: Sequence[int], interp: Interp
     ) -> Execution:
-        """The images ``index`` as a sealed ``plan`` leaves them, scaled to ``size``."""
-        images = self.follow(plan, plan.sealed).result().take(index)
+        """The images ``index`` as a sealed ``plan`` leaves them, at ``size`` and with no mask."""
+        images = self.follow(plan, plan.sealed).result().take(index).first_channels(plan.channels)
         op: Stage | None = Resample(plan.sizes)
         if plan.sealed < len(plan.stages):
             op = self._left_of(plan.stages[-1], plan.sealed)
@@ -66,20 +73,37 @@ class Execution:
         return Execution(type(self.kernels)(self.kernels.device), images).run([op])
 
     def stacked(self, plan: Plan, index: np.ndarray) -> torch.Tensor:
-        """Run and close all of ``plan``. Returns the images ``index``, which have one size."""
+        """Run and close all of ``plan``. Returns the like-sized images ``index``, with no mask."""
         plan.sealed = len(plan.stages)
         images = self.follow(plan).images
         if (images.sizes == images.sizes[0]).all():
-            return self.dense().index_select(0, upload(index.astype(np.int64), self.kernels.device))
-        return torch.stack([self.result().tensor(i) for i in index.tolist()])
+            rows = upload(index.astype(np.int64), self.kernels.device)
+            pixels = movable(self.dense()).index_select(0, rows)
+        else:
+            pixels = torch.stack([movable(self.result().tensor(i)) for i in index.tolist()])
+        return pixels.view(self.images.dtype).narrow(3, 0, plan.channels)
+
+    def views(self, count: int) -> list[Images]:
+        """After a stage of ``count`` views: all first views, all second ones, and so on."""
+        n = len(self.images) // count
+        return [self.images.take(slice(start, start + n)) for start in range(0, n * count, n)]
 
     def run(self, stages: Sequence[Stage]) -> Execution:
         """Queue ``stages``; :meth:`finish`, :meth:`dense` and :meth:`result` issue them."""
         for position, op in enumerate(stages):
-            if isinstance(op, Resample):
-                self._resample(op, _needs_spare(stages[position + 1 :]))
+            if self.images.pixel.masks and not isinstance(op, _REACH_MASKS):
+                self._beside_masks(op)
+            elif isinstance(op, Resample):
+                self._resample_before(op, stages[position + 1 :])
+            elif isinstance(op, Views):
+                self.images = self.images.take(np.tile(np.arange(len(self.images)), op.count))
+                self.run(op.plan.stages)
             elif isinstance(op, Narrow):
-                self.images = replace(self.images, channels=1, writable=False, spare=None)
+                self.images = self.images.first_channels(1)
+            elif isinstance(op, Rescale):
+                self._rescale(op, _needs_spare(stages[position + 1 :]))
+            elif isinstance(op, Attach):
+                self._attach(op)
             elif isinstance(op, Call):
                 self._call(op)
             else:
@@ -95,16 +119,23 @@ class Execution:
 
     def dense(self) -> torch.Tensor:
         """A view, N x H x W x C, of images that have one size."""
-        images, lengths = self.images, self.images.sizes.prod(axis=1) * self.images.channels
-        if not images.writable or (images.offsets != lengths.cumsum() - lengths).any():
-            self._resample(Resample(images.sizes), spare=False)
-        images = self.result()
-        shape = (len(images), *images.sizes[0].tolist(), images.channels)
-        return images.data[: int(lengths.sum())].view(shape)
+        images = self.images
+        return self._pixels().view(len(images), *images.sizes[0].tolist(), images.channels)
 
     def finish(self, op: Finish, reverse_channels: bool = False) -> torch.Tensor:
-        """The model's input, N x C x H x W, in memory of its own."""
-        images = self.images.channels_reversed() if reverse_channels else self.images
+        """The model's input, N x C x H x W, in memory of its own.
+
+        Args:
+            reverse_channels: Turn BGR into RGB. As in stock, only three channels are taken for BGR.
+        """
+        images = self.images
+        if reverse_channels and images.pixel.channels == 3 and images.pixel.masks:
+            colours, masks = self._apart()
+            colours.images = colours.images.channels_reversed()
+            colours._append_masks(masks)
+            images = colours.images
+        elif reverse_channels and images.pixel.channels == 3:
+            images = images.channels_reversed()
         n, channels, (height, width) = len(images), images.channels, op.size
         out = self.kernels.empty(n * channels * height * width * op.dtype.itemsize).view(op.dtype)
         if op.channels_last:
@@ -119,15 +150,67 @@ class Execution:
         return op if self._shortcut is None else self._shortcut.adapt(op, position)
 
     def _resample(self, op: Resample, spare: bool) -> None:
-        out = self.kernels.allocate(op.size, self.images.channels, spare)
+        pixel = self.images.pixel._replace(dtype='float32') if op.to_float else self.images.pixel
+        out = self.kernels.allocate(op.size, pixel, spare)
         self.kernels.resample(self.images, op, out)
         self.images = out
+
+    def _resample_before(self, op: Resample, later: Sequence[Stage]) -> None:
+        if later and isinstance(later[0], Views) and op.is_view() and not op.to_float:
+            op = op.take(np.arange(len(op.size)))  # the views can read through the crop or flip
+            op.scale(slice(None), op.size, Interp.CV2_NEAREST)
+            self.images = self.images.window(op)
+        else:
+            self._resample(op, _needs_spare(later))
+
+    def _rescale(self, op: Rescale, spare: bool) -> None:
+        if not self.images.is_contiguous():
+            self._resample(Resample(self.images.sizes), spare=False)
+        source, pixel = self.images, self.images.pixel._replace(dtype=op.dtype)
+        self.images = self.kernels.allocate(source.sizes, pixel, spare)
+        self.kernels.rescale(source, op, self.images)
+
+    def _pixels(self) -> torch.Tensor:
+        """A writable view with a row for each pixel of each image in turn."""
+        images, lengths = self.images, self.images.sizes.prod(axis=1) * self.images.pixel.nbytes
+        if not images.writable or (images.offsets != lengths.cumsum() - lengths).any():
+            self._resample(Resample(images.sizes), spare=False)
+        data = self.result().data[: int(lengths.sum())]
+        return data.view(images.dtype).view(-1, images.channels)
+
+    def _apart(self) -> tuple[Execution, torch.Tensor]:
+        """The images without their masks, and those with a row for each pixel."""
+        pixel = self.images.pixel
+        masks = self._pixels().narrow(1, pixel.channels, pixel.masks)
+        return Execution(self.kernels, self.images.first_channels(pixel.channels)), masks
+
+    def _append_masks(self, masks: torch.Tensor) -> None:
+        pixels, pixel = self._pixels(), self.images.pixel
+        pixel = pixel._replace(masks=pixel.masks + masks.shape[1])
+        self.images = self.kernels.allocate(self.images.sizes, pixel)
+        old, new = self._pixels().split([pixels.shape[1], masks.shape[1]], dim=1)
+        old.copy_(pixels)
+        new.copy_(masks)
+
+    def _attach(self, op: Attach) -> None:
+        pixels, pixel = self._pixels(), self.images.pixel
+        if op.slot == pixel.masks:
+            self._append_masks(pixels.new_zeros((len(pixels), 1), dtype=torch.uint8))
+        for i, share in zip(op.index, shares(self.images, op), strict=True):
+            self.images.tensor(i).select(2, pixel.channels + op.slot).copy_((255 * share).round())
+
+    def _beside_masks(self, op: Stage) -> None:
+        colours, masks = self._apart()
+        colours.run([op])._append_masks(masks)
+        self.images = colours.images
 
     def _change(self, op: Stage) -> None:
         if isinstance(op, Colour):
             self.kernels.colour(self.images, op)
         elif isinstance(op, Fill):
             self.kernels.fill(self.images, op)
+        elif isinstance(op, Clahe):
+            self.kernels.clahe(self.images, op)
         elif isinstance(op, Blank):
             blank(self.result(), op)
         elif isinstance(op, Warp):
@@ -141,21 +224,25 @@ class Execution:
     def _call(self, op: Call) -> None:
         if not len(op.index):
             return
+
+        def changed(pixels: torch.Tensor) -> torch.Tensor:
+            return movable(op.function(pixels.view(self.images.dtype)))
+
         if (self.images.sizes == self.images.sizes[0]).all():
-            pixels = self.dense()
+            pixels = movable(self.dense())
             rows = upload(np.asarray(op.index, dtype=np.int64), pixels.device)
-            pixels.index_copy_(0, rows, op.function(pixels.index_select(0, rows)))
+            pixels.index_copy_(0, rows, changed(pixels.index_select(0, rows)))
             return
         self._resample(Resample(self.images.sizes), spare=False)  # other branches have other sizes
-        views = [self.result().tensor(i) for i in op.index]
-        for view, changed in zip(views, op.function(torch.stack(views)).unbind(), strict=True):
-            view.copy_(changed)
+        views = [movable(self.result().tensor(i)) for i in op.index]
+        for view, new in zip(views, changed(torch.stack(views)).unbind(), strict=True):
+            view.copy_(new)
 
 
 def _needs_spare(stages: Sequence[Stage]) -> bool:
     """Whether a stage that cannot work in place comes before the next resample."""
     for op in stages:
-        if isinstance(op, Resample):
+        if isinstance(op, Resample | Rescale):
             break
         if isinstance(op, Warp | Filter):
             return True

@@ -8,10 +8,11 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ..structures import Interp
+from ..structures import Interp, Pixel
 
 FIXED_POINT = 1024  # parts of a pixel in which each term is counted
 FILTER_PARTS = 32  # and those to which a filter's position is then rounded
+MOST_AT_ONCE = 4  # channels that its bicubic warp and its area filter take
 
 
 class Rounding(IntEnum):
@@ -29,18 +30,19 @@ class Rounding(IntEnum):
 
 
 @functools.cache
-def warp_roundings() -> np.ndarray:
-    """The Rounding of each Interp, found by shifting a small image."""
+def warp_roundings(pixel: Pixel) -> np.ndarray:
+    """The Rounding of each Interp on such images, found by shifting a small one."""
     roundings = np.zeros(len(Interp), dtype=np.int64)
     if find_spec('cv2') is None:
         return roundings
     import cv2
 
-    image = np.tile(np.array([[[0] * 3, [255] * 3]], dtype=np.uint8), (4, 16, 1))
+    image = np.tile(np.array([[[0], [255]]], dtype=pixel.dtype), (4, 16, pixel.depth))
 
-    def shifted(by: float, interpolation: int) -> bytes:
+    def shifted(by: float, interpolation: int) -> list[float]:
         matrix = np.array([[1, 0, by], [0, 1, 0]])
-        return cv2.warpAffine(image, matrix, (32, 4), flags=interpolation)[1, 4:-4].tobytes()
+        taken = image[..., :MOST_AT_ONCE] if interpolation == cv2.INTER_CUBIC else image
+        return cv2.warpAffine(taken, matrix, (32, 4), flags=interpolation)[1, 4:-4].ravel().tolist()
 
     if len(set(shifted(0.5, cv2.INTER_NEAREST))) == 1:
         roundings[: Interp.CV2_BILINEAR] = Rounding.TO_EVEN
@@ -52,9 +54,9 @@ def warp_roundings() -> np.ndarray:
     return roundings
 
 
-def source_position(across: np.ndarray, rest: np.ndarray, interp: int) -> np.ndarray:
+def source_position(across: np.ndarray, rest: np.ndarray, interp: int, pixel: Pixel) -> np.ndarray:
     """Where a warp reads along one axis, from the term in the output's x and the rest."""
-    rounding, nearest = warp_roundings()[interp], interp <= Interp.PILLOW_NEAREST
+    rounding, nearest = warp_roundings(pixel)[interp], interp <= Interp.PILLOW_NEAREST
     position = across + rest
     if rounding == Rounding.FIXED:
         parts = 1 if nearest else FILTER_PARTS

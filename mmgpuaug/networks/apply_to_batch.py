@@ -15,6 +15,7 @@ from ..errors import UsageError
 from ..kernels import upload
 from ..registry import new_transform
 from ..structures import Plan, global_seed
+from ..structures.pixel import movable
 from .network import FrozenNetwork, Function
 from .step import NetworkStep
 
@@ -28,12 +29,12 @@ class ApplyToBatch(NetworkStep):
 
     Args:
         function: A callable, ``'package.module:function'``, or a config that builds a callable.
-        to_rgb: Whether it is handed RGB instead of the pipeline's BGR.
+        to_rgb: Whether it is handed RGB instead of the pipeline's BGR, if there are three channels.
         keeps_geometry: Promises that it moves no pixel, though it may scale the whole image.
             Without that, a batch with masks, boxes or keypoints is refused.
         model: In place of ``function``, a network, named as for ``CropBySeg``.
         checkpoint, chunk_size, adapter, amp: As in ``CropBySeg``.
-        mean, std: It gets ``(pixel - mean) / std``; by default that is 0 to 1.
+        mean, std: It gets ``(pixel - mean) / std``; by default that is 0 to 1 for uint8.
         frozen: Whether a module with parameters or running statistics stays in eval mode. Any
             other module is in train mode in training. No optimizer ever sees either.
 
@@ -89,7 +90,7 @@ class ApplyToBatch(NetworkStep):
             raise UsageError(
                 f'{self.name} needs images of one size. Put a resize or crop before it.'
             )
-        targets = list(plan.planning.facts.target_keys)
+        targets = [*plan.planning.facts.target_keys, *["MaskBySeg's channel"] * plan.pixel.masks]
         if targets and not self.keeps_geometry:
             raise UsageError(
                 f'{targets} cannot follow the image through {self.name}. If it moves no '
@@ -111,10 +112,10 @@ class ApplyToBatch(NetworkStep):
                 f'{sorted({tuple(part.shape[1:3]) for part in parts})}. Make it return one size, '
                 f'or set chunk_size={len(index)}.'
             )
-        result = torch.cat(parts) if len(parts) > 1 else parts[0]
+        result = torch.cat(list(map(movable, parts))) if len(parts) > 1 else parts[0]
         if result.shape != pixels.shape:
             plan.scale(index, result.shape[1:3])
-        plan.call(index, lambda _: result)
+        plan.call(index, lambda _: result.view(pixels.dtype))
 
     def _chunk(self, device: torch.device) -> int:
         """An augmentation may draw for the batch as a whole, so it gets all of it."""
@@ -125,7 +126,9 @@ class ApplyToBatch(NetworkStep):
     def _call(self, pixels: torch.Tensor, training: bool) -> torch.Tensor:
         normal = np.array(np.broadcast_arrays(self.mean, self.std), np.float32)[..., None, None]
         mean, std = upload(normal, pixels.device)
-        batch = (pixels.flip(3) if self.to_rgb else pixels).permute(0, 3, 1, 2).contiguous()
+        to_rgb, dtype = self.to_rgb and pixels.shape[3] == 3, pixels.dtype
+        pixels = movable(pixels).flip(3).view(dtype) if to_rgb else pixels
+        batch = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         result = self.call((batch - mean) / std, training)
         wanted = self.network.batch_size or len(batch), batch.shape[1]
         if not (
@@ -141,16 +144,19 @@ class ApplyToBatch(NetworkStep):
                 'that.'
             )
         result = result[: len(batch)].float() * std + mean
+        result = (result.flip(1) if to_rgb else result).permute(0, 2, 3, 1)
+        if dtype.is_floating_point:
+            return result
+        top = 256**dtype.itemsize - 1
         if not self._range_checked:  # once, since the host must wait for the answer
             self._range_checked = True
-            if ((result - 127.5).abs() > 255).float().mean() > 0.01:
+            if ((result - top / 2).abs() > top).float().mean() > 0.01:
                 log.warn(
                     f'{self.name} returned values far outside 0 to 1, or the range that mean and '
                     "std give, and they are clipped. To normalise the model's input, use the "
                     "data_preprocessor's mean and std."
                 )
-        pixels = result.round().clamp(0, 255).to(torch.uint8).permute(0, 2, 3, 1)
-        return pixels.flip(3) if self.to_rgb else pixels
+        return result.round().clamp(0, top).to(dtype)
 
 
 def _unwrapped(module: torch.nn.Module) -> Callable:

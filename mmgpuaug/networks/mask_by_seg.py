@@ -1,4 +1,4 @@
-"""Blanks what a segmentation network does not find."""
+"""Blanks what a segmentation network does not find, or appends its mask."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ import numpy as np
 from .. import log
 from ..errors import UsageError, require_choice
 from ..registry import new_transform
-from ..structures import Blank, Plan
-from ..transforms.base import colour
+from ..structures import Attach, Blank, Plan
+from ..structures.pixel import MOST_CHANNELS
+from ..transforms.base import checked_fill, colour
 from .segmenting import Segmenting
 from .viewing import Look
 
@@ -25,14 +26,16 @@ _ENTRY_BYTES = 300  # that Python adds to each
 
 @new_transform
 class MaskBySeg(Segmenting):
-    """Fill the background of each image, as a frozen segmentation network finds it.
+    """Fill the background of each image, as a frozen segmentation network finds it, or mark it.
 
     Right before or after a ``CropBySeg`` with the same network and view, both use one mask of the
     whole image.
 
     Args:
-        mode: ``'blank'``.
-        fill: The background's value: a number, or three in the image's order, BGR.
+        mode: ``'blank'`` fills the background. ``'channel'`` leaves the image as it is, and appends
+            the mask as one more channel, from 0 to 255. Later steps move that with the image, and
+            change none of its colours.
+        fill: The background's value: a number, or one for each channel in the image's order, BGR.
         dilate: The foreground grows by this many pixels of the image.
         feather: Beyond that, it fades out over this many.
         on_empty: For an empty mask, keep the ``'full'`` image or its ``'center'`` square; or
@@ -58,17 +61,19 @@ class MaskBySeg(Segmenting):
         **kwargs: Any,
     ) -> None:
         super().__init__(model, checkpoint, **kwargs)
-        require_choice('MaskBySeg: mode', mode, ('blank',))
+        require_choice('MaskBySeg: mode', mode, ('blank', 'channel'))
         for name, value in (('dilate', dilate), ('feather', feather)):
             if not isinstance(value, int | float) or not 0 <= value < np.inf:
                 raise UsageError(f'MaskBySeg: {name}={value!r} must be 0 or more pixels.')
         self.mode, self.fill, self.dilate, self.feather = mode, fill, dilate, feather
-        colour(fill)
+        checked_fill(fill)
+        self._is_deep = mode == 'channel'
         self._masks: dict[bytes, tuple[tuple[int, ...], bytes]] = {}
         self._bytes = 0
 
     def signature(self) -> str:
-        return repr((self._key, self.fill, self.dilate, self.feather, self.on_empty))
+        fill = self.fill if self.mode == 'blank' else self.mode
+        return repr((self._key, fill, self.dilate, self.feather, self.on_empty))
 
     def uniform_size(self, before: bool) -> bool:
         return before
@@ -81,8 +86,11 @@ class MaskBySeg(Segmenting):
         if empty:
             self._report_empty(plan.describe(empty[0]))
         shares, corners = list(map(self._share, masks, wholes)), look.corners[index].tolist()
-        fill = colour(self.fill).tolist()
-        plan._append(Blank(index.tolist(), shares, wholes, corners, fill, bool(self.feather)))
+        found = index.tolist(), shares, wholes, corners, bool(self.feather)
+        if self.mode == 'blank':
+            plan._append(Blank(*found, colour(plan, self.fill).tolist()))
+        else:
+            plan._append(Attach(*found, _next_slot(plan, index)))
 
     def _find(self, look: Look, index: np.ndarray) -> list[np.ndarray]:
         digests = look.plan.planning.facts.digests if self.cache else ()
@@ -118,6 +126,20 @@ class MaskBySeg(Segmenting):
         beyond -= self.dilate
         kept = (1 - beyond / self.feather).clip(0, 1) if self.feather else beyond <= 0
         return np.rint(255 * kept).astype(np.uint8)
+
+
+def _next_slot(plan: Plan, index: np.ndarray) -> int:
+    """Which mask channel is next for these images. Other pipelines of the batch share it."""
+    if plan.mask_counts is None:
+        plan.mask_counts = np.full(len(plan), plan.pixel.masks)
+    slot = int(plan.mask_counts[index].max(initial=plan.mask_counts.min()))
+    plan.mask_counts[index] = slot + 1
+    plan.pixel, plan.is_deep = plan.pixel._replace(masks=max(plan.pixel.masks, slot + 1)), True
+    if plan.pixel.depth > MOST_CHANNELS:
+        raise UsageError(
+            f"MaskBySeg: mode='channel' would pass the limit of {MOST_CHANNELS} channels. Drop one."
+        )
+    return slot
 
 
 def _unpacked(shape: tuple[int, ...], packed: bytes) -> np.ndarray:

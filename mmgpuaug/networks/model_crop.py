@@ -237,7 +237,8 @@ class ModelCrop(ViewingStep):
         if images > 1 and whole >= _NEARLY_ALL * images:
             scaled = (self.std != 1).any()
             cause = 'Check checkpoint, mean, std and to_rgb' if scaled else (
-                'It gets pixels from 0 to 255: if it was trained on 0 to 1, add std=255'
+                'It gets the pixels as they are: if it was trained on 0 to 1, add std=255, or for '
+                '16 bits std=65535'
             )  # fmt: skip
             return (
                 f'{self.name} finds everything or nothing in nearly every image, so the crops are '

@@ -42,8 +42,11 @@ class NetworkStep(DeviceTransform):
             raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
         self.mean = np.ravel(0.0 if mean is None else mean).astype(np.float64)
         self.std = np.ravel(1.0 if std is None else std).astype(np.float64)
-        if not {len(self.mean), len(self.std)} <= {1, 3} or not self.std.all():
-            raise UsageError(f'{name}: mean and std take one or three numbers, and std no zero.')
+        counts = {len(self.mean), len(self.std)} - {1}
+        if len(counts) > 1 or 0 in counts or not self.std.all():
+            raise UsageError(
+                f'{name}: mean and std take one number, or one for each channel, and std no zero.'
+            )
         if not (adapter is None or callable(adapter) or factories.is_reference(adapter)):
             raise UsageError(f"{name}: adapter={adapter!r} must be a function, or 'file.py:name'.")
         self.model = os.fspath(model) if isinstance(model, os.PathLike) else model
@@ -95,8 +98,11 @@ class NetworkStep(DeviceTransform):
         return self.chunk_size or _DEFAULT_CHUNK.get(device.type, 8)
 
     def require_channels(self, channels: int) -> None:
-        if channels == 1 and len(self.mean) + len(self.std) > 2:
-            raise UsageError(f'{self.name}: the images have one channel, so give one mean and std.')
+        if not {len(self.mean), len(self.std)} <= {1, channels}:
+            raise UsageError(
+                f'{self.name}: the images have {channels} channel(s), so give one mean and std, or '
+                'one for each channel.'
+            )
 
     def __getstate__(self) -> dict:
         # A copy, such as a spawned worker's, finds the process's own network again.

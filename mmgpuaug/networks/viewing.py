@@ -19,6 +19,7 @@ from .. import log
 from ..errors import UsageError, require_choice
 from ..kernels.memory import may_be_out_of_memory
 from ..structures import Finish, Note, Plan
+from ..structures.pixel import MOST_CHANNELS
 from ..transforms.resize import Scaling, width_height
 from . import identity
 from .step import NetworkStep
@@ -174,13 +175,17 @@ class ViewingStep(NetworkStep, Scaling):
 
     def probe(self, device: torch.device) -> None:
         """Run the network on a blank image, so that a wrong output shows before training."""
-        try:
-            self._reduced(torch.zeros(1, 3, *self.resize_shape, device=device))
-        except UsageError as error:
-            try:  # it may be a network for grey images
-                self._reduced(torch.zeros(1, 1, *self.resize_shape, device=device))
-            except UsageError:
-                raise error from error.__cause__
+        errors, given = [], max(len(self.mean), len(self.std))
+        # With one mean and std, only the images will tell how many channels it is to take.
+        for channels in dict.fromkeys([3, *range(1, MOST_CHANNELS + 1)] if given == 1 else [given]):
+            try:
+                self._reduced(torch.zeros(1, channels, *self.resize_shape, device=device))
+                return
+            except UsageError as error:
+                errors.append(error)
+                if error.__cause__ is None:  # it took them, and its output is at fault
+                    raise
+        raise errors[0]
 
     def predict(self, plan: Plan, index: np.ndarray) -> list[np.ndarray]:
         """Run the network on the images of a sealed ``plan``, in chunks.

@@ -1,5 +1,6 @@
 """Batch in, model input out: the steps after a barrier, labels, mixing and targets."""
 
-from .module import OUTPUT_DTYPES, GpuDataPreprocessor
+from .base import OUTPUT_DTYPES, Norm, PlanPreprocessor
+from .module import GpuDataPreprocessor
 
-__all__ = ['OUTPUT_DTYPES', 'GpuDataPreprocessor']
+__all__ = ['OUTPUT_DTYPES', 'GpuDataPreprocessor', 'Norm', 'PlanPreprocessor']

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from .. import log
 from ..errors import UsageError
 from ..feed import PackedBatch, stage
 from ..feed.batch import UNFINISHED
 from ..feed.columns import set_columns
 from ..feed.host import HostRun, rows_after
 from ..feed.pack import RawImage, pack_images
-from ..feed.steps import DevicePipeline
+from ..feed.steps import DevicePipeline, type_name
 from ..kernels import Execution, Kernels
-from ..structures import Facts, Key, Plan, Sources
+from ..networks import HostStep
+from ..structures import Facts, Key, Pixel, Plan, Sources
 from ..targets import metainfo, moving_keys
-from ..transforms import Track, make_plan
+from ..transforms import Hosting, Track, make_plan
+from ..transforms.base import needs_deep
+from ..transforms.fitting import unfit_reason, unfit_steps
+
+
+class _Unfit(HostStep):
+    """A step that cannot be planned for a batch's images, and so is called on each."""
 
 
 @dataclass
@@ -44,13 +52,18 @@ class Job:
         samples: Sequence[Any],
         pipelines: Mapping[str, DevicePipeline],
         key: Key,
-        kernels: Kernels,
+        new_kernels: Callable[[bool], Kernels],
         training: bool,
     ) -> Job:
-        tracks = [_with_steps(track, pipelines) for track in batch.tracks]
+        """``new_kernels`` is told whether the plan may be deep."""
+        facts = batch.sources.facts(samples, moving_keys(batch.sources.extras))
+        tracks, deep = batch.tracks, batch.plan.is_deep
+        if batch.unplanned:
+            tracks = [_with_steps(track, pipelines) for track in tracks]
+            tracks = [_fitted(track, facts.pixel, len(tracks) == 1) for track in tracks]
+            deep |= any(needs_deep(track.steps, facts.pixel) for track in tracks)
+        kernels = new_kernels(deep)
         sources = stage(batch.sources, kernels.device)
-        channels, targets = sources.images.channels, moving_keys(sources.extras)
-        facts = Facts(sources.sizes, channels, samples, sources.digests, targets, sources.files)
         return cls(batch, sources, tracks, facts._replace(training=training), key, kernels)
 
     @property
@@ -58,10 +71,13 @@ class Job:
         return any(track.host_steps for track in self.tracks)
 
     def through_host_steps(self, run: HostRun) -> PackedBatch | list[torch.Tensor]:
-        """The batch after its next ordinary transforms, or its finished images if not uint8."""
+        """The batch after its next ordinary transforms, or else each sample's finished input."""
         tracks = [track._replace(done=track.host_steps.start) for track in self.tracks]
-        for track in (track for track in tracks if track.host_steps):
-            if not all(UNFINISHED in (self.sources.extras[row] or ()) for row in track.rows):
+        for track in tracks:
+            users = any(type(track.steps[n]) is not _Unfit for n in track.host_steps)
+            if users and not all(
+                UNFINISHED in (self.sources.extras[row] or ()) for row in track.rows
+            ):
                 raise UsageError(
                     f'pipelines[{track.name!r}] has a RunInPreprocessor, which needs the whole '
                     'results dict. Give its PackRawInputs keep_results=True.'
@@ -125,3 +141,16 @@ def _with_steps(track: Track, pipelines: Mapping[str, DevicePipeline]) -> Track:
             f'has {list(pipelines)}. Add it to pipelines, or mend the name.'
         )
     return track._replace(steps=pipelines[track.name].steps)
+
+
+def _fitted(track: Track, pixel: Pixel, alone: bool) -> Track:
+    steps = list(track.steps)
+    for position in unfit_steps(steps, pixel, alone, track.start):
+        log.warn_once(
+            f'{type_name(steps[position])} runs in the training process, an image at a time, since '
+            f'{unfit_reason(steps[position], pixel)}. That is slow. It could run in the workers if '
+            'it came before any network, and before PackRawInputs.'
+        )
+        steps[position] = _Unfit([steps[position]], Hosting(shows_keys=False))
+        track = track._replace(steps=steps)
+    return track

@@ -1,34 +1,38 @@
 """Plain data: the images of a batch, the Plan, and its random key. Needs NumPy and torch alone."""
 
+from .geometry import Border, Interp, Resample, Warp
 from .images import Images
-from .plan import Plan
+from .pixel import Pixel
+from .plan import Plan, Views
 from .planning import Note, Planning
 from .randomness import Key, Stream, global_seed
 from .shortcut import Shortcut
 from .sources import Facts, Jpeg, Layers, Plane, Sources
+from .stage import Stage
 from .stages import (
     PALETTE_SIZE,
+    Attach,
     Blank,
-    Border,
     Call,
+    Clahe,
     Colour,
     ColourKind,
     Fill,
     Filter,
     Finish,
-    Interp,
+    Masked,
     Mix,
     Narrow,
-    Resample,
-    Stage,
-    Warp,
+    Rescale,
 )
 
 __all__ = [
     'PALETTE_SIZE',
+    'Attach',
     'Blank',
     'Border',
     'Call',
+    'Clahe',
     'Colour',
     'ColourKind',
     'Facts',
@@ -40,17 +44,21 @@ __all__ = [
     'Jpeg',
     'Key',
     'Layers',
+    'Masked',
     'Mix',
     'Narrow',
     'Note',
+    'Pixel',
     'Plan',
     'Plane',
     'Planning',
     'Resample',
+    'Rescale',
     'Shortcut',
     'Sources',
     'Stage',
     'Stream',
+    'Views',
     'Warp',
     'global_seed',
 ]

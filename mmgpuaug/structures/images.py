@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .stages import Resample
+from .geometry import Resample
+from .pixel import DTYPE_NAMES, ITEM_SIZES, Pixel, movable
 
 # EXIF orientation -> (transposed, rows reversed, columns reversed), in the upright frame.
 _EXIF = np.array(
@@ -35,14 +36,13 @@ def stored_window(
 
 @dataclass(frozen=True)
 class Images:
-    """A ragged uint8 batch. Only ``data`` is on the device, so no shape needs a wait.
+    """A ragged batch. Only ``data`` is on the device, so no shape needs a wait.
 
     Attributes:
-        data: The flat buffer.
-        offsets: (N,) position of each image's first byte.
+        data: The flat buffer, as bytes.
+        offsets: (N,) position of each image's first byte, a multiple of a value's size.
         sizes: (N, 2) height and width.
         strides: (N, 3) bytes from one row, column and channel to the next; any may be negative.
-        channels: Bytes per pixel.
         writable: Whether the kernels own the buffer. If so, every image is contiguous HWC.
         spare: (N,) a second slot per image, for primitives that cannot work in place.
     """
@@ -51,53 +51,71 @@ class Images:
     offsets: np.ndarray
     sizes: np.ndarray
     strides: np.ndarray
-    channels: int
+    pixel: Pixel
     writable: bool = False
     spare: np.ndarray | None = None
 
     @classmethod
     def contiguous(
-        cls, data: torch.Tensor, offsets: np.ndarray, sizes: np.ndarray, channels: int
+        cls, data: torch.Tensor, offsets: np.ndarray, sizes: np.ndarray, pixel: Pixel
     ) -> Images:
         """HWC images that start at ``offsets``."""
-        strides = np.ones((len(sizes), 3), dtype=np.int64)
-        strides[:, 0] = sizes[:, 1] * channels
-        strides[:, 1] = channels
-        return cls(data, offsets, sizes, strides, channels)
+        strides = np.full((len(sizes), 3), ITEM_SIZES[pixel.dtype], dtype=np.int64)
+        strides[:, 0] = sizes[:, 1] * pixel.nbytes
+        strides[:, 1] = pixel.nbytes
+        return cls(data, offsets, sizes, strides, pixel)
 
     @classmethod
-    def from_arrays(cls, arrays: list[np.ndarray]) -> Images:
+    def from_arrays(cls, arrays: list[np.ndarray], masks: int = 0) -> Images:
         """A copy of HWC arrays, on the host."""
-        data = torch.from_numpy(np.concatenate([array.ravel() for array in arrays]))
-        lengths = np.array([array.size for array in arrays], dtype=np.int64)
+        data = torch.from_numpy(np.concatenate([array.ravel() for array in arrays]).view('u1'))
+        lengths = np.array([array.nbytes for array in arrays], dtype=np.int64)
         sizes = np.array([array.shape[:2] for array in arrays], dtype=np.int64)
-        return cls.contiguous(data, lengths.cumsum() - lengths, sizes, arrays[0].shape[2])
+        return cls.contiguous(data, lengths.cumsum() - lengths, sizes, _pixel(arrays[0], masks))
 
     @classmethod
     def over(cls, array: np.ndarray) -> Images:
         """One HWC array. It is copied only if it is not contiguous."""
-        data = torch.from_numpy(np.require(array, requirements=['C', 'W']).reshape(-1))
-        return cls.contiguous(
-            data, np.zeros(1, np.int64), np.array([array.shape[:2]]), array.shape[2]
-        )
+        data = torch.from_numpy(np.require(array, requirements=['C', 'W']).reshape(-1).view('u1'))
+        sizes = np.array([array.shape[:2]])
+        return cls.contiguous(data, np.zeros(1, np.int64), sizes, _pixel(array))
 
     @classmethod
     def stored(
-        cls, data: Any, offsets: np.ndarray, sizes: np.ndarray, channels: int, turns: np.ndarray
+        cls, data: Any, offsets: np.ndarray, sizes: np.ndarray, pixel: Pixel, turns: np.ndarray
     ) -> Images:
         """Upright views, of ``sizes``, of HWC images that lie in the orientations ``turns``."""
         if (turns == 1).all():
-            return cls.contiguous(data, offsets, sizes, channels)
+            return cls.contiguous(data, offsets, sizes, pixel)
         stored = np.where(_EXIF[turns, :1], sizes[:, ::-1], sizes)
-        return cls.contiguous(data, offsets, stored, channels).oriented(turns)
+        return cls.contiguous(data, offsets, stored, pixel).oriented(turns)
 
     def __len__(self) -> int:
         return len(self.offsets)
 
+    @property
+    def channels(self) -> int:
+        """The values in a pixel, those of masks included."""
+        return self.pixel.depth
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.pixel.dtype)
+
+    def is_contiguous(self) -> bool:
+        """Whether each image's values follow each other, as H x W x C."""
+        wanted = self.contiguous(self.data, self.offsets, self.sizes, self.pixel)
+        return self.writable or bool((self.strides == wanted.strides).all())
+
+    def first_channels(self, count: int) -> Images:
+        """A read-only view of only these, and no mask."""
+        pixel = Pixel(self.pixel.dtype, count)
+        return Images(self.data, self.offsets, self.sizes, self.strides, pixel)
+
     def take(self, index: np.ndarray | slice) -> Images:
         """A read-only view of some of the images."""
         return Images(
-            self.data, self.offsets[index], self.sizes[index], self.strides[index], self.channels
+            self.data, self.offsets[index], self.sizes[index], self.strides[index], self.pixel
         )
 
     def window(self, op: Resample) -> Images:
@@ -106,7 +124,7 @@ class Images:
         strides[op.transposed, :2] = strides[op.transposed, 1::-1]
         offsets = self.offsets + (op.origin * strides[:, :2]).sum(axis=1)
         strides[:, :2] *= op.direction
-        return Images(self.data, offsets, op.length, strides, self.channels)
+        return Images(self.data, offsets, op.length, strides, self.pixel)
 
     def oriented(self, orientations: np.ndarray) -> Images:
         """Upright views of images that are stored in the given EXIF orientations."""
@@ -120,7 +138,7 @@ class Images:
     def channels_reversed(self) -> Images:
         """BGR seen as RGB, or the other way round."""
         offsets = self.offsets + (self.channels - 1) * self.strides[:, 2]
-        return Images(self.data, offsets, self.sizes, self.strides * (1, 1, -1), self.channels)
+        return Images(self.data, offsets, self.sizes, self.strides * (1, 1, -1), self.pixel)
 
     def swapped(self, active: np.ndarray) -> Images:
         """The same batch with the ``active`` images living in their spare slots."""
@@ -147,16 +165,20 @@ class Images:
     def _strided(self, first: int, shape: list[int], strides: list[int]) -> torch.Tensor:
         backward = [axis for axis, stride in enumerate(strides) if stride < 0]
         start = first + sum((shape[axis] - 1) * strides[axis] for axis in backward)
-        view = self.data.as_strided(
-            shape, [abs(stride) for stride in strides], int(self.data.storage_offset()) + start
-        )
-        return view.flip(backward) if backward else view
+        values, size = self.data.view(self.dtype), ITEM_SIZES[self.pixel.dtype]
+        steps = [abs(stride) // size for stride in strides]
+        view = values.as_strided(shape, steps, int(values.storage_offset()) + start // size)
+        return movable(view).flip(backward).view(self.dtype) if backward else view
 
     def arrays(self) -> list[np.ndarray]:
         """Every image as an H x W x C view. The buffer must be on the host."""
-        buffer = self.data.numpy()
+        buffer, channels, dtype = self.data.numpy(), self.channels, np.dtype(self.pixel.dtype)
         rows = zip(self.offsets.tolist(), self.sizes.tolist(), self.strides.tolist(), strict=True)
         return [
-            np.ndarray((*size, self.channels), np.uint8, buffer, offset, strides)
+            np.ndarray((*size, channels), dtype, buffer, offset, strides)
             for offset, size, strides in rows
         ]
+
+
+def _pixel(array: np.ndarray, masks: int = 0) -> Pixel:
+    return Pixel(DTYPE_NAMES[array.dtype], array.shape[2] - masks, masks)

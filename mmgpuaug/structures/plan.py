@@ -3,50 +3,27 @@
 from __future__ import annotations
 
 import copy
-import itertools
-import pickle
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from ..errors import UsageError, describe
+from .geometry import Border, Interp, Warp
+from .pixel import Pixel
 from .planning import Planning, extended
 from .randomness import Key, Stream
 from .sources import Facts
-from .stages import (
-    Border,
-    Call,
-    Colour,
-    ColourKind,
-    Fill,
-    Filter,
-    Interp,
-    Narrow,
-    Resample,
-    Stage,
-    Warp,
-    is_adaptive,
-)
-
-S = TypeVar('S', bound=Stage)
-T = TypeVar('T')
+from .stage import Stage
+from .stages import Call, Colour, ColourKind, Fill, Filter, Narrow, is_adaptive
+from .staging import Staging
 
 
-class _Cursor(NamedTuple):
-    """The last stage that the current branch used, and what it holds there if it resamples."""
-
-    position: int = -1
-    scaled: bool = False
-    padded: bool = False
-
-
-class Plan:
+class Plan(Staging):
     """Collects the steps that transforms draw, and merges them into few stages.
 
     A finished Plan is a value: it holds no pixels, samples or kernels, and can be sent to another
@@ -59,7 +36,13 @@ class Plan:
 
     Attributes:
         sizes: (N, 2) each image's height and width after the steps so far.
-        channels: 1 or 3.
+        channels: From 1 to 16.
+        pixel: Its ``dtype`` is ``'uint8'``, ``'uint16'`` or ``'float32'``. The methods that change
+            colours, and ``filter``, take only uint8 images with 1 or 3 channels.
+        views: How many images each one becomes at the end, or 0 if it stays one.
+        is_deep: Whether it needs more of the kernels than stock's 8-bit recipes do.
+        mask_counts: For each image, how many masks it has been given. None before the first.
+        shown_as_rgb: For each image, whether ToPIL has reversed its channels. None before that.
         flips: For each image, RandomFlip's net flip: bit 0 is horizontal and bit 1 vertical. None
             until a RandomFlip has run.
         batch_sizes: What RandomBatchResize has drawn, by its turn and its list of sizes.
@@ -75,35 +58,31 @@ class Plan:
         [[20, 10], [30, 30]]
     """
 
-    planning: Planning
-
-    def __init__(self, sizes: np.ndarray, channels: int, rng: np.random.Generator | Key) -> None:
-        self.sizes = sizes.copy()
-        self.channels = channels
-        self.stages = []
-        self.sealed = 0  # stages before this one take no more steps
+    def __init__(
+        self, sizes: np.ndarray, channels: int | Pixel, rng: np.random.Generator | Key
+    ) -> None:
+        super().__init__(
+            sizes, channels if isinstance(channels, Pixel) else Pixel('uint8', channels)
+        )
+        self.views, self.is_deep = 0, not self.pixel.is_plain or bool(self.pixel.masks)
         self.scale_factors = np.ones(sizes.shape)
         self.flips: np.ndarray | None = None
         self.batch_sizes: dict[tuple, np.ndarray] = {}
         self.batch_resizes: np.ndarray | None = None
         self.source_crops: np.ndarray | None = None
+        self.mask_counts: np.ndarray | None = None
+        self.shown_as_rgb: np.ndarray | None = None
         self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
         self.tally: Counter[str] = Counter()
-        self.planning = Planning(Facts(sizes, channels), Stream(rng))
-        self._cursor = _Cursor()
+        self.planning = Planning(Facts(sizes, self.pixel), Stream(rng))
 
-    def __len__(self) -> int:
-        return len(self.sizes)
-
-    @cached_property
-    def stages(self) -> list[Stage]:
-        """What will happen to the images, in order."""
-        return pickle.loads(zlib.decompress(self._folded))
-
-    def fold(self) -> None:
-        """Keep the stages as a few bytes until they are next read, which they may never be."""
-        self._folded = zlib.compress(pickle.dumps(self.stages), level=1)
-        del self.stages
+    @classmethod
+    def of(cls, facts: Facts, key: Key) -> Plan:
+        """The Plan of no steps. Images that are to be float become so in their first resample."""
+        plan = cls(facts.sizes, facts.pixel, key)
+        if facts.to_float:
+            plan._resample().to_float = True
+        return plan
 
     @property
     def rng(self) -> np.random.Generator:
@@ -136,18 +115,6 @@ class Plan:
             planning.history = extended(planning.history, [step])
         planning.stream = outer
 
-    def branches(self, alternatives: Iterable[T]) -> Iterator[T]:
-        """Iterate over alternatives that plan disjoint sets of images, so they share stages."""
-        start, history = self._cursor, self.planning.history
-        ends = [start]
-        for alternative in alternatives:
-            self._cursor, self.planning.history = start, history
-            yield alternative
-            ends.append(self._cursor)
-        last = max(ends).position
-        ends = [end for end in ends if end.position == last]
-        self._cursor = _Cursor(last, any(e.scaled for e in ends), any(e.padded for e in ends))
-
     def describe(self, i: int) -> str:
         """Names image ``i`` in a message."""
         return describe(self.samples[i]) if self.samples else f'image {i}'
@@ -175,20 +142,10 @@ class Plan:
         taken.sizes, taken.scale_factors = self.sizes[index], self.scale_factors[index]
         taken.stages = [op.take(index) for op in self.stages]
         taken.tally, taken.batch_sizes = self.tally.copy(), self.batch_sizes.copy()
-        for name in ('flips', 'source_crops', 'batch_resizes'):
+        for name in ('flips', 'source_crops', 'batch_resizes', 'mask_counts', 'shown_as_rgb'):
             setattr(taken, name, None if vars(self)[name] is None else vars(self)[name][index])
         taken.label_swaps = [(swapped[index], pairs) for swapped, pairs in self.label_swaps]
         return taken
-
-    def seal(self) -> None:
-        """Close the stages so far to further steps, so that they can run.
-
-        A lone resample that only crops, flips and turns stays open: whoever wants a look at the
-        images can join a scaling to a copy of it, and nothing need be written at full size.
-        """
-        fresh = self.stages[self.sealed :]
-        if not (len(fresh) == 1 and isinstance(fresh[0], Resample) and fresh[0].is_view()):
-            self.sealed = len(self.stages)
 
     def crop(self, index: np.ndarray, corner: ArrayLike, size: ArrayLike) -> None:
         """Keep ``size`` pixels from ``corner`` on. The window must lie inside the image."""
@@ -252,7 +209,8 @@ class Plan:
         op.low[rows] = before
         op.high[rows] = op.size[rows] + before
         op.size[rows] = op.high[rows] + np.asarray(after)
-        op.fill[rows, :3], op.border[rows], op.mask_fill[rows] = colour, border, mask_fill
+        op.border[rows], op.mask_fill[rows] = border, mask_fill
+        self._set_colour(op.fill, rows, colour)
         self._cursor = self._cursor._replace(padded=True)
         self._resized(op, rows)
 
@@ -264,10 +222,11 @@ class Plan:
         colour: ArrayLike = 0,
     ) -> None:
         """Apply 2 x 3 matrices as ``cv2.warpAffine`` does, keeping the size."""
-        op = self._stage(Warp, len(self))
+        op = self._stage(Warp, len(self), self.pixel)
         op.active[index] = True
         op.matrix[index, :2], op.size[index] = matrix, self.sizes[index]
-        op.interp[index], op.fill[index, :3] = interp, colour
+        op.interp[index] = interp
+        self._set_colour(op.fill, index, colour)
 
     def table(self, index: np.ndarray, tables: ArrayLike) -> None:
         """Look every value up in one table of 256, or in (n or 1, channels or 1, 256) tables.
@@ -286,19 +245,19 @@ class Plan:
 
     def mix_channels(self, index: np.ndarray, matrix: ArrayLike) -> None:
         """Make each pixel ``floor(matrix @ (*pixel, 1))``, for 3 x 4 matrices. Grey is skipped."""
-        if self.channels == 3:
+        if self.channels > 1:
             self._colour(index, ColourKind.MATRIX).matrix[index] = matrix
 
     def grey(self, index: np.ndarray, weights: ArrayLike) -> None:
         """Make each channel ``floor(weights @ pixel)``, in float64. Grey images are skipped."""
-        if self.channels == 3:
+        if self.channels > 1:
             self._colour(index, ColourKind.GREY).weights[index] = weights
 
     def adjust(
         self, index: np.ndarray, kind: ColourKind, amount: ArrayLike = 0, pillow: bool = False
     ) -> None:
         """Shift the hue, or apply a table that is made from the image's histogram."""
-        if kind != ColourKind.HUE or self.channels == 3:
+        if kind != ColourKind.HUE or self.channels > 1:
             op = self._colour(index, kind)
             op.amount[index], op.pillow[index] = amount, pillow
             op.adaptive |= bool(is_adaptive(kind))
@@ -314,6 +273,7 @@ class Plan:
         reflect: bool = False,
     ) -> None:
         """Smooth or sharpen; see :class:`Filter`."""
+        self._require_plain()
         op = self._stage(Filter, len(self))
         op.active[index], op.radius[index], op.reflect[index] = True, radius, reflect
         op.edge[index], op.centre[index], op.factor[index] = edge, centre, factor
@@ -327,75 +287,67 @@ class Plan:
         palette: np.ndarray | None = None,
     ) -> None:
         """Paint a box, cut to the image, with a colour or with noise; see :class:`Fill`."""
-        op = self._stage(Fill, len(self))
+        op = self._stage(Fill, len(self), self.pixel)
         start = np.maximum(corner, 0)
         op.box[index, :2] = start
         op.box[index, 2:] = np.minimum(np.add(corner, size), self.sizes[index]) - start
-        op.colour[index, :3] = colour
+        self._set_colour(op.colour, index, colour)
         if palette is not None:
             op.palette[index] = len(op.palettes)
-            op.palettes.append(palette)
+            op.palettes.append(np.zeros((op.pixel.depth, palette.shape[1]), op.pixel.dtype))
+            op.palettes[-1][: self.channels] = palette[: self.channels]
             op.seed[index] = self.rng.integers(1 << 31, size=len(index))
 
     def narrow(self, index: np.ndarray) -> None:
         """Keep only the first channel. It must apply to every image."""
-        if len(index) != len(self):
-            raise ValueError('Only some images of a batch would lose channels; keep them all.')
-        self._append(Narrow())
-        self.channels = 1
+        self._convert(index, Narrow(), self.pixel._replace(channels=1))
 
     def call(self, index: np.ndarray, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Replace images of one size by ``function`` of their N x H x W x C uint8 tensor."""
+        """Replace images of one size by ``function`` of their N x H x W x C tensor."""
         self._append(Call(index, function))
-
-    def geometry(self) -> list[Resample | Warp]:
-        """The stages that move pixels."""
-        return [op for op in self.stages if isinstance(op, Resample | Warp)]
-
-    def leading_resamples(self) -> list[Resample]:
-        """The stages before the first that does anything else."""
-        return list(itertools.takewhile(lambda op: isinstance(op, Resample), self.stages))  # type: ignore[arg-type]
-
-    def matrices(self) -> np.ndarray:
-        """(N, 3, 3) maps from source to output (x, y, 1), where pixel i spans [i, i + 1)."""
-        steps = [op.matrices() for op in self.geometry()]
-        total = steps[0] if steps else np.tile(np.eye(3), (len(self), 1, 1))
-        for step in steps[1:]:
-            total = step @ total
-        return total
 
     def _rows(self, index: np.ndarray) -> np.ndarray | slice:
         return slice(None) if len(index) == len(self.sizes) else index
 
     def _colour(self, index: np.ndarray, kind: ColourKind) -> Colour:
+        self._require_plain()
         op = self._stage(Colour, len(self), self.channels)
         op.kind[index] = kind
         return op
 
-    def _resample(self, fresh: bool = False) -> Resample:
-        position = self._cursor.position
-        if not fresh and position >= self.sealed:
-            op = self.stages[position]
-            if isinstance(op, Resample):
-                return op
-        return self._stage(Resample, self.sizes)
+    def _set_colour(self, fills: np.ndarray, rows: np.ndarray | slice, colour: ArrayLike) -> None:
+        """A grey image takes the first of three values. A mask's channel stays 0."""
+        channels = self.channels
+        fills[rows, :channels] = np.asarray(colour)[..., :channels] if np.ndim(colour) else colour
 
-    def _resized(self, op: Resample, rows: np.ndarray | slice) -> None:
-        self.sizes[rows] = op.size[rows]
-        for later in self.stages[self._cursor.position + 1 :]:  # made by an earlier branch
-            if isinstance(later, Resample):
-                later.reset(rows, op.size[rows])
+    def _require_plain(self) -> None:
+        if not self.pixel.is_plain:
+            raise UsageError(
+                f'A step plans a change of colour, which has no meaning for {self.pixel}. It needs '
+                "uint8 with 1 or 3 channels, which ScaleIntensity(dtype='uint8') can make."
+            )
 
-    def _stage(self, kind: type[S], *arguments: object) -> S:
-        """The first stage of this kind that this branch has not passed, or a new one."""
-        for position in range(max(self._cursor.position + 1, self.sealed), len(self.stages)):
-            op = self.stages[position]
-            if isinstance(op, kind):
-                self._cursor = _Cursor(position)
-                return op
-        return self._append(kind(*arguments))
+    def _convert(self, index: np.ndarray, op: Stage, pixel: Pixel) -> None:
+        """Add a stage that leaves ``pixel``. One buffer cannot hold two kinds."""
+        if pixel != self.pixel and len(index) != len(self):
+            raise ValueError('Only some images of a batch would change their channels or type.')
+        self._append(op)
+        self.pixel = pixel
 
-    def _append(self, op: S) -> S:
-        self._cursor = _Cursor(len(self.stages))
-        self.stages.append(op)
-        return op
+
+@dataclass
+class Views(Stage):
+    """The last stage: each image becomes ``count`` images, which ``plan`` takes further.
+
+    Of its rows, the first N are the first views of the N images, and so on.
+    """
+
+    count: int
+    plan: Plan
+
+    def rows(self, index: np.ndarray) -> np.ndarray:
+        """Those of all views of the images ``index``."""
+        return (np.arange(self.count)[:, None] * (len(self.plan) // self.count) + index).ravel()
+
+    def take(self, index: np.ndarray) -> Views:
+        return Views(self.count, self.plan.take(self.rows(index)))

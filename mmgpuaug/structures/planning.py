@@ -24,6 +24,7 @@ class Planning:
     Attributes:
         history: The steps that this branch has had, or None after a random one.
         pixels: In the training process, the batch's ``Execution``, for a step that must see it.
+        views: The steps that make views, which are planned once all branches have reached them.
     """
 
     facts: Facts
@@ -31,6 +32,7 @@ class Planning:
     history: tuple | None = ()
     pixels: Any = None
     note: Note = field(default_factory=Note)
+    views: list[Any] = field(default_factory=list)
 
 
 def extended(history: tuple | None, steps: Iterable[Any]) -> tuple | None:

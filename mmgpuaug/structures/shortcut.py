@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .stages import Resample, Stage
+from .geometry import Resample
+from .stage import Stage
 
 
 class Shortcut(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .images import Images
+from .pixel import Pixel
 from .shortcut import Shortcut
 
 
@@ -49,20 +50,23 @@ class Facts(NamedTuple):
 
     Attributes:
         sizes: (N, 2) each image's height and width.
+        pixel: What the first step is to find.
         fields: For each sample, a dict or data sample that holds its own values.
         digests: The hash of each image's pixels, where one was asked for and they are decoded.
         target_keys: The kinds of mask and shape that come with the images.
         files: The hash of each image's file, likewise.
         training: Whether the batch is for training. A worker does not know.
+        to_float: Whether they are held as integers, though ``pixel`` is float32.
     """
 
     sizes: np.ndarray
-    channels: int = 3
+    pixel: Pixel = Pixel()
     fields: Sequence[Any] = ()
     digests: Sequence[bytes | None] = ()
     target_keys: Sequence[str] = ()
     files: Sequence[bytes | None] = ()
     training: bool = True
+    to_float: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,7 @@ class Sources:
         shortcut: If not all of every image is held, what is.
         staged: Whether it has been decoded and moved to its device.
         slot: The slot of the ring that holds the buffer, if one does.
+        to_float: Whether the first step is to find the images as float32.
     """
 
     images: Images
@@ -91,6 +96,7 @@ class Sources:
     shortcut: Shortcut | None = None
     staged: bool = False
     slot: Any = None
+    to_float: bool = False
 
     def __len__(self) -> int:
         return len(self.images)
@@ -101,6 +107,12 @@ class Sources:
     @property
     def data(self) -> torch.Tensor:
         return self.images.data
+
+    def facts(self, fields: Sequence[Any], target_keys: Sequence[str]) -> Facts:
+        pixel = self.images.pixel._replace(dtype='float32') if self.to_float else self.images.pixel
+        return Facts(
+            self.sizes, pixel, fields, self.digests, target_keys, self.files, to_float=self.to_float
+        )
 
     def with_data(self, data: Any, slot: Any = None) -> Sources:
         """The same images in another buffer."""
@@ -119,7 +131,7 @@ class Sources:
         kept = 0 if sum(jpeg.length for jpeg in jpegs) == total else total
         lengths, turns = 3 * images.sizes[rows].prod(axis=1), [j.orientation for j in jpegs]
         starts = kept + lengths.cumsum() - lengths
-        decoded = Images.stored(None, starts, images.sizes[rows], 3, np.array(turns))
+        decoded = Images.stored(None, starts, images.sizes[rows], Pixel(), np.array(turns))
         offsets, strides = images.offsets.copy(), images.strides.copy()
         offsets[rows], strides[rows] = decoded.offsets, decoded.strides
         return replace(images, offsets=offsets, strides=strides), kept
@@ -134,4 +146,5 @@ class Sources:
             starts = starts - first
         lists = self.digests[rows], self.files[rows], self.extras[rows], self.jpegs[rows]
         shortcut = self.shortcut and self.shortcut.take(rows)
-        return Sources(images, self.sizes[rows], starts, *lists, shortcut, self.staged, self.slot)
+        rest = shortcut, self.staged, self.slot, self.to_float
+        return Sources(images, self.sizes[rows], starts, *lists, *rest)

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import UsageError
 from ..kernels import Execution, Kernels, upload
-from ..structures import Images, Interp, Key, Plan, Plane, Resample, Sources, Stage
+from ..structures import Images, Interp, Key, Pixel, Plan, Plane, Resample, Sources, Stage
 from .kinds import BOXES, KINDS, Map
 
 
@@ -49,7 +49,7 @@ def move_targets(
         offsets = offsets + np.concatenate(layers) * sizes.prod(axis=1) * width
         if len(owner):
             # Nearest sampling only copies, so the kernels can take a value's bytes for channels.
-            planes = Images.contiguous(sources.data, offsets, sizes, width)
+            planes = Images.contiguous(sources.data, offsets, sizes, Pixel('uint8', width))
             stages = _map_stages(plan, owner, size, stored, dtype, ignore if kind.ignores else None)
             if (sizes != sources.sizes[owner]).any():
                 stages[0] = stages[0].within(corners)  # type: ignore[attr-defined]
@@ -113,7 +113,8 @@ def _map_stages(
     for op in plan.geometry() + frame.geometry():
         op, fill = op.take(owner), np.full(len(owner), float(ignore or 0))
         if isinstance(op, Resample):
-            op.interp, op.antialiased, op.rare_filters = op.mask_interp, False, False
+            op.interp = op.mask_interp
+            op.antialiased = op.rare_filters = op.to_float = False
             if ignore is not None:
                 fill = np.where(np.isnan(op.mask_fill), fill, op.mask_fill)
         else:
@@ -125,6 +126,7 @@ def _map_stages(
                 'wider type, or change seg_pad_val.'
             )
         as_bytes = fill.astype(stored)[:, None].view(np.uint8)
+        op.fill = Pixel().fills(len(owner))
         op.fill[:, : as_bytes.shape[1]] = as_bytes
         stages.append(op)
     return stages

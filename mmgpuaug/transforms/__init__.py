@@ -1,6 +1,19 @@
 """Transforms that draw their parameters into a Plan, a file per family."""
 
-from . import affine, colour, crop, flip, layout, local, pad, policies, resize  # noqa: F401
+from . import (  # noqa: F401
+    affine,
+    colour,
+    crop,
+    flip,
+    intensity,
+    layout,
+    local,
+    pad,
+    pillow,
+    policies,
+    resize,
+    views,
+)
 from .base import TWINS, DeviceTransform, Hosting, as_twin
 from .planner import Track, make_plan
 

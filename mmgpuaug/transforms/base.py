@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from mmcv.transforms import BaseTransform
+from mmpretrain.datasets.transforms.processing import TorchVisonTransformWrapper
 
 from ..errors import UsageError
-from ..files import Layout, Loaded, is_packable, unpackable
+from ..files import Layout, Loaded, is_packable, pixel_of, unpackable
+from ..files.packing import note_masks
 from ..kernels import Execution, host_buffer, select_kernels, upload
 from ..registry import TRANSFORMS
-from ..structures import Facts, Key, Note, Plan
+from ..structures import Key, Note, Pixel, Plan
+from ..structures.pixel import MOST_CHANNELS
 from ..targets import collect_extras, metainfo, move_targets, moving_keys
 from .planner import Track, make_plan
 
@@ -22,7 +26,15 @@ T = TypeVar('T', bound=type)
 _HOST = torch.device('cpu')
 
 # Stock class -> its twin. Only these exact classes move: a subclass may mean something else.
-TWINS: dict[type, type[DeviceTransform]] = {}
+TWINS: dict[Any, type[DeviceTransform]] = {}
+
+
+class Form(Enum):
+    """What stock has under ``results['img']`` between two steps."""
+
+    ARRAY = auto()
+    PILLOW = auto()
+    VIEWS = auto()
 
 
 class Hosting(NamedTuple):
@@ -59,6 +71,7 @@ class DeviceTransform(BaseTransform):
     random = True
     _needs_digest = False
     _was_stock = False  # see as_twin
+    _is_deep = False  # see Plan.is_deep
     _is_network = False  # whether workers must not run it
     _hosting: Hosting | None = None  # set if it is run on each image, and not planned
     _device, _training = _HOST, True  # when it is called on one image
@@ -74,6 +87,18 @@ class DeviceTransform(BaseTransform):
     def obstacle(self) -> str | None:
         """Why these arguments cannot run on the device, or None."""
         return None
+
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        """What it makes of such images, or None if it cannot be planned for them.
+
+        Args:
+            alone: Whether it gets every image of the batch.
+        """
+        return pixel
+
+    def _form_after(self, form: Form) -> Form | None:
+        """What its stock version makes of that, or None if it does not take it."""
+        return form if form is Form.ARRAY else None
 
     def children(self) -> Sequence[Any]:
         """The transforms that this one holds."""
@@ -116,32 +141,54 @@ class DeviceTransform(BaseTransform):
         """Run on one image."""
         return self._run_alone(results, Note())
 
-    def _run_alone(self, results: dict, note: Note) -> dict | None:
-        stock = next((cls for cls, twin in TWINS.items() if twin is type(self)), None)
+    def _run_stock(self, results: dict) -> dict | None:
+        return type(self).__bases__[-1].transform(self, results)  # type: ignore[attr-defined]
+
+    def _run_alone(self, results: dict, note: Note, as_planned: bool = False) -> dict | None:
+        """With ``as_planned``, a step that was built as stock's also acts as in a batch."""
         image: Any = results.get('img')
-        if stock is not None and (self._was_stock or self.obstacle() or not is_packable(image)):
-            return stock.transform(self, results)  # type: ignore[attr-defined]
+        if type(self) in TWINS.values() and (
+            (self._was_stock and not as_planned)
+            or self.obstacle()
+            or not is_packable(image)
+            or self._form_after(Form.ARRAY) is not Form.ARRAY
+            or self._pixel_after(pixel_of(results), True) is None
+        ):
+            return self._run_stock(results)
         if not is_packable(image):
             raise unpackable(results, type(self).__name__)
-        digest = any(step._needs_digest for step in self.walk())
+        digest, pixel = any(step._needs_digest for step in self.walk()), pixel_of(results)
         extras = collect_extras(results, image.shape[:2])
-        layout = Layout([Loaded(np.atleast_3d(image), extras, digest)])
+        layout = Layout([Loaded(np.atleast_3d(image), extras, digest, pixel.masks)])
         sources = layout.write(host_buffer(layout.nbytes))
         sources = sources.with_data(upload(sources.data, self._device))
-        kernels = select_kernels('auto', self._device)
+        kernels = select_kernels('auto', self._device, needs_deep([self], pixel))
         targets, execution = moving_keys([extras]), Execution(kernels, sources.images)
-        facts = Facts(layout.sizes, layout.channels, [results], sources.digests, targets)
-        facts = facts._replace(training=self._training)
+        facts = sources.facts([results], targets)._replace(training=self._training)
         key = Key(seed=int(np.random.randint(1 << 63, dtype=np.int64)))
         with torch.no_grad():
             plan = make_plan([Track('', [self], np.arange(1))], facts, key, None, execution, note)
             pixels = execution.follow(plan).result().tensor(0).cpu().numpy().copy()
-        results['img'] = pixels[..., 0] if image.ndim == 2 else pixels
+        results['img'] = pixels[..., 0] if image.ndim == 2 and plan.pixel.depth == 1 else pixels
+        note_masks(results, plan.pixel)
         results.update({name: values[0] for name, values in metainfo(plan, sources).items()})
         if targets:
             moved = move_targets(plan, sources, kernels)[0]
             results.update({name: value.cpu().numpy() for name, value in moved.items()})
         return results
+
+
+class EightBit(DeviceTransform):
+    """A step whose stock version takes values from 0 to 255, in grey or BGR."""
+
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        return pixel if pixel.is_plain else None
+
+
+def needs_deep(steps: Sequence[DeviceTransform], pixel: Pixel) -> bool:
+    """Whether the Plan of these steps on such images may be deep."""
+    inside = (inner for step in steps for inner in step.walk())
+    return not pixel.is_plain or bool(pixel.masks) or any(step._is_deep for step in inside)
 
 
 def twin(cls: T) -> T:
@@ -151,14 +198,20 @@ def twin(cls: T) -> T:
     return cls
 
 
+def stock_kind(step: Any) -> Any:
+    """Its key in TWINS. One class wraps all of torchvision's steps, so those go by their own."""
+    return type(step.t) if type(step) is TorchVisonTransformWrapper else type(step)
+
+
 def as_twin(step: Any) -> Any:
     """Make a built stock transform, and those inside it, its twin. Anything else is left alone.
 
     It stays the same object, so whoever holds it can still edit it. Called on one image, it still
     runs stock's code.
     """
-    if type(step) in TWINS:
-        step.__class__, step._was_stock = TWINS[type(step)], True
+    kind = stock_kind(step)
+    if kind in TWINS:
+        step.__class__, step._was_stock = TWINS[kind], True
     for child in step.children() if isinstance(step, DeviceTransform) else ():
         as_twin(child)
     return step
@@ -174,17 +227,35 @@ def between(rng: np.random.Generator, span: Any, shape: Any) -> np.ndarray:
     return span[0] + (span[1] - span[0]) * rng.random(shape)
 
 
-def colour(value: Any, first_only: bool = False) -> np.ndarray:
-    """Three bytes from a number or a sequence.
+def colour(plan: Plan, value: Any, first_only: bool = False) -> np.ndarray:
+    """A pixel of the plan's images, from a number or a sequence. Grey takes the first of three.
 
     ``first_only`` is for the stock transforms that hand a number to OpenCV, which then fills the
-    first channel with it and the others with 0. It takes up to four numbers in the same way.
+    first channel with it and the others with 0. It takes up to four numbers in the same way, and
+    repeats those four over any further channels.
     """
+    values, channels = np.ravel(value), plan.channels
+    if first_only and 1 <= len(values) <= 4:
+        values = np.append(values, (0, 0, 0))[:4]
+    elif len(values) not in (1, channels) and not (
+        len(values) == 3 and (channels == 1 or (values == values[0]).all())
+    ):
+        raise UsageError(
+            f'A fill value for {plan.pixel} must be one number, or one for each channel, and not '
+            f'{value!r}.'
+        )
+    return plan.pixel.saturated(np.resize(values, channels))
+
+
+def checked_fill(value: Any) -> np.ndarray:
+    """A new step's fill value. If three bytes hold it, it is those, as box caches' keys have it."""
     values = np.ravel(value)
-    if len(values) not in ((1, 2, 3, 4) if first_only else (1, 3)):
-        raise UsageError(f'A fill value must be one number or three, not {value!r}.')
-    values = np.append(values, (0, 0))[:3] if first_only else np.resize(values, 3)
-    return np.rint(values).clip(0, 255).astype(np.uint8)
+    if values.dtype.kind not in 'biuf' or not 1 <= len(values) <= MOST_CHANNELS:
+        raise UsageError(
+            f'A fill value must be one number, or one for each channel, not {value!r}.'
+        )
+    fits = len(values) in (1, 3) and (np.rint(values).clip(0, 255) == values).all()
+    return np.resize(values, 3).astype(np.uint8) if fits else values.astype(np.float64)
 
 
 def unsupported_filter(

@@ -7,11 +7,12 @@ from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
 from ..kernels.base import GREY_WEIGHTS, NUDGE
-from ..structures import ColourKind, Plan
-from .base import DeviceTransform, between, chosen, twin, unsupported_filter
+from ..structures import ColourKind, Pixel, Plan
+from .base import EightBit, between, chosen, twin, unsupported_filter
 from .magnitude import Operation
 
 LEVELS = np.arange(256, dtype=np.uint8)
+SWAP = ((0, 0, 1, 0.5), (0, 1, 0, 0.5), (1, 0, 0, 0.5))  # between BGR and RGB
 
 
 def _brightness(plan: Plan, index: np.ndarray, factor: np.ndarray, pillow: bool) -> None:
@@ -34,7 +35,7 @@ def _hue(plan: Plan, index: np.ndarray, turn: np.ndarray, pillow: bool) -> None:
 
 
 @twin
-class Invert(DeviceTransform, stock.Invert):
+class Invert(EightBit, stock.Invert):
     """Replace each value by 255 minus it.
 
     It takes the arguments of mmpretrain's ``Invert``.
@@ -50,7 +51,7 @@ class Invert(DeviceTransform, stock.Invert):
 
 
 @twin
-class AutoContrast(DeviceTransform, stock.AutoContrast):
+class AutoContrast(EightBit, stock.AutoContrast):
     """Stretch each channel so that it spans 0 to 255.
 
     It takes the arguments of mmpretrain's ``AutoContrast``.
@@ -66,7 +67,7 @@ class AutoContrast(DeviceTransform, stock.AutoContrast):
 
 
 @twin
-class Equalize(DeviceTransform, stock.Equalize):
+class Equalize(EightBit, stock.Equalize):
     """Flatten each channel's histogram.
 
     It takes the arguments of mmpretrain's ``Equalize``.
@@ -82,7 +83,7 @@ class Equalize(DeviceTransform, stock.Equalize):
 
 
 @twin
-class Solarize(Operation, stock.Solarize):
+class Solarize(EightBit, Operation, stock.Solarize):
     """Invert the values from ``thr`` up.
 
     It takes the arguments of mmpretrain's ``Solarize``.
@@ -99,7 +100,7 @@ class Solarize(Operation, stock.Solarize):
 
 
 @twin
-class SolarizeAdd(Operation, stock.SolarizeAdd):
+class SolarizeAdd(EightBit, Operation, stock.SolarizeAdd):
     """Add ``magnitude`` to the values below ``thr``.
 
     It takes the arguments of mmpretrain's ``SolarizeAdd``.
@@ -116,7 +117,7 @@ class SolarizeAdd(Operation, stock.SolarizeAdd):
 
 
 @twin
-class Posterize(Operation, stock.Posterize):
+class Posterize(EightBit, Operation, stock.Posterize):
     """Keep the top ``bits`` bits of each value.
 
     It takes the arguments of mmpretrain's ``Posterize``.
@@ -134,7 +135,7 @@ class Posterize(Operation, stock.Posterize):
 
 
 @twin
-class Brightness(Operation, stock.Brightness):
+class Brightness(EightBit, Operation, stock.Brightness):
     """Multiply each value by ``1 + magnitude``.
 
     It takes the arguments of mmpretrain's ``Brightness``.
@@ -151,7 +152,7 @@ class Brightness(Operation, stock.Brightness):
 
 
 @twin
-class Contrast(Operation, stock.Contrast):
+class Contrast(EightBit, Operation, stock.Contrast):
     """Multiply each value's distance from the mean grey by ``1 + magnitude``.
 
     It takes the arguments of mmpretrain's ``Contrast``.
@@ -168,7 +169,7 @@ class Contrast(Operation, stock.Contrast):
 
 
 @twin
-class ColorTransform(Operation, stock.ColorTransform):
+class ColorTransform(EightBit, Operation, stock.ColorTransform):
     """Multiply the saturation by ``1 + magnitude``.
 
     It takes the arguments of mmpretrain's ``ColorTransform``.
@@ -185,7 +186,7 @@ class ColorTransform(Operation, stock.ColorTransform):
 
 
 @twin
-class ColorJitter(DeviceTransform, stock.ColorJitter):
+class ColorJitter(EightBit, stock.ColorJitter):
     """Change brightness, contrast, saturation and hue by random amounts, in a random order.
 
     It takes the arguments of mmpretrain's ``ColorJitter``.
@@ -211,7 +212,7 @@ class ColorJitter(DeviceTransform, stock.ColorJitter):
 
 
 @twin
-class Lighting(DeviceTransform, stock.Lighting):
+class Lighting(EightBit, stock.Lighting):
     """Add one random colour, drawn along the dataset's principal components, to every pixel.
 
     It takes the arguments of mmpretrain's ``Lighting``.
@@ -224,7 +225,7 @@ class Lighting(DeviceTransform, stock.Lighting):
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         if self.to_rgb:  # stock never turns the channels back
-            plan.mix_channels(index, [[0, 0, 1, 0.5], [0, 1, 0, 0.5], [1, 0, 0, 0.5]])
+            plan.mix_channels(index, SWAP)
         alpha = plan.rng.normal(0, self.alphastd, (len(index), len(self.eigval)))
         shift = (alpha * self.eigval) @ self.eigvec.T
         if plan.channels == 1:
@@ -234,7 +235,7 @@ class Lighting(DeviceTransform, stock.Lighting):
 
 
 @twin
-class RandomGrayscale(DeviceTransform, mmcv_stock.RandomGrayscale):
+class RandomGrayscale(EightBit, mmcv_stock.RandomGrayscale):
     """With probability ``prob``, replace the channels by their weighted mean.
 
     It takes the arguments of mmcv's ``RandomGrayscale``.
@@ -255,6 +256,10 @@ class RandomGrayscale(DeviceTransform, mmcv_stock.RandomGrayscale):
     @property
     def narrows(self) -> bool:
         return not self.keep_channels and self.prob > 0
+
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        after = pixel._replace(channels=1) if self.narrows else pixel
+        return after if pixel.is_plain and (alone or after == pixel) else None
 
     def obstacle(self) -> str | None:
         if self.narrows and self.prob < 1:

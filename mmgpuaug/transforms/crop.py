@@ -10,11 +10,7 @@ from ..structures import Border, Plan
 from .base import DeviceTransform, between, colour, twin
 from .pad import Pad
 from .resize import Scaling, require_positive
-
-
-def random_corner(plan: Plan, slack: np.ndarray) -> np.ndarray:
-    """Uniform whole numbers from 0 to ``slack``, both included."""
-    return (plan.rng.random(slack.shape) * (slack + 1)).astype(np.int64)
+from .windows import draw_windows, random_corner, shaped_windows
 
 
 def _centre_square(sizes: np.ndarray, side: int, padding: int) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +67,7 @@ class RandomCrop(DeviceTransform, stock.RandomCrop):
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         require_positive(self, self.crop_size, 'crop_size')
-        fill = colour(self.pad_val, first_only=True)
+        fill = colour(plan, self.pad_val, first_only=True)
         if self.padding is not None:  # stock pads with a constant here, whatever the mode
             left, top, right, bottom = np.resize(self.padding, 4)
             plan.pad(index, (top, left), (bottom, right), fill)
@@ -86,37 +82,8 @@ class RandomCrop(DeviceTransform, stock.RandomCrop):
         return True
 
 
-class _CropAndScale(Scaling):
-    """Tries ``max_attempts`` windows per image, all at once, and takes the first that fits."""
-
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        require_positive(self, self.scale)
-        sizes = plan.sizes[index]
-        size = sizes.copy()
-        waiting = np.arange(len(index))
-        # Most images are served by their first attempt, so the rest are drawn only for the others.
-        for attempts in (1, self.max_attempts - 1)[: self.max_attempts]:
-            height, width = sizes[waiting].T[..., None]
-            tried_h, tried_w, fits = self._attempt(
-                plan.rng, height, width, (len(waiting), attempts)
-            )
-            fits &= (tried_h > 0) & (tried_h <= height) & (tried_w > 0) & (tried_w <= width)
-            found = fits.any(axis=1)
-            first = fits[found].argmax(axis=1)
-            size[waiting[found], 0] = tried_h[found, first]
-            size[waiting[found], 1] = tried_w[found, first]
-            waiting = waiting[~found]
-            if not len(waiting):
-                break
-        corner = random_corner(plan, sizes - size)
-        if len(waiting):
-            corner[waiting], size[waiting] = self._fallback(sizes[waiting])
-        plan.crop(index, corner, size)
-        plan.scale(index, self.scale, self.interp)
-
-
 @twin
-class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
+class RandomResizedCrop(Scaling, stock.RandomResizedCrop):
     """Cut a window of random area and shape, and resize it to ``scale``, a (height, width).
 
     It takes the arguments of mmpretrain's ``RandomResizedCrop``.
@@ -127,26 +94,15 @@ class RandomResizedCrop(_CropAndScale, stock.RandomResizedCrop):
         (20, 10, 3)
     """
 
-    def _attempt(
-        self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        area = between(rng, self.crop_ratio_range, shape) * (height * width)
-        aspect = np.exp(between(rng, np.log(self.aspect_ratio_range), shape))
-        return (
-            np.rint(np.sqrt(area / aspect)),
-            np.rint(np.sqrt(area * aspect)),
-            np.ones(shape, bool),
-        )
-
-    def _fallback(self, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (height, width), (narrowest, widest) = sizes.T, self.aspect_ratio_range
-        widest_fit = np.rint(np.column_stack([width / narrowest, height * widest]))
-        size = widest_fit.astype(np.int64).clip(1, sizes)
-        return (sizes - size) // 2, size
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.scale)
+        ranges = self.crop_ratio_range, self.aspect_ratio_range
+        plan.crop(index, *shaped_windows(plan, plan.sizes[index], *ranges, self.max_attempts))
+        plan.scale(index, self.scale, self.interp)
 
 
 @twin
-class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
+class EfficientNetRandomCrop(Scaling, stock.EfficientNetRandomCrop):
     """EfficientNet's random window, resized to a square of side ``scale``.
 
     It takes the arguments of mmpretrain's ``EfficientNetRandomCrop``.
@@ -156,6 +112,12 @@ class EfficientNetRandomCrop(_CropAndScale, stock.EfficientNetRandomCrop):
         >>> step(dict(img=np.zeros((30, 40, 3), np.uint8)))['img'].shape
         (16, 16, 3)
     """
+
+    def plan(self, plan: Plan, index: np.ndarray) -> None:
+        require_positive(self, self.scale)
+        ways = self._attempt, self._fallback
+        plan.crop(index, *draw_windows(plan, plan.sizes[index], *ways, self.max_attempts))
+        plan.scale(index, self.scale, self.interp)
 
     def _attempt(
         self, rng: np.random.Generator, height: np.ndarray, width: np.ndarray, shape: tuple

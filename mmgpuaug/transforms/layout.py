@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from ..errors import UsageError, require_choice
 from ..registry import new_transform
 from ..structures import Plan
-from .base import DeviceTransform, colour
+from .base import DeviceTransform, checked_fill, colour
 from .resize import Scaling, require_positive, width_height
 
 _POSITIONS = {
@@ -28,6 +29,17 @@ def _fractions(name: str, position: str | Sequence[float]) -> tuple[float, float
     if np.shape(position) != (2,) or not all(0 <= share <= 1 for share in position):
         raise UsageError(f'{name} must be a name or (x, y) from 0 to 1, not {position!r}.')
     return position[1], position[0]
+
+
+class _Padding(DeviceTransform):
+    pad_val: np.ndarray
+
+    def signature(self) -> str:
+        """Stored box caches know a fill from 0 to 255 by its three nearest bytes."""
+        keyed = copy.copy(self)
+        if 0 <= np.min(self.pad_val) <= np.max(self.pad_val) <= 255:
+            keyed.pad_val = checked_fill(np.rint(self.pad_val))
+        return DeviceTransform.signature(keyed)
 
 
 @new_transform
@@ -49,7 +61,7 @@ class RotateToPortrait(DeviceTransform):
 
 
 @new_transform
-class Letterbox(Scaling):
+class Letterbox(_Padding, Scaling):
     """Scale to fit inside ``size``, keeping the aspect ratio, then pad to it.
 
     Args:
@@ -74,7 +86,7 @@ class Letterbox(Scaling):
         backend: str = 'cv2',
     ) -> None:
         self.size = width_height('Letterbox: size', size)
-        self.pad_val = colour(pad_val)
+        self.pad_val = checked_fill(pad_val)
         self.position = _fractions('Letterbox: position', position)
         self._set_filter(interpolation, backend)
 
@@ -88,11 +100,11 @@ class Letterbox(Scaling):
         fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)
         before = ((frame - fitted) * self.position).astype(np.int64)
         plan.scale(index, fitted, self.interp)
-        plan.pad(index, before, frame - fitted - before, self.pad_val)
+        plan.pad(index, before, frame - fitted - before, colour(plan, self.pad_val))
 
 
 @new_transform
-class CropWindow(DeviceTransform):
+class CropWindow(_Padding):
     """Cut out a window. What lies outside the image is padding.
 
     Args:
@@ -127,7 +139,7 @@ class CropWindow(DeviceTransform):
         self.size = None if size is None else width_height('CropWindow: size', size)
         self.anchor, self.relative, self.from_key = tuple(anchor), relative, from_key
         self.align = _fractions('CropWindow: align', align)
-        self.pad_val = colour(pad_val)
+        self.pad_val = checked_fill(pad_val)
         self.random = from_key is not None
 
     def arguments(self) -> dict[str, Any]:
@@ -152,7 +164,7 @@ class CropWindow(DeviceTransform):
             size = np.array(self.size[::-1])
             corner = np.floor(points[:, ::-1] * unit - size * self.align + 0.5).astype(np.int64)
         before = np.maximum(-corner, 0)
-        plan.pad(index, before, np.maximum(corner + size - sizes, 0), self.pad_val)
+        plan.pad(index, before, np.maximum(corner + size - sizes, 0), colour(plan, self.pad_val))
         plan.crop(index, corner + before, size)
 
     def uniform_size(self, before: bool) -> bool:

@@ -8,14 +8,14 @@ from statistics import NormalDist
 import numpy as np
 from mmpretrain.datasets import transforms as stock
 
-from ..structures import PALETTE_SIZE, Plan
-from .base import DeviceTransform, between, chosen, colour, twin
-from .crop import random_corner
+from ..structures import PALETTE_SIZE, Pixel, Plan
+from .base import DeviceTransform, EightBit, between, chosen, colour, twin
 from .magnitude import Operation
+from .windows import random_corner
 
 
 @twin
-class Sharpness(Operation, stock.Sharpness):
+class Sharpness(EightBit, Operation, stock.Sharpness):
     """Sharpen by ``magnitude``, or with a negative one smooth.
 
     It takes the arguments of mmpretrain's ``Sharpness``.
@@ -32,7 +32,7 @@ class Sharpness(Operation, stock.Sharpness):
 
 
 @twin
-class GaussianBlur(Operation, stock.GaussianBlur):
+class GaussianBlur(EightBit, Operation, stock.GaussianBlur):
     """Blur with a standard deviation of ``radius`` pixels.
 
     It takes the arguments of mmpretrain's ``GaussianBlur``. As in Pillow, it is three box filters
@@ -76,7 +76,8 @@ class Cutout(Operation, stock.Cutout):
         # Stock draws the centre from 1, not 0, and slides a box that would start outside inwards.
         centre = 1 + plan.rng.random((len(index), 2)) * (plan.sizes[index] - 1)
         corner = np.maximum(centre - size / 2, 0).astype(np.int64)
-        plan.fill(index, corner, size, colour(np.trunc(self.pad_val)))
+        value = self.pad_val if plan.pixel.dtype == 'float32' else np.trunc(self.pad_val)
+        plan.fill(index, corner, size, colour(plan, value))
 
 
 @twin
@@ -103,15 +104,23 @@ class RandomErasing(DeviceTransform, stock.RandomErasing):
         corner = random_corner(plan, np.maximum(sizes - size - 1, 0))  # never flush with the end
         palette = None
         if self.mode == 'rand':
-            palette = _palette(tuple(self.fill_color), self.fill_std and tuple(self.fill_std))
-        plan.fill(index, corner, size, colour(np.trunc(self.fill_color)), palette)
+            std = self.fill_std and tuple(self.fill_std)
+            palette = _palette(tuple(self.fill_color), std, plan.pixel)
+        plan.fill(index, corner, size, colour(plan, np.trunc(self.fill_color)), palette)
 
 
 @functools.lru_cache(maxsize=16)
-def _palette(mean: tuple[float, ...], std: tuple[float, ...] | None) -> np.ndarray:
-    """Evenly spaced quantiles of the noise: normal, or without ``std`` uniform."""
+def _palette(mean: tuple[float, ...], std: tuple[float, ...] | None, pixel: Pixel) -> np.ndarray:
+    """Evenly spaced quantiles of the noise: normal, or without ``std`` uniform.
+
+    Stock's noise is bytes, whatever the image. Where stock fails, on other than three channels, a
+    mean that no byte holds lifts that limit.
+    """
     shares = (np.arange(PALETTE_SIZE) + 0.5) / PALETTE_SIZE
     if std is None:
-        return np.tile(shares * 256, (3, 1)).astype(np.uint8)
+        return np.tile(shares * 256, (pixel.channels, 1)).astype(np.uint8)
     normal = np.array([NormalDist().inv_cdf(share) for share in shares])
-    return (np.array(mean)[:, None] + np.array(std)[:, None] * normal).clip(0, 255).astype(np.uint8)
+    means, stds = (np.resize(one, pixel.channels)[:, None] for one in (mean, std))
+    noise = np.trunc(means + stds * normal)
+    as_bytes = pixel.channels == 3 or (min(mean) >= 0 and max(mean) < 256)
+    return pixel.saturated(noise.clip(0, 255) if as_bytes else noise)

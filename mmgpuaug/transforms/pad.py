@@ -36,7 +36,7 @@ class Pad(DeviceTransform, stock.Pad):
             index,
             0,
             np.maximum(size - sizes, 0),
-            colour(value, first_only=isinstance(value, float)),
+            colour(plan, value, first_only=isinstance(value, float)),
             Border[self.padding_mode.upper()],
             np.nan if ignore == 255 else ignore,  # the default yields to the preprocessor's
         )

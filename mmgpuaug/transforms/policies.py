@@ -5,15 +5,15 @@ Alternatives are planned as branches, so they share stages however many there ar
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from mmcv import transforms as mmcv_stock
 from mmpretrain.datasets import transforms as stock
 
-from ..structures import Plan
-from .base import DeviceTransform, chosen, twin
+from ..structures import Pixel, Plan
+from .base import DeviceTransform, Form, chosen, twin
 
 
 def uniform_size(steps: Sequence[Any], before: bool) -> bool:
@@ -23,7 +23,20 @@ def uniform_size(steps: Sequence[Any], before: bool) -> bool:
     return before
 
 
-class _Container(DeviceTransform):
+def _common(alternatives: Sequence[Sequence[Any]], start: Any, after: Callable) -> Any:
+    """What all alternatives make of ``start``. None if they differ, or a step gives None."""
+    ends = set()
+    for steps in alternatives:
+        now = start
+        for step in steps:
+            now = now and after(step, now)
+        ends.add(now)
+    return ends.pop() if len(ends) == 1 else None
+
+
+class Container(DeviceTransform):
+    """A step that holds others."""
+
     def alternatives(self) -> Sequence[Sequence[Any]]:
         """The sequences of steps that an image may go through."""
         raise NotImplementedError
@@ -48,13 +61,21 @@ class _Container(DeviceTransform):
                 return f'in its {name}, {child.obstacle()}'
         return None
 
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        alternatives = self.alternatives()
+        alone &= len(alternatives) == 1
+        return _common(alternatives, pixel, lambda step, now: step._pixel_after(now, alone))
+
+    def _form_after(self, form: Form) -> Form | None:
+        return _common(self.alternatives(), form, lambda step, now: step._form_after(now))
+
     def _split(self, plan: Plan, index: np.ndarray, picks: np.ndarray) -> None:
         for number, steps in plan.branches(enumerate(self.alternatives())):
             plan.apply(steps, index[picks == number])
 
 
 @twin
-class Compose(_Container, mmcv_stock.Compose):
+class Compose(Container, mmcv_stock.Compose):
     """Apply ``transforms`` in order.
 
     It takes the arguments of mmcv's ``Compose``.
@@ -77,7 +98,7 @@ class Compose(_Container, mmcv_stock.Compose):
 
 
 @twin
-class RandomApply(_Container, mmcv_stock.RandomApply):
+class RandomApply(Container, mmcv_stock.RandomApply):
     """With probability ``prob``, apply ``transforms``. Each image has its own draw.
 
     It takes the arguments of mmcv's ``RandomApply``.
@@ -95,7 +116,7 @@ class RandomApply(_Container, mmcv_stock.RandomApply):
         plan.apply(self.transforms.transforms, chosen(plan, index, self.prob))
 
 
-class _Choice(_Container):
+class _Choice(Container):
     def alternatives(self) -> Sequence[Sequence[Any]]:
         return [branch.transforms for branch in self.transforms]
 
@@ -132,7 +153,7 @@ class AutoAugment(_Choice, stock.AutoAugment):
 
 
 @twin
-class RandAugment(_Container, stock.RandAugment):
+class RandAugment(Container, stock.RandAugment):
     """Apply ``num_policies`` operations, drawn from ``policies`` for each image.
 
     It takes the arguments of mmpretrain's ``RandAugment``.

@@ -11,8 +11,9 @@ from mmpretrain.datasets import transforms as stock
 
 from ..errors import UsageError
 from ..registry import new_transform
-from ..structures import Interp, Plan
-from .base import DeviceTransform, twin, unsupported_filter
+from ..structures import Interp, Pixel, Plan
+from ..structures.geometry import is_smooth_pillow
+from .base import TWINS, DeviceTransform, twin, unsupported_filter
 
 
 class Scaling(DeviceTransform):
@@ -30,6 +31,13 @@ class Scaling(DeviceTransform):
 
     def uniform_size(self, before: bool) -> bool:
         return True
+
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        """Pillow takes the last of two or four bytes for opacity, and weighs the others by it."""
+        weighed = (
+            pixel.dtype == 'uint8' and pixel.channels in (2, 4) and is_smooth_pillow(self.interp)
+        )
+        return None if weighed and type(self) in TWINS.values() else pixel
 
     def _set_filter(self, interpolation: str, backend: str) -> None:
         """For transforms that have no stock version to fall back on."""

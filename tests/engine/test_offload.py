@@ -7,7 +7,7 @@ from mmcv.transforms import BaseTransform, RandomFlip
 from mmengine import Config
 from mmengine.dataset import Compose, default_collate
 from mmengine.registry import TRANSFORMS, DefaultScope
-from mmpretrain.models import ImageClassifier
+from mmpretrain.models import BaseSelfSupervisor, ImageClassifier
 from mmpretrain.registry import MODELS
 
 from mmgpuaug import UsageError, compat, offload
@@ -71,13 +71,11 @@ def test_the_longest_supported_tail_moves_and_the_table_says_why():
 @pytest.mark.parametrize(
     'changes, reason',
     [
-        ({'train_dataloader.dataset.pipeline.0.to_float32': True}, 'float'),
-        ({'train_dataloader.dataset.pipeline.0.color_type': 'unchanged'}, '16-bit'),
-        ({'train_dataloader.dataset.pipeline.1.type': 'NumpyToPIL'}, 'PIL'),
+        ({'train_dataloader.dataset.pipeline': [LOAD, dict(type='ToPIL'), FLIP, PACK]}, 'PIL'),
         ({'train_dataloader.dataset.pipeline.3.type': 'Collect'}, 'ends with Collect'),
         ({'train_dataloader.dataset.pipeline.3.meta_keys': ['pad_shape']}, 'pad_shape'),
         ({'train_dataloader.collate_fn.type': 'torch.stack'}, 'collate_fn'),
-        ({'data_preprocessor.type': 'SelfSupDataPreprocessor'}, 'SelfSupDataPreprocessor'),
+        ({'data_preprocessor.type': 'VideoDataPreprocessor'}, 'VideoDataPreprocessor'),
         ({'gpuaug.offload': False}, 'gpuaug.offload'),
     ],
 )
@@ -96,7 +94,7 @@ class OwnFlip(RandomFlip):
 @TRANSFORMS.register_module()
 class ToFloat(BaseTransform):
     def transform(self, results):
-        return {**results, 'img': results['img'].astype(np.float32) / 4}
+        return {**results, 'img': results['img'] / 4}
 
 
 def test_a_classifier_that_may_choose_its_own_preprocessor_stays_stock():
@@ -117,9 +115,10 @@ def test_targets_that_stock_would_drop_are_dropped():
     assert pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['inputs'].loaded.extras is None
 
 
-def test_pil_to_float_stays_stock():
-    cfg = config([dict(type='NumpyToPIL'), dict(type='PILToNumpy', dtype='float32'), RESIZE])
-    assert offload(cfg).train_dataloader == cfg.train_dataloader
+def test_pil_to_another_type_stays_in_the_workers():
+    steps = [dict(type='NumpyToPIL'), dict(type='PILToNumpy', dtype='float64')]
+    *head, pack = offload(config([*steps, RESIZE])).train_dataloader.dataset.pipeline
+    assert head == [LOAD, *steps] and pack['fallback'] == [RESIZE, PACK]
 
 
 def test_a_subclass_of_a_stock_step_is_not_taken_for_it():
@@ -142,7 +141,7 @@ def run_pipeline(cfg, steps, samples, training=False):
         return built(default_collate([pipeline(dict(one)) for one in samples]), training)
 
 
-def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
+def test_a_users_step_that_makes_float64_gets_the_stock_steps(data):
     cfg, samples = (
         config([dict(type='ToFloat'), RESIZE]),
         [dict(img_path=str(photo_paths(data, 1)[0]))],
@@ -158,7 +157,7 @@ def test_a_users_step_that_makes_floats_gets_the_stock_steps(data):
     [
         ([LOAD, bright_crop(), FLIP, PACK], "no later step fixes it. Add dict.type='Resize'"),
         ([LOAD, RESIZE, PACK, bright_crop()], 'comes after PackInputs.*Insert it after the load step'),
-        ([dict(LOAD, to_float32=True), bright_crop(), RESIZE, PACK], 'in the dataloader workers.*float'),
+        ([LOAD, bright_crop(), RESIZE, dict(type='Collect', keys=['img'])], 'in the dataloader workers.*Collect'),
         ([LOAD, dict(type='PackRawInputs', pipeline='trian')], "names the pipeline 'trian'"),
         ([LOAD, dict(type='RandomFlip', porb=0.5), PACK], "Did you mean 'prob'"),
     ],
@@ -236,6 +235,11 @@ def wheel():
     return configs
 
 
+def is_self_supervised(cfg):
+    kind = MODELS.get(cfg.model.type) if cfg.get('model') else None
+    return isinstance(kind, type) and issubclass(kind, BaseSelfSupervisor)
+
+
 def pipelines_of(cfg):
     return [site.steps for feed in config_tree.feeds(cfg) for site in feed.sites]
 
@@ -252,29 +256,28 @@ def restored(result):
                 pack = {
                     k: v for k, v in last.items() if k not in ('pipeline', 'fallback') and v != ()
                 }
-                site.holder[site.key] = [
-                    *head,
-                    *preprocessor['pipelines'][last['pipeline']],
-                    {**pack, **PACK},
-                ]
-    for key in (
-        'pipelines',
-        'num_classes',
-        'check_labels',
-        *(['type'] * (preprocessor.get('type') == 'GpuDataPreprocessor')),
-    ):
+                steps = [*head, *preprocessor['pipelines'][last['pipeline']]]
+                steps.sort(
+                    key=lambda step: step['type'].endswith('MaskGenerator')
+                )  # they were last
+                site.holder[site.key] = [*steps, {**pack, **PACK}]
+    kind = preprocessor.get('type', '').replace('GpuData', 'ClsData').removeprefix('Gpu')
+    preprocessor['type'] = kind
+    default = kind in ('', 'ClsDataPreprocessor', 'SelfSupDataPreprocessor')
+    for key in ('pipelines', 'num_classes', 'check_labels', *['type'] * default):
         preprocessor.pop(key, None)
     ours = ('custom_imports', 'train_pipeline', 'val_pipeline', 'test_pipeline')
     plain = {
         key: value for key, value in result.to_dict().items() if key not in ours and value != {}
     }
-    return eval(repr(plain).replace("'Streaming", "'"))
+    text = repr(plain).replace("'Streaming", "'")
+    return eval(text.replace('NumpyToPIL', 'ToPIL').replace('PILToNumpy', 'ToNumpy'))
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group('wheel')
 def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
-    whole = []
+    whole, self_supervised = [], []
     for name, (cfg, result, rows) in wheel.items():
         assert restored(result) == restored(cfg), name
         assert offload_with_report(result)[0].to_dict() == result.to_dict(), name
@@ -282,11 +285,16 @@ def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
             whole.append(
                 all(row.runs == 'device' or row.step == 'LoadImageFromFile' for row in rows)
             )
+        elif is_self_supervised(cfg):
+            staying = {row.step for row in rows if row.runs != 'device'}
+            self_supervised.append(staying <= {'LoadImageFromFile', 'BEiTMaskGenerator', 'SimMIMMaskGenerator'})  # fmt: skip
         elif cfg.get('model', {}).get('type') not in ('ImageClassifier', 'ImageToImageRetriever'):
             assert result.to_dict() == cfg.to_dict(), name
     print(
         f'{sum(whole)} of {len(whole)} classifier configs move whole; {len(wheel)} configs in all'
     )
+    print(f'{sum(self_supervised)} of {len(self_supervised)} self-supervised configs move whole')
+    assert len(self_supervised) >= 58 and all(self_supervised)
     assert len(whole) >= 415 and np.mean(whole) >= 0.98
 
 
@@ -298,7 +306,11 @@ def test_every_distinct_pipeline_of_the_wheel_runs(wheel, data):
     seen = set()
     for name, (cfg, result, _) in wheel.items():
         for theirs, ours in zip(pipelines_of(cfg), pipelines_of(result), strict=True):
-            if ours[-1]['type'] != 'PackRawInputs' or repr(theirs) in seen:
+            if (
+                ours[-1]['type'] != 'PackRawInputs'
+                or repr(theirs) in seen
+                or is_self_supervised(cfg)
+            ):
                 continue
             seen.add(repr(theirs))
             samples = files if ours[0] == LOAD else arrays

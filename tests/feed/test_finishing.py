@@ -21,7 +21,7 @@ from .support import CPU, file_loader, model_input
 
 
 def without_triton():
-    return mock.patch.object(GpuDataPreprocessor, 'new_kernels', lambda _: ReferenceKernels(CPU))
+    return mock.patch.object(GpuDataPreprocessor, 'new_kernels', lambda *_: ReferenceKernels(CPU))
 
 
 class Calls(TorchDispatchMode):

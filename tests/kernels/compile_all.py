@@ -20,10 +20,11 @@ from triton.compiler import ASTSource
 from mmgpuaug.kernels import Execution
 from mmgpuaug.kernels.triton import TritonKernels
 from mmgpuaug.kernels.triton.launch import LaunchQueue
-from mmgpuaug.structures import ColourKind, Finish, Images, Interp, Plan
+from mmgpuaug.structures import Clahe, ColourKind, Finish, Images, Interp, Pixel, Plan, Rescale
 
 TYPES = dict(
     uint8='u8',
+    uint16='u16',
     int32='i32',
     int64='i64',
     float64='fp64',
@@ -56,17 +57,37 @@ def launches(capability):
                     ones = np.ones(channels)
                     execution.finish(Finish((8, 8), ones, ones, dtype=dtype, channels_last=last))
             execution.result()
-    return found
+        for pixel in (Pixel('uint16', 1), Pixel('float32', 16), Pixel()):
+            deep_batch(pixel)
+    return list({(one.kernel, str(one.options), signature_of(one)): one for one in found}.values())
+
+
+def deep_batch(pixel):
+    images = Images.from_arrays([np.zeros((8, 8, pixel.channels), dtype=pixel.dtype)])
+    plan, one = Plan(images.sizes, pixel, np.random.default_rng()), np.arange(1)
+    plan.scale(one, (8, 8), Interp.CV2_LANCZOS)
+    plan.warp(one, np.eye(2, 3))
+    plan.fill(one, 0, 2)
+    stages = [Clahe(one == 0, 2, (2, 2), pixel.is_plain)] * (pixel.dtype != 'float32')
+    stages += [*plan.stages, Rescale(one == 0, [[1, 99]], (0, 1), pixel.dtype, True, True, True)]
+    ones = np.ones(pixel.channels)
+    Execution(TritonKernels(torch.device('cpu')), images).run(stages).finish(
+        Finish((8, 8), ones, ones)
+    )
+
+
+def signature_of(launch):
+    return tuple(
+        f'*{TYPES[str(value.dtype)[6:]]}' if isinstance(value, torch.Tensor) else 'i32'
+        for value in launch.arguments
+    )
 
 
 def compiled(launch, capability):
     names = launch.kernel.arg_names
     constants = {key: value for key, value in launch.options.items() if key in names}
     options = {key: value for key, value in launch.options.items() if key not in names}
-    signature = {
-        name: f'*{TYPES[str(value.dtype)[6:]]}' if isinstance(value, torch.Tensor) else 'i32'
-        for name, value in zip(names, launch.arguments, strict=False)
-    }
+    signature = dict(zip(names, signature_of(launch), strict=False))
     signature |= dict.fromkeys(constants, 'constexpr')
     target = GPUTarget('cuda', capability, 32)
     return triton.compile(ASTSource(launch.kernel, signature, constants), target, options)

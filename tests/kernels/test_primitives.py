@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from mmgpuaug.kernels import Execution, host_buffer, select, select_kernels
+from mmgpuaug.kernels.exercises import plain_exercise
 from mmgpuaug.kernels.reference import ReferenceKernels
 from mmgpuaug.structures import PALETTE_SIZE, Border, ColourKind, Finish, Images, Interp, Mix, Plan
 
@@ -49,7 +50,7 @@ def execute(backend, arrays, plan, finish=None):
     execution = Execution(kernels, replace(source, data=data)).run(plan.stages)
     if finish is None:
         images = execution.result()
-        result = [images.tensor(i).cpu().numpy().astype(int) for i in range(len(arrays))]
+        result = [images.tensor(i).cpu().numpy().astype(float) for i in range(len(images))]
     else:
         result = execution.finish(finish, reverse_channels=True).cpu()
     check()
@@ -334,5 +335,5 @@ def test_the_reference_asks_apples_gpu_for_no_float64():
         Watch(),
         mock.patch.multiple(FakeTensor, **plain),
     ):
-        select._exercise(ReferenceKernels(torch.device('mps', 0)))
+        plain_exercise(ReferenceKernels(torch.device('mps', 0)))
     assert torch.float32 in dtypes and torch.float64 not in dtypes

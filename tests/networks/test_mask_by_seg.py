@@ -82,7 +82,7 @@ def test_in_a_run_the_pair_needs_its_network_in_the_first_epoch_alone(data, tmp_
     assert_same(ours, theirs)
 
 
-@pytest.mark.parametrize('options, message', [(dict(mode='channel'), 'blank'), (dict(dilate=-1), '0 or more'), (dict(fill=(1, 2)), 'one number or three')])  # fmt: skip
+@pytest.mark.parametrize('options, message', [(dict(mode='alpha'), 'blank.*channel'), (dict(dilate=-1), '0 or more'), (dict(fill=(1, 2)), 'one for each channel')])  # fmt: skip
 def test_mistakes_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         run([bright_mask(**options)], [photo()])

@@ -236,8 +236,8 @@ def test_a_batch_may_mix_pipelines(backend):
 
 
 @pytest.mark.parametrize(
-    'image', [np.zeros((4, 4, 3), np.float32), np.zeros((4, 4, 4), np.uint8), None]
+    'image', [np.zeros((4, 4, 3)), np.zeros((4, 4), np.int16), np.zeros((4, 4, 17), np.uint8), None]
 )
 def test_images_that_the_kernels_do_not_take_are_refused(image):
-    with pytest.raises(UsageError, match='uint8 array with 1 or 3 channels'):
+    with pytest.raises(UsageError, match='uint8, uint16 or float32 with 1 to 16 channels'):
         batch_of([image])

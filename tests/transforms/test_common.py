@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from mmengine.utils import digit_version
 
-from mmgpuaug.feed.steps import build_step
+from mmgpuaug.feed.steps import build_step, nested_steps
 from mmgpuaug.registry import TRANSFORMS
 from mmgpuaug.structures import Key
 from mmgpuaug.transforms.base import TWINS
@@ -100,6 +100,25 @@ def any_branch(transform, image, plan, i):
         yield mmcv.transforms.Compose(steps)(dict(img=image.copy()))['img']
 
 
+def same_two_pic_window(transform, image, plan, i):
+    window = tuple(map(int, (*plan.stages[0].origin[i], *plan.stages[0].length[i])))
+    with mock.patch.object(transform, 'get_params', return_value=window):
+        yield transform(dict(img=image))['img']
+
+
+def same_torchvision_window(transform, image, plan, i):
+    op, step = plan.stages[-1], transform.transforms[1].t
+    corner, size = (op.origin, op.length) if hasattr(step, 'ratio') else (op.first, op.size)
+    if hasattr(step, 'padding'):  # the Plan counts from the image, and torchvision from its padding
+        unpadded = np.add(image.shape[:2], 2 * (step.padding or 0) * (len(plan.stages) > 1))
+        margin = np.maximum(step.size - unpadded, 0) if step.pad_if_needed else step.padding
+        corner = op.first + margin
+    with mock.patch.object(
+        step, 'get_params', return_value=(*map(int, corner[i]), *map(int, size[i]))
+    ):
+        yield transform(dict(img=image))['img']
+
+
 class Case(NamedTuple):
     config: dict
     bound: float
@@ -121,7 +140,21 @@ def resizing(name, oracle=same, **arguments):
     ]
 
 
+def in_pillow(name, bound, oracle=same, to_rgb=True, to_bgr=True, **arguments):
+    step = dict(type=f'torchvision/{name}', **arguments)
+    run = [dict(type='NumpyToPIL', to_rgb=to_rgb), step, dict(type='PILToNumpy', to_bgr=to_bgr)]
+    return case('Compose', bound, oracle, transforms=run)
+
+
 CASES = [
+    in_pillow('Resize', 0.5, size=41),
+    in_pillow('Resize', 0, size=(30, 70), interpolation='nearest', to_bgr=False),
+    in_pillow('CenterCrop', 0, size=(25, 201), to_rgb=False),
+    in_pillow('RandomCrop', 0, same_torchvision_window, size=38, padding=4, padding_mode='reflect'),
+    in_pillow('RandomCrop', 0, same_torchvision_window, size=(30, 700), padding=2, pad_if_needed=True, fill=9),
+    in_pillow('RandomResizedCrop', 0.5, same_torchvision_window, size=(40, 56), interpolation='bicubic'),
+    *[in_pillow(f'Random{axis}Flip', 0, p=1.0) for axis in ('Horizontal', 'Vertical')],
+    case('RandomResizedCropAndInterpolationWithTwoPic', 0.5, same_two_pic_window, size=(40, 56)),
     case('Resize', 0.5, scale=(40, 25), interpolation='area'),
     case('Resize', 0.5, scale=(30, 150), interpolation='area'),
     case('Resize', 0.5, scale=(70, 30), interpolation='lanczos'),
@@ -243,8 +276,10 @@ def test_grey_photographs(one, backend, small):
 
 
 def test_the_suite_holds_every_twin():
-    assert {one.config['type'] for one in CASES} == {twin.__name__ for twin in TWINS.values()}
-    assert all(TRANSFORMS.get(cls.__name__) is twin for cls, twin in TWINS.items())
+    held = {step['type'] for one in CASES for step in nested_steps(one.config)}
+    held |= {'MultiView'}  # test_views.py has it, since it gives no one image
+    assert held == {twin.__name__ for twin in TWINS.values()}
+    assert all(TRANSFORMS.get(twin.__name__) is twin for twin in TWINS.values())
 
 
 @pytest.mark.parametrize(

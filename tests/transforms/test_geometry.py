@@ -273,7 +273,15 @@ def test_a_kornia_module_follows_the_random_key():
             'hamming.*Leave it in the dataset',
         ),
         (dict(type='Normalize', mean=[0], std=[1]), 'no device twin'),
-        (dict(type='RandomApply', transforms=[dict(type='NumpyToPIL')]), 'NumpyToPIL cannot run'),
+        (
+            dict(
+                type='RandomApply',
+                transforms=[dict(type='Transpose', keys=['img'], order=[1, 0, 2])],
+            ),
+            'Transpose cannot run',
+        ),
+        (dict(type='ToPIL'), 'only as a whole run'),
+        (dict(type='torchvision/Resize', sise=3), "Did you mean 'size'"),
         (dict(type='RandomGrayscale', prob=0.2), 'keep_channels=True'),
         (dict(type='RandomFlip', prob=2.0), 'RandomFlip cannot be built'),
         (dict(type='Letterbox', size=0), 'positive whole'),

@@ -55,6 +55,7 @@ def test_a_plan_can_be_sent_run_twice_cut_and_continued(steps, stop, batch):
     assert {type(leaf) for leaf in leaves(whole)} <= {
         np.ndarray,
         int,
+        str,
         bool,
         Counter,
         dict,
@@ -96,7 +97,7 @@ def test_every_twin_plans_on_a_plain_plan_and_shows_its_arguments(one):
 
 def test_help_on_a_twin_says_what_it_does():
     summaries = {vars(twin)['__doc__'].splitlines()[0] for twin in TWINS.values()}
-    assert len(summaries) == len(TWINS)
+    assert len(summaries) == len(set(TWINS.values()))
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...structures import Colour, Fill, Filter, Finish, Images, Resample, Warp
+from ...structures import Clahe, Colour, Fill, Filter, Finish, Images, Resample, Rescale, Warp
 from ..base import Kernels
 from ..memory import host_buffer
 from ..reference.local import patch
-from . import colour, finish, geometry
+from . import colour, finish, geometry, intensity
 from .threads import for_each
 
 _IMAGES_AT_A_TIME = 4
@@ -50,7 +50,7 @@ class CpuKernels(Kernels):
             geometry.gather(source.window(op), op, out)
             return
         step = geometry.resampler(source.window(op).arrays(), op, out.arrays())
-        self._queue.append((step, [True] * len(source)))
+        self._enqueue(step, [True] * len(source))
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         self._add(geometry.warp, source, op, out, op.active)
@@ -60,6 +60,12 @@ class CpuKernels(Kernels):
 
     def colour(self, images: Images, op: Colour) -> None:
         self._add(colour.recolour, images, op, images, op.kind > 0)
+
+    def rescale(self, source: Images, op: Rescale, out: Images) -> None:
+        self._add(intensity.rescale, source, op, out, np.ones_like(op.active))
+
+    def clahe(self, images: Images, op: Clahe) -> None:
+        self._add(intensity.clahe, images, op, images, op.active)
 
     def fill(self, images: Images, op: Fill) -> None:
         self._add(_paint, images, op, images, op.active)
@@ -75,7 +81,12 @@ class CpuKernels(Kernels):
         index = np.flatnonzero(active)
         pairs = zip(source.take(index).arrays(), out.take(index).arrays(), strict=True)
         views = dict(zip(index.tolist(), pairs, strict=True))
-        self._queue.append((lambda i: work(views[i][0], op, i, views[i][1]), active.tolist()))
+        self._enqueue(lambda i: work(views[i][0], op, i, views[i][1]), active.tolist())
+
+    def _enqueue(self, step: Callable[[int], None], active: list[bool]) -> None:
+        if self._queue and len(self._queue[0][1]) != len(active):  # these are views of those images
+            self.flush()
+        self._queue.append((step, active))
 
 
 def _paint(_: np.ndarray, op: Fill, i: int, out: np.ndarray) -> None:

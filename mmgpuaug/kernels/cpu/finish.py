@@ -42,7 +42,12 @@ def _slots(images: Images, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarra
     step, channels = int(images.strides[0, 2]), images.channels
     length, starts = size[0] * size[1] * channels, images.offsets - (step < 0) * (channels - 1)
     regular = (images.strides == (size[1] * channels, channels, step)).all() and abs(step) == 1
-    if not regular or (images.sizes != size).any() or (starts % length).any():
+    if (
+        not regular
+        or images.pixel.dtype != 'uint8'
+        or (images.sizes != size).any()
+        or (starts % length).any()
+    ):
         return None
     buffer = images.data.numpy()
     whole = buffer[: len(buffer) // length * length].reshape(-1, *size, channels)
@@ -92,8 +97,9 @@ def _one(
     _padded(own, op, into)
     if weight != 1 or (y1 > y0 and x1 > x0):
         other = _padded(partner, op, np.empty_like(into))
-        into *= weight
-        into += (1 - weight) * other
+        if weight != 1:  # otherwise the partner's NaNs would spread
+            into *= weight
+            into += (1 - weight) * other
         into[:, y0:y1, x0:x1] = other[:, y0:y1, x0:x1]
 
 
@@ -101,7 +107,12 @@ def _padded(image: np.ndarray, op: Finish, into: np.ndarray) -> np.ndarray:
     height, width = image.shape[:2]
     step = -1 if image.strides[2] < 0 else 1
     planes = cv2.split(by_rows(image[..., ::step]))[::step]
-    _blend(planes, planes, 1.0, op, into[:, :height, :width])
+    if image.dtype == np.float32:  # no weight of 0, which would make a NaN of an infinity
+        for plane, gain, bias, out in zip(planes, op.gain, op.bias, into, strict=True):
+            np.multiply(plane, float(gain), out=out[:height, :width])
+            out[:height, :width] += float(bias)
+    else:
+        _blend(planes, planes, 1.0, op, into[:, :height, :width])
     into[:, height:], into[:, :, width:] = op.pad_value, op.pad_value
     return into
 

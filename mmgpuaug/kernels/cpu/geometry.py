@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ...structures import Border, Images, Interp, Resample, Warp
-from ..opencv import source_position
+from ...structures import Border, Images, Interp, Pixel, Resample, Warp
+from ...structures.pixel import DTYPE_NAMES
+from ..opencv import MOST_AT_ONCE, source_position
 from ..reference import geometry as reference
 
 _CV2: dict[int, int] = {
@@ -23,6 +24,11 @@ _CV2: dict[int, int] = {
     Interp.CV2_AREA_ENLARGING: cv2.INTER_AREA,
 }
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
+_PILLOW: dict[int, Image.Resampling] = {
+    Interp.PILLOW_BILINEAR: Image.Resampling.BILINEAR,
+    Interp.PILLOW_BICUBIC: Image.Resampling.BICUBIC,
+    Interp.PILLOW_LANCZOS: Image.Resampling.LANCZOS,
+}
 _IDENTITY = np.eye(2)
 _GATHERED_PIXELS = 32 * 32  # in an image; up to here, a call for each costs more than its work
 _VAST_PIXELS = 1 << 22
@@ -36,15 +42,17 @@ _FLIP_CODES = {(True, False): 0, (False, True): 1, (True, True): -1}
 
 def by_rows(view: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     """``view`` with contiguous rows, in ``out`` if given. NumPy would copy it a byte at a time."""
-    shape, (row, column, channel) = view.shape, view.strides
-    if abs(row) < abs(column) and min(shape[:2]) > 1:
+    shape, (row, column, channel), size = view.shape, view.strides, view.itemsize
+    if shape[2] > MOST_AT_ONCE:
+        view = np.ascontiguousarray(view)
+    elif abs(row) < abs(column) and min(shape[:2]) > 1:
         view = cv2.transpose(by_rows(view.transpose(1, 0, 2))).reshape(shape)
     elif row < 0 or column < 0:
         stored = view[:: -1 if row < 0 else 1, :: -1 if column < 0 else 1]
         return cv2.flip(by_rows(stored), _FLIP_CODES[row < 0, column < 0], dst=out).reshape(shape)
-    elif (column, channel) == (3, -1) and shape[2] == 3:
+    elif (column, channel) == (3 * size, -size) and shape[2] == 3:
         return cv2.cvtColor(view[..., ::-1], cv2.COLOR_RGB2BGR, dst=out)
-    elif (column, channel) != (shape[2], 1):
+    elif (column, channel) != (shape[2] * size, size):
         view = view.copy()
     if out is None:
         return view
@@ -61,6 +69,7 @@ def can_gather(source: Images, op: Resample) -> bool:
         and plain
         and (op.border == Border.CONSTANT).all()
         and (source.strides[:, 2] == 1).all()
+        and not op.to_float
     )
 
 
@@ -105,6 +114,8 @@ def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -
     def resample(i: int) -> None:
         general, whole, padded, same, interp, height, width, y, x, dy, dx, *box = numbers[i]
         image, out = windows[i], outs[i]
+        if op.to_float:
+            image = by_rows(image).astype(np.float32)
         if general:
             out[...] = reference.resample(torch.from_numpy(by_rows(image)), op, i).numpy()
             return
@@ -148,11 +159,18 @@ def _resized(
     image: np.ndarray, size: tuple[int, int], interp: int, out: np.ndarray | None = None
 ) -> np.ndarray:
     """The image at ``size``, in ``out`` if given. One channel may come back as H x W."""
+    if _CV2.get(interp) == cv2.INTER_AREA and image.shape[2] > MOST_AT_ONCE:
+        return by_rows(
+            np.dstack([_resized(image[..., k], size, interp) for k in _fours(image)]), out
+        )
     if interp in _CV2:
         return cv2.resize(image, size[::-1], out, interpolation=_CV2[interp])
+    if image.dtype != np.uint8 or image.shape[2] not in (1, 3):
+        planes = [_resized_plane(plane, size, interp) for plane in cv2.split(image)]
+        return by_rows(np.dstack(planes), out)
     if interp == Interp.PILLOW_LANCZOS:
         picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-        resized = np.array(picture.resize(size[::-1], Image.Resampling.LANCZOS))
+        resized = np.array(picture.resize(size[::-1], _PILLOW[interp]))
         return by_rows(np.atleast_3d(resized), out)
     # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
     # and unpacks anything else a byte at a time.
@@ -164,23 +182,39 @@ def _resized(
     return cv2.cvtColor(pixels, cv2.COLOR_BGRA2BGR, out) if colour else by_rows(pixels, out)
 
 
+def _resized_plane(plane: np.ndarray, size: tuple[int, int], interp: int) -> np.ndarray:
+    """Pillow's filter on one channel of any type, which it rounds to after each pass."""
+    pixel = Pixel(plane.dtype.name)
+    for step in ((size[1], len(plane)), size[::-1]):
+        picture = Image.fromarray(plane.astype(np.float32, copy=False))
+        plane = pixel.saturated(np.asarray(picture.resize(step, _PILLOW[interp])))
+    return plane
+
+
+def _fours(image: np.ndarray) -> list[slice]:
+    """Its channels in groups that every function of OpenCV takes."""
+    return [slice(k, k + MOST_AT_ONCE) for k in range(0, image.shape[2], MOST_AT_ONCE)]
+
+
 def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
-    matrix, fill = op.matrix[i, :2], op.fill[i].tolist()
-    shift = matrix[:, 2]
-    if (
-        op.interp[i] == Interp.CV2_BICUBIC
-        and (matrix[:, :2] == _IDENTITY).all()
-        and not shift.all()
-    ):
-        _slide(image, int(shift[0] != 0), float(shift.sum()), fill, out)
-    else:
-        size = (image.shape[1], image.shape[0])
-        cv2.warpAffine(image, matrix, size, out, _CV2[op.interp[i]], borderValue=fill)
+    matrix, fill, channels = op.matrix[i, :2], op.fill[i], image.shape[2]
+    shift, size, cubic = matrix[:, 2], image.shape[1::-1], op.interp[i] == Interp.CV2_BICUBIC
+    if channels > MOST_AT_ONCE and (cubic or (fill != np.resize(fill[:4], channels)).any()):
+        for start in (min(k.start, channels - MOST_AT_ONCE) for k in _fours(image)):
+            k, flag = slice(start, start + MOST_AT_ONCE), _CV2[op.interp[i]]
+            out[..., k] = cv2.warpAffine(
+                image[..., k], matrix, size, None, flag, borderValue=fill[k].tolist()
+            )
+    elif cubic and (matrix[:, :2] == _IDENTITY).all() and not shift.all():
+        _slide(image, int(shift[0] != 0), float(shift.sum()), fill.tolist(), out)
+    else:  # it repeats four values over more channels
+        cv2.warpAffine(image, matrix, size, out, _CV2[op.interp[i]], borderValue=fill[:4].tolist())
 
 
 def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.ndarray) -> None:
     """A bicubic shift along one axis: four taps that all pixels share, where a warp takes 16."""
-    shift = -float(source_position(np.zeros(()), np.array(-shift), Interp.CV2_BICUBIC))
+    pixel = Pixel(DTYPE_NAMES[image.dtype], image.shape[2])
+    shift = -float(source_position(np.zeros(()), np.array(-shift), Interp.CV2_BICUBIC, pixel))
     length, whole = image.shape[axis], int(np.floor(-shift))
     taps = reference.filter_weight(np.arange(-1, 3) + whole + shift, Interp.CV2_BICUBIC)
     first = min(max(whole - 1, -length - 3), length)  # the first tap of the first output pixel

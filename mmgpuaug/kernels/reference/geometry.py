@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Border, Interp, Resample, Warp
-from ...structures.stages import is_smooth_pillow
+from ...structures import Border, Interp, Pixel, Resample, Warp
+from ...structures.geometry import is_smooth_pillow
 from ..memory import upload
 from ..opencv import source_position
 
@@ -39,8 +39,11 @@ def fold(position: np.ndarray, length: int, border: int) -> np.ndarray:
     return np.minimum(position, span - position)
 
 
-def to_bytes(values: torch.Tensor) -> torch.Tensor:
-    return (values + 0.5).clamp(0, 255).to(torch.uint8)
+def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The nearest values that ``dtype`` can hold, still as floats."""
+    if dtype.is_floating_point:
+        return values
+    return (values + 0.5).clamp(0, 256**dtype.itemsize - 1).floor()
 
 
 def _taps(op: Resample, i: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
@@ -65,8 +68,9 @@ def _taps(op: Resample, i: int, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
-    """Scale, crop, flip and pad the H x W x C ``window`` of image ``i``."""
-    image, device = window, window.device
+    """Scale, crop, flip and pad the H x W x C ``window`` of image ``i``. The result is float."""
+    image, device, dtype = window, window.device, torch.float32 if op.to_float else window.dtype
+    image = image.float() if image.dtype == torch.uint16 else image
     for axis, shape in ((1, (1, -1, 1)), (0, (-1, 1, 1))):
         taps, weights = _taps(op, i, axis)
         total = torch.zeros((), device=device)
@@ -74,23 +78,23 @@ def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
         for tap, weight in pairs:
             total = total + image.index_select(axis, tap) * weight.view(shape)
         # Pillow rounds between its two passes, and OpenCV does not.
-        image = to_bytes(total) if axis == 0 or is_smooth_pillow(op.interp[i]) else total
-    if op.border[i] != Border.CONSTANT:
-        return image
+        image = rounded(total, dtype) if axis == 0 or is_smooth_pillow(op.interp[i]) else total
     y, x = np.ogrid[: op.size[i, 0], : op.size[i, 1]]
     inside = (y >= op.low[i, 0]) & (y < op.high[i, 0]) & (x >= op.low[i, 1]) & (x < op.high[i, 1])
-    fill = upload(op.fill[i, : image.shape[2]], device)
+    if op.border[i] != Border.CONSTANT or inside.all():
+        return image
+    fill = upload(op.fill[i, : image.shape[2]].astype('f4'), device)
     return torch.where(upload(inside[..., None], device), image, fill)
 
 
-def warp(image: torch.Tensor, op: Warp, i: int) -> torch.Tensor:
-    """``cv2.warpAffine`` with a constant border."""
+def warp(image: torch.Tensor, op: Warp, i: int, pixel: Pixel) -> torch.Tensor:
+    """``cv2.warpAffine`` with a constant border. The result is float."""
     height, width, channels = image.shape
     y, x = np.indices((height, width)).reshape(2, -1)
     inverse = np.linalg.inv(op.matrix[i])[:2]
-    x, y = [source_position(a * x, b * y + c, op.interp[i]) for a, b, c in inverse]
-    fill = upload(op.fill[i, None, :channels], image.device)
-    pixels = torch.cat([image.reshape(-1, channels), fill])
+    x, y = [source_position(a * x, b * y + c, op.interp[i], pixel) for a, b, c in inverse]
+    fill = upload(op.fill[i, None, :channels].astype('f4'), image.device)
+    pixels = torch.cat([image.float().reshape(-1, channels), fill])
 
     def read(row: np.ndarray, column: np.ndarray) -> torch.Tensor:
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
@@ -105,4 +109,4 @@ def warp(image: torch.Tensor, op: Warp, i: int) -> torch.Tensor:
         for column in (np.floor(x) + k for k in reach):
             weight = filter_weight(row - y, op.interp[i]) * filter_weight(column - x, op.interp[i])
             total = total + read(row, column) * upload(weight.astype('f4')[:, None], image.device)
-    return to_bytes(total).view(image.shape)
+    return rounded(total, image.dtype).view(image.shape)

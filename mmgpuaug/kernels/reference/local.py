@@ -8,7 +8,7 @@ import torch
 from ...structures import PALETTE_SIZE, Border, Fill, Filter
 from ..base import HASH, NUDGE
 from ..memory import upload
-from .geometry import fold, to_bytes
+from .geometry import fold, rounded
 
 
 def box_filter(image: torch.Tensor, op: Filter, i: int) -> torch.Tensor:
@@ -22,7 +22,7 @@ def box_filter(image: torch.Tensor, op: Filter, i: int) -> torch.Tensor:
     for (y, x), weight in np.ndenumerate(op.weights(i)):
         shifted = padded.narrow(0, y, image.shape[0]).narrow(1, x, image.shape[1])
         total = total + float(weight) * shifted
-    smooth = to_bytes(total).float()
+    smooth = rounded(total, torch.uint8)
     return (smooth + float(op.factor[i]) * (image - smooth) + NUDGE).clamp(0, 255).to(torch.uint8)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from ...structures import (
     PALETTE_SIZE,
+    Clahe,
     Colour,
     ColourKind,
     Fill,
@@ -21,10 +22,12 @@ from ...structures import (
     Mix,
     Plan,
     Resample,
+    Rescale,
     Sources,
     Warp,
 )
-from ...structures.stages import is_adaptive, is_smooth_pillow
+from ...structures.geometry import is_smooth_pillow
+from ...structures.stages import is_adaptive
 from ..base import GREY_WEIGHTS, Kernels
 from ..execution import Execution
 from ..opencv import warp_roundings
@@ -32,6 +35,8 @@ from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
 from .layouts import pack
 from .recording import Buffer, Recording
+from .statistics import queue_clahe, queue_rescale
+from .values import areas, depth_options, fills, in_values, is_deep
 
 _GREY = np.array(GREY_WEIGHTS)
 
@@ -47,7 +52,9 @@ class TritonKernels(Kernels):
         self.queue.flush()
 
     @staticmethod
-    def record(plan: Plan, sources: Sources) -> Recording:
+    def record(plan: Plan, sources: Sources) -> Recording | None:
+        if plan.pixel.masks:  # torch takes those apart and puts them back
+            return None
         recorder = _Recorder()
         images = replace(sources.once_decoded()[0], data=Buffer(0))  # type: ignore[arg-type]
         result = Execution(recorder, images, shortcut=sources.shortcut).follow(plan).images
@@ -61,13 +68,15 @@ class TritonKernels(Kernels):
     def resample(self, source: Images, op: Resample, out: Images) -> None:
         if op.antialiased:
             across, op = _two_passes(op)
-            between = self.allocate(across.size, source.channels)
+            between = self.allocate(across.size, out.pixel)
             self._resample_pass(source, across, between)
             source = between
         self._resample_pass(source, op, out)
 
     def _resample_pass(self, source: Images, op: Resample, out: Images) -> None:
-        windows = source.window(op)
+        windows, out, options = in_values(source.window(op)), in_values(out), depth_options(out)
+        deep, (fill, wide) = options['DEEP'], fills(op.fill, out)
+        parts = layouts.DEEP_PIXEL_PARTS if deep else layouts.PIXEL_PARTS
         lookups, where, used = [np.zeros(1, dtype=np.int64)], np.zeros_like(op.size), 1
         nearest = (op.interp <= Interp.PILLOW_NEAREST.value)[:, None] & (op.length != op.scaled)
         area = (op.interp == Interp.CV2_AREA_ENLARGING.value)[:, None] & (op.length != op.scaled)
@@ -75,7 +84,7 @@ class TritonKernels(Kernels):
             if nearest[i, axis]:
                 lookups.append(op.nearest(i, axis))
             else:
-                lookups.append(np.rint(op.enlarging_area(i, axis) * layouts.PIXEL_PARTS))
+                lookups.append(np.rint(op.enlarging_area(i, axis) * parts))
             where[i, axis], used = used, used + len(lookups[-1])
         axes = pack(
             layouts.AXIS,
@@ -96,20 +105,22 @@ class TritonKernels(Kernels):
             width=op.size[:, 1],
             interp=op.interp,
             border=op.border,
-            fill=op.fill,
+            fill=fill,
             y=axes[0::2],
             x=axes[1::2],
         )
+        table = np.concatenate(lookups).astype(np.int64 if deep else np.int32)
         self.queue.add_tiled(
             geometry.resample_kernel,
-            _areas(op.size),
-            (source.data, out.data, rows, np.concatenate(lookups).astype(np.int32)),
-            C=source.channels,
+            areas(op.size) * options['PLANES'],
+            (windows.data, out.data, rows, table, wide if deep else rows),
+            **options,
             RARE=op.rare_filters,
         )
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
-        on = op.active
+        on, source, out, options = op.active, in_values(source), in_values(out), depth_options(out)
+        fill, wide = fills(op.fill, out)
         rows = pack(
             layouts.WARP,
             source=source.offsets,
@@ -117,15 +128,16 @@ class TritonKernels(Kernels):
             height=source.sizes[:, 0],
             width=source.sizes[:, 1],
             interp=op.interp,
-            rounding=warp_roundings()[op.interp],
-            fill=op.fill,
-        )
+            rounding=warp_roundings(source.pixel)[op.interp],
+            fill=fill,
+        )[on]
         inverse = np.linalg.inv(op.matrix[on])
+        inverses = pack(layouts.INVERSE, x=inverse[:, 0], y=inverse[:, 1])
         self.queue.add_tiled(
             geometry.warp_kernel,
-            _areas(source.sizes)[on],
-            (source.data, rows[on], pack(layouts.INVERSE, x=inverse[:, 0], y=inverse[:, 1])),
-            C=source.channels,
+            areas(source.sizes)[on] * options['PLANES'],
+            (source.data, rows, inverses, rows if wide is None else wide[on]),
+            **options,
         )
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
@@ -143,7 +155,7 @@ class TritonKernels(Kernels):
         reals = pack(layouts.FILTER_REALS, edge=op.edge, centre=op.centre, factor=op.factor)
         self.queue.add_tiled(
             local.filter_kernel,
-            _areas(source.sizes)[on] * source.channels,
+            areas(source.sizes)[on] * source.channels,
             (source.data, rows[on], reals[on]),
             C=source.channels,
         )
@@ -154,7 +166,7 @@ class TritonKernels(Kernels):
         adaptive = np.flatnonzero(counted)
         plain = np.flatnonzero((op.kind != ColourKind.NONE.value) & ~counted)
         on, channels = np.concatenate([adaptive, plain]), images.channels
-        pixels, grey = _areas(images.sizes), _GREY.take(op.pillow, axis=0)
+        pixels, grey = areas(images.sizes), _GREY.take(op.pillow, axis=0)
         grey[op.kind == ColourKind.GREY.value] = op.weights[op.kind == ColourKind.GREY.value].view(
             'i8'
         )
@@ -193,8 +205,14 @@ class TritonKernels(Kernels):
             C=channels, enable_fp_fusion=False,
         )  # fmt: skip
 
+    def rescale(self, source: Images, op: Rescale, out: Images) -> None:
+        queue_rescale(self.queue, self.empty, source, op, out)
+
+    def clahe(self, images: Images, op: Clahe) -> None:
+        queue_clahe(self.queue, self.empty, images, op)
+
     def fill(self, images: Images, op: Fill) -> None:
-        on = op.active
+        on, images, (colour, wide) = op.active, in_values(images), fills(op.colour, images)
         corners = images.offsets + (op.box[:, :2] * images.strides[:, :2]).sum(axis=1)
         rows = pack(
             layouts.FILL,
@@ -204,18 +222,19 @@ class TritonKernels(Kernels):
             width=op.box[:, 3],
             palette=op.palette,
             seed=op.seed,
-            colour=op.colour,
-        )
-        palettes = np.array(op.palettes, dtype=np.uint8).reshape(-1, PALETTE_SIZE)
+            colour=colour,
+        )[on]
+        palettes = np.array(op.palettes, dtype=images.pixel.dtype).reshape(-1, PALETTE_SIZE)
         self.queue.add_tiled(
             local.fill_kernel,
-            _areas(op.box[:, 2:])[on] * images.channels,
-            (images.data, rows[on], palettes),
+            areas(op.box[:, 2:])[on] * images.channels,
+            (images.data, rows, palettes, rows if wide is None else wide[on]),
+            DEEP=is_deep(images),
             C=images.channels,
         )
 
     def finish(self, images: Images, op: Finish, out: torch.Tensor) -> None:
-        n, mix = len(images), op.mix or Mix.none(len(images))
+        n, mix, images = len(images), op.mix or Mix.none(len(images)), in_values(images)
         rows = pack(
             layouts.FINISH,
             image=images.offsets,
@@ -246,10 +265,6 @@ class _Recorder(TritonKernels):
     def empty(self, size: int) -> Any:
         self.sizes.append(size)
         return Buffer(len(self.sizes))
-
-
-def _areas(sizes: np.ndarray) -> np.ndarray:
-    return sizes[:, 0] * sizes[:, 1]  # several times quicker than prod(axis=1)
 
 
 def _two_passes(op: Resample) -> tuple[Resample, Resample]:

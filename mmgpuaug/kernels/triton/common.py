@@ -2,6 +2,9 @@
 
 A pixel is four values, of which the first ``C`` are real. Each thread owns whole pixels, so it
 works out positions and weights once for all channels.
+
+That is for uint8 with 1, 3 or 4 channels. Any other image is ``DEEP``: ``C`` is 1, and each thread
+owns one of a pixel's ``PLANES`` values. All offsets and strides count values.
 """
 
 import triton
@@ -43,6 +46,17 @@ def store_pixel(at, c0, c1, c2, c3, mask, C: tl.constexpr):
         tl.store(at + 2, truncate(c2), mask=mask)
     if C > 3:
         tl.store(at + 3, truncate(c3), mask=mask)
+
+
+@triton.jit
+def store_value(at, value, mask):
+    """Store the nearest value of the pointer's type."""
+    if at.dtype.element_ty == tl.float32:
+        tl.store(at, value, mask=mask)
+    else:
+        top = 255.0 if at.dtype.element_ty == tl.uint8 else 65535.0
+        whole = tl.where(value > 0.0, tl.minimum(value + 0.5, top), 0.0).to(tl.int32)
+        tl.store(at, whole.to(at.dtype.element_ty), mask=mask)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton.language as tl
 
 from ...structures import Border, Interp
 from .. import opencv
-from .common import clamp, field, kernel, load_pixel, reflect, store_pixel
-from .layouts import AXIS, INVERSE, PIXEL_PARTS, RESAMPLE, WARP
+from .common import clamp, field, kernel, load_pixel, reflect, store_pixel, store_value
+from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PIXEL_PARTS, RESAMPLE, WARP
 
 PILLOW_NEAREST = tl.constexpr(Interp.PILLOW_NEAREST.value)
 CV2_BICUBIC = tl.constexpr(Interp.CV2_BICUBIC.value)
@@ -17,6 +17,7 @@ CV2_LANCZOS = tl.constexpr(Interp.CV2_LANCZOS.value)
 CV2_AREA = tl.constexpr(Interp.CV2_AREA.value)
 CV2_AREA_ENLARGING = tl.constexpr(Interp.CV2_AREA_ENLARGING.value)
 PARTS = tl.constexpr(PIXEL_PARTS)
+DEEP_PARTS = tl.constexpr(DEEP_PIXEL_PARTS)
 FIXED = tl.constexpr(opencv.Rounding.FIXED.value)
 TO_EVEN = tl.constexpr(opencv.Rounding.TO_EVEN.value)
 FIXED_POINT = tl.constexpr(opencv.FIXED_POINT)
@@ -41,7 +42,7 @@ def _is_smooth_pillow(interp):
 
 
 @triton.jit
-def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr):
+def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr, DEEP: tl.constexpr):
     """The taps of output positions ``out``, along the AXIS row ``axis``.
 
     Returns the first tap, its distance from the centre, the distance between taps, their count,
@@ -56,16 +57,19 @@ def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr):
         shown = low + clamp(out - low, high - low)
     at = field(axis, AXIS.first) + field(axis, AXIS.step) * shown
 
-    ratio = length.to(tl.float32) / scaled.to(tl.float32)
+    # A thousandth of a pixel shows in 16 bits, and float32 is no finer far into a large image.
+    REAL: tl.constexpr = tl.float64 if DEEP else tl.float32
+    ratio = length.to(REAL) / scaled.to(REAL)
     stretch = tl.where(_is_smooth_pillow(interp), tl.maximum(ratio, 1.0), 1.0)
     reach = tl.where((interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC), 2.0, 1.0)
-    centre = (at.to(tl.float32) + 0.5) * ratio
+    centre = (at.to(REAL) + 0.5) * ratio
     table = lookups + tl.load(axis + AXIS.lookup)
     if RARE:
         reach = tl.where(interp == PILLOW_LANCZOS, 3.0, tl.where(interp == CV2_LANCZOS, 4.0, reach))
         reach = tl.where(interp == CV2_AREA, 0.5 * ratio + 0.5, reach)
         listed = (interp == CV2_AREA_ENLARGING) & (length != scaled)
-        position = tl.load(table + at, mask=listed, other=0).to(tl.float32) / PARTS
+        position = tl.load(table + at, mask=listed, other=0).to(REAL)
+        position /= DEEP_PARTS if DEEP else PARTS
         centre = tl.where(listed, position + 0.5, centre)
     support = stretch * reach
     start = tl.floor(centre - support + 0.5)
@@ -73,13 +77,13 @@ def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr):
 
     lookup = (interp <= PILLOW_NEAREST) & (length != scaled)
     single = lookup | (length == scaled)
-    copied = tl.where(lookup, tl.load(table + at, mask=lookup, other=0), at)
+    copied = tl.where(lookup, tl.load(table + at, mask=lookup, other=0).to(tl.int32), at)
     return (
         tl.where(single, copied, start.to(tl.int32)),
-        tl.where(single, 0.0, distance),
-        1.0 / stretch,
+        tl.where(single, 0.0, distance.to(tl.float32)),
+        (1.0 / stretch).to(tl.float32),
         tl.where(single, 1, tl.ceil(2.0 * support).to(tl.int32)),
-        reach,
+        reach.to(tl.float32),
         inside,
     )
 
@@ -116,9 +120,12 @@ def resample_kernel(
     out,
     rows,
     lookups,
+    fills,
     tiles,
     programs,
     C: tl.constexpr,
+    DEEP: tl.constexpr,
+    PLANES: tl.constexpr,
     RARE: tl.constexpr,
     BLOCK: tl.constexpr,
     LAYOUTS: tl.constexpr,
@@ -130,20 +137,23 @@ def resample_kernel(
     row = rows + (program // tiles) * RESAMPLE.COLUMNS
     width = field(row, RESAMPLE.width)
     pixels = field(row, RESAMPLE.height) * width
-    if (program % tiles) * BLOCK >= pixels:
+    if (program % tiles) * BLOCK >= pixels * PLANES:
         return
-    pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    pixel = item // PLANES
     interp, border = field(row, RESAMPLE.interp), field(row, RESAMPLE.border)
     y, y_distance, y_step, y_taps, y_reach, y_in = _axis(
-        pixel // width, row + RESAMPLE.y, interp, border, lookups, RARE
+        pixel // width, row + RESAMPLE.y, interp, border, lookups, RARE, DEEP
     )
     x, x_distance, x_step, x_taps, x_reach, x_in = _axis(
-        pixel % width, row + RESAMPLE.x, interp, border, lookups, RARE
+        pixel % width, row + RESAMPLE.x, interp, border, lookups, RARE, DEEP
     )
     inside = y_in & x_in & (pixel < pixels)
     window = source + tl.load(row + RESAMPLE.source)
     y_stride, x_stride = field(row, RESAMPLE.strides), field(row, RESAMPLE.strides + 1)
     c_stride = field(row, RESAMPLE.strides + 2)
+    if DEEP:
+        window += item % PLANES * c_stride
     y_length = field(row + RESAMPLE.y, AXIS.length)
     x_length = field(row + RESAMPLE.x, AXIS.length)
 
@@ -158,6 +168,8 @@ def resample_kernel(
             weight = y_weight * _tap_weight(
                 x + k, x_distance + k * x_step, x_length, x_reach, interp, RARE
             )
+            if DEEP:  # a copy must be exact, and Lanczos' weight at 0 is only near 1
+                weight = tl.where(y_taps * x_taps == 1, 1.0, weight)
             at = window + (line + clamp(x + k, x_length) * x_stride)
             c0, c1, c2, c3 = load_pixel(at, c_stride, inside, C)
             s0 += weight * c0
@@ -169,15 +181,20 @@ def resample_kernel(
         j += 1
 
     gain = 1.0 / total
-    store_pixel(
-        out + tl.load(row + RESAMPLE.out) + pixel * C,
-        tl.where(inside, s0 * gain + 0.5, field(row, RESAMPLE.fill).to(tl.float32)),
-        tl.where(inside, s1 * gain + 0.5, field(row, RESAMPLE.fill + 1).to(tl.float32)),
-        tl.where(inside, s2 * gain + 0.5, field(row, RESAMPLE.fill + 2).to(tl.float32)),
-        tl.where(inside, s3 * gain + 0.5, field(row, RESAMPLE.fill + 3).to(tl.float32)),
-        pixel < pixels,
-        C,
-    )
+    place = out + tl.load(row + RESAMPLE.out) + item * C
+    if DEEP:
+        fill = tl.load(fills + program // tiles * PLANES + item % PLANES)
+        store_value(place, tl.where(inside, s0 * gain, fill), pixel < pixels)
+    else:
+        store_pixel(
+            place,
+            tl.where(inside, s0 * gain + 0.5, field(row, RESAMPLE.fill).to(tl.float32)),
+            tl.where(inside, s1 * gain + 0.5, field(row, RESAMPLE.fill + 1).to(tl.float32)),
+            tl.where(inside, s2 * gain + 0.5, field(row, RESAMPLE.fill + 2).to(tl.float32)),
+            tl.where(inside, s3 * gain + 0.5, field(row, RESAMPLE.fill + 3).to(tl.float32)),
+            pixel < pixels,
+            C,
+        )
 
 
 @triton.jit
@@ -202,9 +219,12 @@ def warp_kernel(
     data,
     rows,
     inverses,
+    fills,
     tiles,
     programs,
     C: tl.constexpr,
+    DEEP: tl.constexpr,
+    PLANES: tl.constexpr,
     BLOCK: tl.constexpr,
     LAYOUTS: tl.constexpr,
 ):
@@ -215,9 +235,10 @@ def warp_kernel(
     inverse = inverses + (program // tiles) * INVERSE.COLUMNS
     height, width = field(row, WARP.height), field(row, WARP.width)
     interp = field(row, WARP.interp)
-    if (program % tiles) * BLOCK >= height * width:
+    if (program % tiles) * BLOCK >= height * width * PLANES:
         return
-    pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    pixel = item // PLANES
     valid = pixel < height * width
     # Positions are float64, as in OpenCV: in float32, whole rows of a shear round the other way.
     out_x, out_y = (pixel % width).to(tl.float64), (pixel // width).to(tl.float64)
@@ -229,6 +250,8 @@ def warp_kernel(
     left, top = tl.floor(exact_x).to(tl.int32) - lead, tl.floor(exact_y).to(tl.int32) - lead
     x, y = (exact_x - left).to(tl.float32), (exact_y - top).to(tl.float32)  # from the first tap
     image = data + tl.load(row + WARP.source)
+    if DEEP:
+        image += item % PLANES
 
     # Taps outside the image load as 0; their share of the weight goes to the fill colour.
     covered = tl.zeros([BLOCK], tl.float32)
@@ -242,7 +265,7 @@ def warp_kernel(
             tap_x = left + k
             inside = y_in & (tap_x >= 0) & (tap_x < width)
             weight = tl.where(inside, y_weight * _weight(k - x, interp), 0.0)
-            at = image + (tap_y * width + tap_x) * C
+            at = image + (tap_y * width + tap_x) * (C * PLANES)
             c0, c1, c2, c3 = load_pixel(at, 1, inside, C)
             s0 += weight * c0
             s1 += weight * c1
@@ -253,12 +276,19 @@ def warp_kernel(
         j += 1
 
     rest = 1.0 - covered
-    store_pixel(
-        data + tl.load(row + WARP.out) + pixel * C,
-        s0 + rest * field(row, WARP.fill) + 0.5,
-        s1 + rest * field(row, WARP.fill + 1) + 0.5,
-        s2 + rest * field(row, WARP.fill + 2) + 0.5,
-        s3 + rest * field(row, WARP.fill + 3) + 0.5,
-        valid,
-        C,
-    )
+    place = data + tl.load(row + WARP.out) + item * C
+    if DEEP:
+        fill = tl.load(fills + program // tiles * PLANES + item % PLANES)
+        # Well inside the image the rest is only rounding, and the fill may be huge or NaN.
+        within = (left >= 0) & (top >= 0) & (left + taps <= width) & (top + taps <= height)
+        store_value(place, tl.where(within, s0, s0 + rest * fill), valid)
+    else:
+        store_pixel(
+            place,
+            s0 + rest * field(row, WARP.fill) + 0.5,
+            s1 + rest * field(row, WARP.fill + 1) + 0.5,
+            s2 + rest * field(row, WARP.fill + 2) + 0.5,
+            s3 + rest * field(row, WARP.fill + 3) + 0.5,
+            valid,
+            C,
+        )

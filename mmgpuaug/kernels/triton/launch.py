@@ -12,7 +12,7 @@ import torch
 
 from .layouts import CHECKSUM
 
-# The interpreter pays by the program, so it gets few, large ones.
+# The interpreter pays by the program, so it gets few, large ones, though no larger than the work.
 _INTERPRETED = os.environ.get('TRITON_INTERPRET') == '1'
 BLOCK = 16384 if _INTERPRETED else 256
 CHUNKS = 2 if _INTERPRETED else 16  # programs that share one histogram
@@ -44,8 +44,10 @@ class LaunchQueue:
 
     def add_tiled(self, kernel: Any, items: np.ndarray, arguments: tuple, **options: Any) -> None:
         """Queue a kernel that covers ``items[row]`` items of each row in tiles of BLOCK."""
-        tiles = -(-int(items.max(initial=1)) // BLOCK)
-        self.add(kernel, tiles * len(items), (*arguments, tiles), BLOCK=BLOCK, **options)
+        most = int(items.max(initial=1))
+        block = min(BLOCK, 1 << most.bit_length()) if _INTERPRETED else BLOCK
+        tiles = -(-most // block)
+        self.add(kernel, tiles * len(items), (*arguments, tiles), BLOCK=block, **options)
 
     def flush(self) -> None:
         launches, self.launches = self.launches, []

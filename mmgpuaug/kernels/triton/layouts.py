@@ -42,10 +42,10 @@ def pack(row: ModuleType, /, **columns: np.ndarray) -> np.ndarray:
     return rows
 
 
-# Names are those of the records in structures/stages.py. `source`, `out`, `image` and `corner`
-# are offsets in bytes, and strides go from one row, column and channel to the next.
+# Names are those of the records in structures/. `source`, `out`, `image` and `corner`
+# are offsets in values, and strides go from one row, column and channel to the next.
 
-PIXEL_PARTS = 2048
+PIXEL_PARTS, DEEP_PIXEL_PARTS = 2048, 1 << 24
 # One axis of a resample. `lookup` is where its table starts: of the nearest pixels or, for the area
 # filter when it enlarges, of positions in PIXEL_PARTS of a pixel.
 AXIS = layout(np.int64, length=1, scaled=1, first=1, step=1, low=1, high=1, lookup=1)
@@ -76,6 +76,17 @@ COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3)
 COLOUR_REALS = layout(np.float32, amount=1, complement=1, matrix=12)
 
 FILL = layout(np.int64, corner=1, row_stride=1, height=1, width=1, palette=1, seed=1, colour=4)
+
+RESCALE = layout(np.int64, source=1, out=1, values=1)
+# The result is cut to `least` and `most`.
+RESCALE_REALS = layout(np.float32, start=1, span=1, least=1, most=1)
+# The search for one value by its rank: its leading bytes so far, its rank among the values that
+# start so, and how many finite values there are in all.
+SEARCH = layout(np.int64, prefix=1, rank=1, total=1)
+
+CLAHE = layout(np.int64, image=1, height=1, width=1, tile_height=1, tile_width=1, limit=1)
+# `gain` takes a count to a level, and the others a position to tiles.
+CLAHE_REALS = layout(np.float32, gain=1, y_gain=1, x_gain=1)
 
 # `box` is y0, x0, y1, x1.
 FINISH = layout(np.int64, image=1, strides=3, height=1, width=1, partner=1, box=4)

@@ -1,4 +1,4 @@
-"""Filter and fill kernels. Both treat the channels alike, so their items are bytes."""
+"""Filter and fill kernels. Both treat the channels alike, so their items are values."""
 
 import triton
 import triton.language as tl
@@ -64,9 +64,11 @@ def fill_kernel(
     data,
     rows,
     palettes,
+    fills,
     tiles,
     programs,
     C: tl.constexpr,
+    DEEP: tl.constexpr,
     BLOCK: tl.constexpr,
     LAYOUTS: tl.constexpr,
 ):
@@ -75,14 +77,15 @@ def fill_kernel(
         return
     row = rows + (program // tiles) * FILL.COLUMNS
     line, palette = field(row, FILL.width) * C, field(row, FILL.palette)
-    byte = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
-    valid = byte < field(row, FILL.height) * line
+    item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = item < field(row, FILL.height) * line
     if palette < 0:
-        value = tl.load(row + FILL.colour + byte % C).to(tl.uint8)
+        colour = fills + program // tiles * C if DEEP else row + FILL.colour
+        value = tl.load(colour + item % C).to(data.dtype.element_ty)
     else:
-        state = byte.to(tl.uint32) + tl.load(row + FILL.seed).to(tl.uint32)
+        state = item.to(tl.uint32) + tl.load(row + FILL.seed).to(tl.uint32)
         state = (state ^ (state >> 16)) * tl.full([], HASH_FIRST, tl.uint32)
         state = (state ^ (state >> 15)) * tl.full([], HASH_SECOND, tl.uint32)
-        value = tl.load(palettes + (palette * 3 + byte % C) * PALETTE + (state >> 20).to(tl.int32))
+        value = tl.load(palettes + (palette * C + item % C) * PALETTE + (state >> 20).to(tl.int32))
     corner = data + tl.load(row + FILL.corner)
-    tl.store(corner + (byte // line * field(row, FILL.row_stride) + byte % line), value, mask=valid)
+    tl.store(corner + (item // line * field(row, FILL.row_stride) + item % line), value, mask=valid)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ...structures import Images
-from . import colour, geometry, local
+from . import clahe, colour, geometry, intensity, local
 from .launch import Launch
 
 _KERNELS = {
@@ -17,6 +17,8 @@ _KERNELS = {
     for kernel in (
         geometry.resample_kernel, geometry.warp_kernel, local.filter_kernel, local.fill_kernel,
         colour.histogram_kernel, colour.table_kernel, colour.colour_kernel,
+        intensity.count_kernel, intensity.pick_kernel, intensity.rescale_kernel,
+        clahe.clear_kernel, clahe.tally_kernel, clahe.equalise_kernel, clahe.blend_kernel,
     )
 }  # fmt: skip
 

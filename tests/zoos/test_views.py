@@ -1,0 +1,254 @@
+"""Views through the real Runner, against stock."""
+
+import copy
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from mmengine.hooks import Hook
+from mmpretrain.registry import MODELS
+from scipy import stats
+
+from mmgpuaug import UsageError, offload
+from mmgpuaug.feed.steps import build_step
+from mmgpuaug.files import EncodedImage
+from mmgpuaug.kernels.reference import ReferenceKernels
+from mmgpuaug.structures import Facts, Key
+from mmgpuaug.transforms import Track, make_plan
+from mmgpuaug.zoos import GpuSelfSupDataPreprocessor
+
+from ..fake_cuda import CUDA, fake_cuda
+from ..support import (
+    Watch,
+    batch_of,
+    bright_crop,
+    build,
+    error,
+    log_of,
+    noise,
+    photos,
+    set_moment,
+    stock,
+)
+from ..transforms.test_draws import assert_same_distribution
+from .support import NORM, views_config
+
+FLIP, INVERT = dict(type='RandomFlip', prob=1.0), dict(type='Invert', prob=1.0)
+LARGE, SMALL = dict(type='Resize', scale=(40, 32)), dict(type='Resize', scale=16, backend='pillow')
+VIEWS = dict(type='MultiView', num_views=[2, 1], transforms=[[LARGE, FLIP], [SMALL, INVERT]])
+CROPS = dict(type='MultiView', num_views=2, transforms=[[dict(type='RandomResizedCrop', scale=16)]])
+TWO_PIC = dict(type='RandomResizedCropAndInterpolationWithTwoPic', size=(32, 24), second_size=16)
+WHOLE_TWO_PIC = dict(TWO_PIC, scale=(2, 3), ratio=(0.9, 1.1))  # no attempt fits
+MASK = dict(type='SimMIMMaskGenerator', input_size=32, mask_patch_size=8, mask_ratio=1.0)
+TWO_NORM = dict(type='TwoNormDataPreprocessor', **NORM, second_mean=[-3.0], second_std=[300.0])
+PILLOW = [dict(type='ToPIL', to_rgb=True), dict(type='torchvision/Resize', size=(20, 24)), dict(type='ToNumpy', to_bgr=True)]  # fmt: skip
+
+
+def trained(cfg, *hooks, **options):
+    watch = Watch()
+    runner = build(cfg, *hooks, watch, **options)
+    runner.train()
+    return runner, watch
+
+
+def assert_as_stock(ours, theirs):
+    """The same structure and samples, and pixels within half a level."""
+    assert len(ours.batches) == len(theirs.batches) > 0
+    for (_, a, own), (_, b, stocks) in zip(ours.batches, theirs.batches, strict=True):
+        assert type(a) is type(b) and len(a) == len(b)
+        for x, y in zip(a, b, strict=True):
+            assert (x.shape, x.dtype, x.device) == (y.shape, y.dtype, y.device)
+            assert (x - y).abs().mean() * 56 <= 0.5
+        for x, y in zip(own, stocks, strict=True):
+            assert set(x.keys()) == set(y.keys()) and x.img_path == y.img_path
+            assert all(torch.equal(x.get(key), value) for key, value in y.items())
+
+
+@pytest.mark.parametrize(
+    'steps, preprocessor, workers, moved',
+    [
+        ([FLIP, VIEWS], None, 1, True),
+        ([dict(type='CenterCrop', crop_size=99), INVERT, dict(VIEWS, num_views=1, transforms=[[LARGE]])], None, 0, True),
+        ([MASK, FLIP, WHOLE_TWO_PIC], TWO_NORM, 1, True),
+        ([VIEWS, dict(type='RandomApply', transforms=[MASK], prob=1.0)], TWO_NORM, 0, True),
+        ([LARGE, MASK, FLIP], dict(type='SelfSupDataPreprocessor', bgr_to_rgb=True, pad_size_divisor=64), 0, True),
+        ([*PILLOW, dict(CROPS, transforms=[[*PILLOW, FLIP]])], None, 0, True),
+        ([dict(CROPS, transforms=[[LARGE]])], dict(type='ClsDataPreprocessor', **NORM), 0, True),
+        ([PILLOW[0], dict(type='torchvision/RandomInvert', p=1.0), *PILLOW[1:], FLIP], None, 0, False),
+        ([dict(CROPS, transforms=[[LARGE, dict(type='Transpose', keys=['img'], order=[1, 0, 2])]])], None, 0, False),
+        ([VIEWS, dict(type='ApplyToList', transforms=[FLIP], scatter_key='img', collate_keys=[])], None, 0, False),
+    ],
+)  # fmt: skip
+def test_the_model_gets_what_stock_gives(
+    data, tmp_path, either_device, steps, preprocessor, workers, moved
+):
+    cfg = views_config(data, tmp_path, steps, preprocessor, workers)
+    (runner, ours), (_, theirs) = trained(cfg), trained(cfg, stock_runner=True)
+    assert_as_stock(ours, theirs)
+    staying = {row.step for row in runner._setup.rows if row.runs != 'device'}
+    assert moved == (staying <= {'LoadImageFromFile', 'SimMIMMaskGenerator', 'RandomApply'})
+    assert not moved or 'stays stock' not in log_of(runner)
+    assert_as_stock(trained(offload(cfg), stock_runner=True)[1], theirs)
+
+
+def preprocessor_with(steps, kernels='cpu', **options):
+    return GpuSelfSupDataPreprocessor(pipelines=dict(train=steps), kernels=kernels, **options)
+
+
+def test_each_view_matches_stock_with_the_same_parameters(data, backend):
+    def pipeline(scale, *rest):
+        jitter = dict(type='ColorJitter', saturation=(1.3, 1.3))
+        return [dict(type='RandomResizedCrop', scale=scale, backend='pillow'), jitter, *rest]
+
+    blur, grey = dict(type='GaussianBlur', radius=1.3, prob=1.0), dict(type='RandomGrayscale', prob=1.0, keep_channels=True)  # fmt: skip
+    config = dict(type='MultiView', num_views=[2, 1], transforms=[pipeline(32, blur), pipeline(20, grey, FLIP)])  # fmt: skip
+    images, built = (
+        photos(data, 2, shrink=4),
+        preprocessor_with([config], backend[0]).to(backend[1]),
+    )
+    set_moment()
+    batch = batch_of(images)
+    batch['inputs'].key = Key()
+    op = built.job(batch['inputs'], batch['data_samples']).complete()[0].stages[-1].plan.stages[0]
+    windows = np.column_stack([op.origin, op.length]).reshape(3, 2, 4)
+    views = built(batch, True)['inputs']
+    for i, image in enumerate(images):
+        with mock.patch(
+            'mmpretrain.datasets.RandomResizedCrop.rand_crop_params',
+            side_effect=windows[:, i].tolist(),
+        ):
+            theirs = stock(config)(dict(img=image))['img']
+        for view, expected in zip(views, theirs, strict=True):
+            assert error(view[i].permute(1, 2, 0).cpu().numpy(), expected) <= 0.5
+
+
+def views_plan(config, n, size=(60, 90)):
+    track = Track('a', [build_step(config)], np.arange(n))
+    return make_plan([track], Facts(np.tile(size, (n, 1))), Key()).stages[-1].plan
+
+
+def test_views_are_drawn_independently_with_stocks_distributions():
+    steps = [dict(type='RandomResizedCrop', scale=16), dict(type='RandomFlip', prob=0.5)]
+    op = views_plan(dict(type='MultiView', num_views=[2, 1], transforms=[steps] * 2), 3000).stages[
+        0
+    ]
+    draws = np.column_stack([op.origin, op.length, op.step[:, 1] < 0]).reshape(3, 3000, 5)
+    crop = stock(steps[0])
+    theirs = [
+        [*crop.rand_crop_params(np.zeros((60, 90))), np.random.rand() < 0.5] for _ in range(3000)
+    ]
+    for view in range(3):
+        assert_same_distribution(draws[view], theirs)
+        assert stats.pearsonr(draws[view], draws[view - 1]).pvalue.min() > 1e-3
+
+
+@pytest.mark.parametrize('size', [(60, 90), (7, 5), (9, 200)])
+def test_the_two_pictures_share_a_window_that_is_drawn_as_stocks(size):
+    config = dict(TWO_PIC, interpolation='random')
+    op, crop = views_plan(config, 4000, size).stages[0], stock(config)
+    first, second = np.column_stack([op.origin, op.length]).reshape(2, -1, 4)
+    theirs = [crop.get_params(np.zeros(size), crop.scale, crop.ratio) for _ in range(4000)]
+    assert np.array_equal(first, second)
+    assert_same_distribution(first, theirs)
+    assert np.bincount(op.interp).tolist()[2:] == pytest.approx(
+        [2000, 2000, 0, 0, 0, 4000], abs=120
+    )
+
+
+def test_a_source_is_decoded_once_and_the_workers_change_no_draw(data, tmp_path):
+    with mock.patch.object(
+        EncodedImage, '_decode_whole', autospec=True, side_effect=EncodedImage._decode_whole
+    ) as decode:
+        alone = trained(
+            views_config(data, tmp_path, [CROPS], gpuaug=dict(cache=False, decode='worker'))
+        )[1]
+    assert decode.call_count == 8
+    with_workers = trained(views_config(data, tmp_path, [CROPS], workers=2))[1]
+    with (
+        mock.patch.object(
+            GpuSelfSupDataPreprocessor,
+            'new_kernels',
+            lambda *_: ReferenceKernels(torch.device('cpu')),
+        ),
+        mock.patch.object(ReferenceKernels, 'resample', None),
+    ):
+        finished = trained(views_config(data, tmp_path, [CROPS]))[1]
+    for other in (with_workers, finished):
+        assert_as_stock(other, alone)
+    assert not torch.equal(*alone.inputs(True)[0])
+
+
+def test_all_views_share_a_fixed_few_launches_and_one_upload():
+    jitter = dict(
+        type='RandomApply', transforms=[dict(type='ColorJitter', brightness=0.8, hue=0.2)]
+    )
+
+    def launches(n, views):
+        steps = [[dict(type='RandomResizedCrop', scale=side), jitter, dict(type='GaussianBlur', radius=1)] for side in (24, 12)]  # fmt: skip
+        built = preprocessor_with(
+            [dict(type='MultiView', num_views=views, transforms=steps)], 'auto'
+        )
+        built._device, batch = CUDA, batch_of([dict(img=noise(30, 40 + i, 3), gt_label=i, mask=noise(4, 4)) for i in range(n)])  # fmt: skip
+        with fake_cuda() as device:
+            result = built(batch, True)
+        assert result['data_samples'][0].mask.is_cuda and not batch['data_samples'][0].mask.is_cuda
+        assert not (device.waits or device.downloads)
+        return [name for name in device.launches if 'split' not in name]
+
+    few = launches(2, [1, 1])
+    assert few == launches(64, [2, 6]) and few.count('finish_kernel') == 2 and len(few) == 16, (
+        ' '.join(few)
+    )
+
+
+class EditViews(Hook):
+    def before_train_iter(self, runner, batch_idx, data_batch):
+        views = data_batch['inputs']
+        self.seen = len(views), [tuple(view.shape) for view in views]
+        if batch_idx:
+            views[1][:, :, :4] = 7
+            views.append(views[0].flip(0))
+
+
+def test_a_hook_sees_and_edits_stocks_list_of_views(data, tmp_path):
+    hooks, cfg = (EditViews(), EditViews()), views_config(data, tmp_path, [VIEWS])
+    assert_as_stock(trained(cfg, hooks[0])[1], trained(cfg, hooks[1], stock_runner=True)[1])
+    assert hooks[0].seen == hooks[1].seen
+
+
+@pytest.mark.parametrize('inside', [False, True])
+def test_a_network_may_stand_before_the_views_or_inside_them(data, tmp_path, inside):
+    crop = bright_crop(model=dict(type='BrightNet', level=100 + inside), cache=not inside)
+    steps = [dict(VIEWS, transforms=[[crop, LARGE], [SMALL]])] if inside else [crop, VIEWS]
+    cfg = views_config(
+        data, tmp_path, [FLIP, *steps] if inside else steps, **{'train_cfg.max_epochs': 2}
+    )
+    theirs = trained(cfg, stock_runner=True)[1]
+    cfg.train_dataloader.num_workers = 1
+    assert_as_stock(trained(cfg)[1], theirs)
+
+
+def test_datasets_with_views_of_their_own_share_batches(data, tmp_path):
+    cfg = views_config(data, tmp_path, [VIEWS])
+    first, second = cfg.train_dataloader.dataset, copy.deepcopy(cfg.train_dataloader.dataset)
+    second.pipeline[1:2] = INVERT, dict(VIEWS, transforms=[[LARGE], [SMALL, FLIP]])
+    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[first, second])
+    (runner, ours), (_, theirs) = trained(cfg), trained(cfg, stock_runner=True)
+    assert_as_stock(ours, theirs)
+    assert 'stays stock' not in log_of(runner)
+
+
+@pytest.mark.parametrize(
+    'steps, preprocessor, message',
+    [
+        ([VIEWS, FLIP], {}, r"\['train'\]\[0\]: MultiView cannot stand there.*last step"),
+        ([LARGE], TWO_NORM, 'needs two views.*second_size'),
+    ],
+)
+def test_mistakes_are_named(steps, preprocessor, message):
+    kind = 'Gpu' + preprocessor.get('type', 'SelfSupDataPreprocessor')
+    with pytest.raises(UsageError, match=message):
+        MODELS.build({**preprocessor, 'type': kind, 'pipelines': dict(train=steps)})(
+            batch_of([noise(9, 9, 3)])
+        )
