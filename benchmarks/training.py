@@ -15,7 +15,7 @@ from mmgpuaug.bench.training import speeds, with_model_alone
 from mmgpuaug.guards.limits import Limits
 
 from . import parts, peers
-from .recipes import RECIPES, set_backbone, stock_recipe
+from .recipes import RECIPES, set_backbone, stock_recipe, views_recipe
 
 _NETWORKS = {'light': 'ResNet-50', 'heavy': 'Swin-T'}
 
@@ -38,6 +38,11 @@ def training_speeds(folder: Path, rounds: int) -> Iterator[tuple[str, dict[str, 
                 routes['DALI'] = routes[STOCK]._replace(feed=feed)
             title = f'{"A tiny model" if tiny else _NETWORKS[name]}, {name} recipe'
             yield f'{title}, batch {batch_size}', speeds(routes, 'train', batches, rounds)
+    cfg = views_recipe('SimCLR', folder, batch_size)
+    if gpu:
+        _set_up_for_a_gpu(cfg)
+    routes = with_model_alone(config_routes(cfg, 'train', workers))
+    yield f'A tiny model, SimCLR, batch {batch_size}', speeds(routes, 'train', batches, rounds)
 
 
 def _set_up_for_a_gpu(cfg: Config) -> None:

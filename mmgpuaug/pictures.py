@@ -16,12 +16,14 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, fontManager, get_font
 from matplotlib.patches import Rectangle
+from mmengine.model import ImgDataPreprocessor
 
+from . import compat
 from .errors import UsageError, printable
 from .networks import ModelCrop, ViewingStep
 from .networks.segmenting import Segmenting
 from .preprocessor.barriers import Job
-from .structures import Planning, Stream
+from .structures import Pixel, Planning, Stream
 from .targets import move_targets
 
 _LONGEST_SIDE = 480  # of a cell's bitmap
@@ -43,6 +45,21 @@ def _on_host(sample: Any) -> dict[str, np.ndarray]:
     return {k: torch.as_tensor(v).cpu().numpy() for k, v in found.items() if v is not None}
 
 
+def _cell(title: str, values: np.ndarray, is_rgb: bool, is_bytes: bool, masks: int = 0) -> Cell:
+    """An image of any kind: its first three channels, or its first, with its last mask over it.
+
+    One that is not bytes is shown from its least to its greatest value, which the caption gives.
+    """
+    channels, caption = values.shape[2] - masks, ''
+    image = values[..., : 3 if channels >= 3 else 1][..., :: 1 if is_rgb else -1]
+    if not is_bytes:
+        finite = image[np.isfinite(image)]
+        least, most = (finite.min(), finite.max()) if finite.size else (0, 0)
+        image, caption = (image - least) * (255 / (most - least or 1)), f'{least:.5g} to {most:.5g}'
+    targets = {'mask': values[..., -1] > 127} if masks else {}
+    return Cell(title, np.nan_to_num(image).round().clip(0, 255).astype('u1'), caption, targets)
+
+
 def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
     """Each image of the batch after the first ``stop`` steps."""
     plan, execution = job.replay(stop)
@@ -52,10 +69,11 @@ def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
     for i, (height, width) in enumerate(plan.sizes.tolist()):
         name = Path(job.facts.fields[i].get('img_path') or '').name if title == 'source' else ''
         name = printable(name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}')
-        image = images.tensor(i).flip(2).cpu().numpy()
-        cells.append(
-            Cell(title, image, f'{name}\n{width} x {height}'.strip(), _on_host(targets[i]))
-        )
+        values = images.tensor(i).float().cpu().numpy()
+        cell = _cell(title, values, False, plan.pixel.dtype == 'uint8', plan.pixel.masks)
+        cell.caption = f'{name}\n{width} x {height}\n{cell.caption}'.strip()
+        cell.targets.update(_on_host(targets[i]))
+        cells.append(cell)
     return cells
 
 
@@ -77,14 +95,36 @@ def network_cell(step: ViewingStep, job: Job, position: int) -> list[Cell]:
 
 
 def model_input(
-    title: str, pixels: torch.Tensor, sample: Any, preprocessor: Any, classes: Sequence[str]
+    title: str,
+    pixels: torch.Tensor,
+    sample: Any,
+    preprocessor: Any,
+    classes: Sequence[str],
+    view: int | None = None,
+    pixel: Pixel | None = None,
 ) -> Cell:
-    """One normalised C x H x W input, with the normalisation undone, and its labels."""
-    pixels = pixels.float()
+    """One normalised C x H x W input, with the normalisation undone, and its labels.
+
+    Args:
+        pixel: What the steps have left, if that is known.
+    """
+    pixels, second = (
+        pixels.float(),
+        'second_' * (view == 1 and hasattr(preprocessor, 'second_mean')),
+    )
     if hasattr(preprocessor, 'mean'):
-        pixels = pixels * preprocessor.std + preprocessor.mean
-    pixels = pixels if getattr(preprocessor, 'to_rgb', False) else pixels.flip(0)
-    image = pixels.round().clamp(0, 255).byte().permute(1, 2, 0).cpu().numpy()
+        pixels = pixels * getattr(preprocessor, f'{second}std') + getattr(
+            preprocessor, f'{second}mean'
+        )
+    values, masks = pixels.permute(1, 2, 0).cpu().numpy(), pixel.masks if pixel else 0
+    if isinstance(preprocessor, ImgDataPreprocessor):
+        is_rgb = compat.converts_channels(preprocessor)
+    else:
+        is_rgb = getattr(preprocessor, 'to_rgb', False) and len(pixels) - masks == 3
+    is_bytes = pixel.dtype == 'uint8' if pixel else values.min() > -1 and 2 < values.max() < 256
+    cell = _cell(title, values, is_rgb, is_bytes, masks)
+    if not view and getattr(sample.get('mask'), 'ndim', 0) == 2:  # the patches that it hides
+        cell.targets['mask'] = sample.mask.cpu().numpy() != 0
 
     def name(label: int) -> str:
         return (
@@ -96,7 +136,9 @@ def model_input(
         scores, labels = sample.gt_score.topk(min(3, len(sample.gt_score)))
         pairs = zip(scores.tolist(), labels.tolist(), strict=True)
         lines = [f'{score:.2f} {name(label)}' for score, label in pairs if score > 0]
-    return Cell(title, image, '\n'.join(lines), _on_host(sample))
+    cell.caption = '\n'.join([*lines, cell.caption]).strip()
+    cell.targets.update(_on_host(sample) if view is None else {})  # targets follow no view
+    return cell
 
 
 def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:

@@ -45,6 +45,13 @@ def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
 
 
+def deepened(image, dtype, channels):
+    """A photograph from 0 to 65535 whose low bits are noise, so that a loss of precision shows."""
+    bands = np.dstack([np.roll(image[..., k % 3], k // 3, axis=1) for k in range(channels)])
+    values = (bands + np.random.default_rng(0).random(bands.shape)) * 256
+    return (values if channels > 1 else values[..., 0]).astype(dtype)
+
+
 def stock(config):
     with DefaultScope.overwrite_default_scope('mmpretrain'):
         return TRANSFORMS.build(copy.deepcopy(config))

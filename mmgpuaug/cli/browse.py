@@ -19,7 +19,9 @@ from ..guards.memory import unwrapped
 from ..networks import ViewingStep
 from ..pictures import Cell, contact_sheet, model_input, network_cell, step_cell
 from ..preprocessor.barriers import Job
+from ..structures import Pixel
 from ..transforms import Track
+from ..transforms.base import Form
 from .common import config_parser, load_config, positive
 
 
@@ -47,10 +49,11 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
         batch, classes = _batch(runner, phase, number)
         preprocessor = unwrapped(runner).data_preprocessor
         rows: list[list[Cell]] = [[] for _ in batch['data_samples']]
+        pixel = None
         if isinstance(batch['inputs'], PackedBatch):
             job = preprocessor.job(batch['inputs'], batch['data_samples'], phase == 'train')
-            batch['inputs'].key, rows = job.key, _steps(job, preprocessor)
-        _add_inputs(rows, 'model input', preprocessor, batch, phase, classes)
+            batch['inputs'].key, (rows, pixel) = job.key, _steps(job, preprocessor)
+        _add_inputs(rows, 'model input', preprocessor, batch, phase, classes, pixel)
     if stock:
         with quiet_runner(cfg, Runner) as runner:
             batch, classes = _batch(runner, phase, number)
@@ -72,15 +75,23 @@ def _add_inputs(
     batch: dict,
     phase: str,
     classes: Sequence,
+    pixel: Pixel | None = None,
 ) -> None:
     result = preprocessor(batch, phase == 'train')
-    for row, pixels, sample in zip(rows, result['inputs'], result['data_samples'], strict=True):
-        row.append(model_input(title, pixels, sample, preprocessor, classes))
+    inputs = result['inputs']
+    has_views = isinstance(inputs, list) or inputs.ndim == 5
+    for view, images in enumerate(inputs) if has_views else [(None, inputs)]:
+        name = title if view is None else f'{title}, view {view + 1}'
+        for row, pixels, sample in zip(rows, images, result['data_samples'], strict=True):
+            row.append(model_input(name, pixels, sample, preprocessor, classes, view, pixel))
 
 
 @torch.no_grad()
-def _steps(job: Any, preprocessor: Any) -> list[list[Cell]]:
-    """The batch after each step, by replaying its plan. A row shows its own pipeline's steps."""
+def _steps(job: Any, preprocessor: Any) -> tuple[list[list[Cell]], Pixel | None]:
+    """The batch after each step, by replaying its plan, and the kind of pixel that they leave.
+
+    A row shows its own pipeline's steps. Views are left to the columns of the model's input.
+    """
     rows = [[cell] for cell in step_cell('source', job, 0)]
 
     def add(track: Track, column: list[Cell]) -> None:
@@ -92,13 +103,18 @@ def _steps(job: Any, preprocessor: Any) -> list[list[Cell]]:
             own = replace(job, tracks=[track])
             for position in range(track.start, track.host_steps.start):
                 step, before = track.steps[position], track.steps[track.start : position][-1:]
+                if step._form_after(Form.ARRAY) is Form.VIEWS:
+                    break
                 if isinstance(step, ViewingStep) and not any(map(step.shares_with, before)):
                     add(track, network_cell(step, own, position))
-                add(track, step_cell(type(step).__name__, own, position + 1))
+                add(track, step_cell(type_name(step), own, position + 1))
         if not job.has_host_steps:
             break
         tracks, job = job.tracks, preprocessor.job_after_host_steps(job)
         for track in (track for track in tracks if track.host_steps and isinstance(job, Job)):
             title = ' + '.join(type_name(track.steps[position]) for position in track.host_steps)
             add(track, step_cell(title, job, 0))
-    return rows
+    if not isinstance(job, Job):
+        return rows, None
+    plan = job.replay(max(len(track.steps) for track in job.tracks))[0]
+    return rows, plan.pixel

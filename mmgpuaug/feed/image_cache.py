@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -44,6 +45,11 @@ class ImageCache:
         """What it takes in all to hold this many bytes of pixels."""
         return pixels + entries * _ALIGNMENT + SharedTable.bytes_for(_KEYS_AN_IMAGE * entries)
 
+    @staticmethod
+    def room_for(lengths: Any) -> Any:
+        """What images of these many bytes each take of its ``size``."""
+        return -(-lengths // _ALIGNMENT) * _ALIGNMENT
+
     @property
     def used(self) -> int:
         if self._file is None:
@@ -77,7 +83,7 @@ class ImageCache:
             self.index.put(key, _ENTRY.pack(start + kind, *image.shape[:2]))
 
     def _take(self, size: int) -> int | None:
-        file, size = self._file, -(-size // _ALIGNMENT) * _ALIGNMENT
+        file, size = self._file, self.room_for(size)
         if file is None or _ALIGNMENT + self.used + size > self.size:
             return None
         if free_shared_memory() < self.headroom + size:

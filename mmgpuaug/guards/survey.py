@@ -11,6 +11,7 @@ import numpy as np
 
 from ..feed import FeedLoader
 from ..feed.fetch import Fetcher
+from ..feed.image_cache import ImageCache
 from ..files import BadFileError, EncodedImage
 from ..structures import Key
 
@@ -78,7 +79,9 @@ class Survey:
                 )
         # A transform's cached result has its sample's other values with it.
         unknown = np.diff(reading.starts) + _LIKELY_FIELDS
-        self.in_cache += (unknown if planned.cold else reading.kept_lengths).tolist()
+        self.in_cache += ImageCache.room_for(
+            unknown if planned.cold else reading.kept_lengths
+        ).tolist()
 
     def _keep_examples(self, images: list[Any]) -> None:
         for image in images:

@@ -5,6 +5,7 @@ Pairs are (y, x), and colours are in the image's own channel order.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -68,15 +69,19 @@ class Filter(Stage):
         self.reflect = np.zeros(n, dtype=bool)
 
     def weights(self, i: int) -> np.ndarray:
-        """The normalised 2-D kernel of image ``i``."""
-        radius = self.radius[i].tolist()
-        taps = [np.ones(2 * r + 1, dtype=np.float32) for r in radius]
-        for line in taps:
-            if len(line) > 1:
-                line[[0, -1]] = self.edge[i]
-        kernel = np.outer(*taps)
-        kernel[radius[0], radius[1]] += self.centre[i]
-        return kernel / kernel.sum()
+        """The normalised 2-D kernel of image ``i``. It must not be written."""
+        return _box_weights(*self.radius[i].tolist(), float(self.edge[i]), float(self.centre[i]))
+
+
+@functools.lru_cache(maxsize=64)  # a blur is three passes with each kernel
+def _box_weights(y_radius: int, x_radius: int, edge: float, centre: float) -> np.ndarray:
+    kernel = np.ones((2 * y_radius + 1, 2 * x_radius + 1), dtype=np.float32)
+    if y_radius:
+        kernel[:: 2 * y_radius] *= edge
+    if x_radius:
+        kernel[:, :: 2 * x_radius] *= edge
+    kernel[y_radius, x_radius] += centre
+    return kernel / kernel.sum()
 
 
 class Fill(Stage):

@@ -129,4 +129,4 @@ def _plan_views(plan: Plan, key: Key) -> None:
         request.draw(op.plan, op.rows(request.images).reshape(count, -1))
     del op.plan.planning
     plan._append(op)
-    plan.views, plan.is_deep = count, plan.is_deep or op.plan.is_deep
+    plan.views, plan.pixel, plan.is_deep = count, op.plan.pixel, plan.is_deep or op.plan.is_deep

@@ -337,3 +337,13 @@ def test_the_reference_asks_apples_gpu_for_no_float64():
     ):
         plain_exercise(ReferenceKernels(torch.device('mps', 0)))
     assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+@pytest.mark.parametrize('shape', [(1000, 1000), (1, 40_000)])
+def test_the_cpu_kernels_look_up_exactly_pillows_hsv(shape):
+    colour, pillow = (
+        pytest.importorskip(name) for name in ('mmgpuaug.kernels.cpu.colour', 'PIL.Image')
+    )
+    image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
+    expected = pillow.fromarray(image[..., ::-1]).convert('HSV')
+    assert np.array_equal(np.dstack(colour._pillow_hsv(image)), expected)

@@ -8,7 +8,7 @@ from torch import nn
 
 from mmgpuaug import UsageError, to_source
 
-from ..support import batch_of, error, images_of, noise, preprocessor_for, run
+from ..support import batch_of, deepened, error, images_of, noise, preprocessor_for, run
 
 MEAN, STD = [120, 110, 100], [60, 50, 40]
 IMAGES = [noise(12, 16, 3, seed=seed) for seed in range(5)]
@@ -73,3 +73,11 @@ def test_a_size_that_changes_between_chunks_is_named():
     step = applied(function=lambda batch: batch[..., : 4 * len(batch)], chunk_size=2)
     with pytest.raises(UsageError, match=r'several sizes.*\(12, 4\), \(12, 8\).*chunk_size=5'):
         run([step], IMAGES)
+
+
+@pytest.mark.parametrize('dtype, channels', [('uint16', 3), ('float32', 5)])
+def test_deep_images_keep_their_precision(backend, dtype, channels):
+    image = deepened(noise(6, 7, 3), dtype, channels)
+    step = dict(type='ApplyToBatch', function=lambda batch: 1 - batch, std=65535)
+    found = run([step], [image], backend)['inputs'][0].permute(1, 2, 0).cpu().numpy()
+    assert abs(found - (65535 - image)).max() <= (dtype == 'float32') * 0.01

@@ -86,3 +86,54 @@ def test_in_a_run_the_pair_needs_its_network_in_the_first_epoch_alone(data, tmp_
 def test_mistakes_are_named(options, message):
     with pytest.raises(UsageError, match=message):
         run([bright_mask(**options)], [photo()])
+
+
+CHANNEL = bright_mask(mode='channel')
+
+
+@pytest.mark.parametrize('dtype, channels', [('uint8', 3), ('uint16', 1), ('float32', 5)])
+def test_the_mask_is_appended_and_follows_the_geometry_but_no_colour_step(backend, dtype, channels):
+    image = np.dstack([photo()] * 2)[..., :channels].astype(dtype)
+    colour = dict(type='Invert', prob=1.0) if dtype == 'uint8' else dict(type='ScaleIntensity', window=(0, 255), to=(255, 0))  # fmt: skip
+    steps = [
+        CHANNEL,
+        dict(type='RandomFlip', prob=1.0),
+        colour,
+        dict(type='Pad', size=(70, 64), pad_val=9),
+    ]
+    found = images_of(run(steps, [image], backend, to_rgb=True))[0]
+    expected = np.zeros((64, 70, channels + 1))
+    expected[..., :-1] = 9
+    expected[:, :64, :-1] = (255 - image[:, ::-1])[..., :: -1 if channels == 3 else 1]
+    expected[:, :64, -1] = 255 * (scene((20, 24, 44, 40), size=(64, 64))[:, ::-1, 0] > 0)
+    assert np.array_equal(found, expected)
+
+
+def test_a_crop_and_pillows_filter_do_not_take_the_mask_for_a_colour_or_for_opacity(backend):
+    later = [bright_crop(margin=9, threshold=0.6), dict(type='Resize', scale=20, backend='pillow')]
+    marked, plain = (
+        images_of(run([*first, *later], [photo()], backend))[0] for first in ([CHANNEL], [])
+    )
+    assert error(marked[..., :3], plain) <= 0.3 and {0, 255} <= set(marked[..., 3].ravel())
+
+
+def test_the_mask_stays_a_mask_past_an_ordinary_transform_and_in_a_view():
+    copy_it = dict(type='RunInPreprocessor', transforms=[lambda results: {**results, 'img': results['img'] + 0}])  # fmt: skip
+    invert = dict(type='Invert', prob=1.0)
+    direct, hosted = (run([CHANNEL, *between, invert], [photo()], pack=dict(keep_results=True), to_rgb=True)['inputs'] for between in ([], [copy_it]))  # fmt: skip
+    assert torch.equal(direct, hosted)
+    views = dict(type='MultiView', num_views=[1, 1], transforms=[[CHANNEL, invert], [invert]])
+    with_mask, without = run([views], [photo()])['inputs']
+    assert torch.equal(with_mask[:, [2, 1, 0, 3]], direct) and not without[:, 3].any()
+
+
+def test_a_float_background_is_blanked_even_where_it_is_nan(backend):
+    image = photo().astype(np.float32) + 0.25
+    image[60, 60] = np.nan
+    found = run([bright_mask(fill=-0.5, interpolation='nearest')], [image], backend)['inputs'][
+        0
+    ].cpu()
+    assert (
+        found[:, 60, 60].tolist() == [-0.5] * 3
+        and found[:, 30, 30].tolist() == image[30, 30].tolist()
+    )

@@ -11,6 +11,7 @@ from mmpretrain.registry import MODELS
 from scipy import stats
 
 from mmgpuaug import UsageError, offload
+from mmgpuaug.cli.browse import sheet_rows
 from mmgpuaug.feed.steps import build_step
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.kernels.reference import ReferenceKernels
@@ -252,3 +253,17 @@ def test_mistakes_are_named(steps, preprocessor, message):
         MODELS.build({**preprocessor, 'type': kind, 'pipelines': dict(train=steps)})(
             batch_of([noise(9, 9, 3)])
         )
+
+
+def test_browse_shows_each_view_with_its_own_normalisation_undone(data, tmp_path):
+    cfg = views_config(data, tmp_path, [FLIP, WHOLE_TWO_PIC, MASK], TWO_NORM)
+    (row,) = sheet_rows(cfg, 'train', 1, stock=True)
+    views = [f'{route}, view {number}' for route in ('model input', 'stock') for number in (1, 2)]
+    assert [cell.title for cell in row] == ['source', 'RandomFlip', *views]
+    height, width = row[1].image.shape[:2]
+    for cell in row[2:]:
+        centre = (
+            row[1].image[:, (width - height) // 2 :][:, :height] if width > height else row[1].image
+        )
+        assert abs(cell.image.mean(axis=(0, 1)) - centre.mean(axis=(0, 1))).max() < 12
+    assert row[2].targets['mask'].all() and not row[3].targets

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import cv2
 import numpy as np
 import torch
@@ -11,6 +13,8 @@ from ...structures import Colour, ColourKind, Filter
 from ..base import NUDGE
 from ..reference.colour import adaptive_table
 
+_LEVELS = np.arange(256)
+_LONGEST_REMAP = (1 << 15) - 1  # OpenCV's limit on a side
 _EXACT_COUNT = 1 << 24  # OpenCV returns counts as float32
 
 
@@ -28,8 +32,13 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
         _shift_hue(image, int(op.amount[i]), pillow, out)
     elif kind == ColourKind.TABLE:
         _look_up(image, op.tables[i], out)
+    elif kind == ColourKind.CONTRAST and pillow:
+        _pillow_contrast(image, np.float32(op.amount[i]), out)
     else:
-        counts = _histograms(_grey(image, pillow) if kind == ColourKind.CONTRAST else image)
+        if kind == ColourKind.CONTRAST and image.shape[2] == 3:
+            counts = _histograms(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None])
+        else:
+            counts = _histograms(image)
         table = adaptive_table(torch.from_numpy(counts), kind, float(op.amount[i]), pillow)
         _look_up(image, table.numpy(), out)
 
@@ -57,22 +66,54 @@ def _histograms(image: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _grey(image: np.ndarray, pillow: bool) -> np.ndarray:
-    if image.shape[2] == 1:
-        return image
-    if pillow:
-        return np.array(_to_pillow(image).convert('L'))[..., None]
-    return cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None]
-
-
-def _to_pillow(image: np.ndarray) -> Image.Image:
-    return Image.frombuffer('RGB', (image.shape[1], image.shape[0]), image, 'raw', 'BGR', 0, 1)
+def _pillow_contrast(image: np.ndarray, factor: np.float32, out: np.ndarray) -> None:
+    if image.shape[2] == 3:
+        size = image.shape[1::-1]
+        grey = Image.frombuffer('RGB', size, image, 'raw', 'BGR', 0, 1).convert('L')
+        total = int(_LEVELS @ grey.histogram())
+    else:
+        total = int(image.sum())
+    pixels = image.shape[0] * image.shape[1]
+    mean = (2 * total + pixels) // (2 * pixels)
+    table = mean + factor * (_LEVELS - mean).astype(np.float32)
+    cv2.LUT(image, table.clip(0, 255).astype(np.uint8), out)
 
 
 def _shift_hue(image: np.ndarray, shift: int, pillow: bool, out: np.ndarray) -> None:
     if pillow:
-        hsv = np.array(_to_pillow(image).convert('HSV'))
+        hue, saturation, value = _pillow_hsv(image)
     else:
-        hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV_FULL)
-    hsv[..., 0] += np.uint8(shift % 256)
-    cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR_FULL, out)
+        hue, saturation, value = cv2.split(cv2.cvtColor(image, cv2.COLOR_BGR2HSV_FULL))
+    hue += np.uint8(shift % 256)
+    cv2.cvtColor(cv2.merge([hue, saturation, value]), cv2.COLOR_HSV2BGR_FULL, out)
+
+
+def _pillow_hsv(image: np.ndarray) -> list[np.ndarray]:
+    """Pillow's own conversion takes five times as long as looking its results up."""
+    (hues, saturations), (b, g, r) = _hsv_tables(), cv2.split(image)
+    value, least = np.maximum(np.maximum(b, g), r), np.minimum(np.minimum(b, g), r)
+    middle = np.subtract(255, g, dtype=np.int16)
+    places = cv2.merge([middle + r, middle + b]), cv2.merge([least, value]).astype(np.int16)
+    pairs = zip((hues, saturations), places, strict=True)
+    return [*(_looked_up(table, place) for table, place in pairs), value]
+
+
+def _looked_up(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """``table[y, x]`` for each (x, y)."""
+    if max(places.shape) < _LONGEST_REMAP:
+        return cv2.remap(table, places, None, cv2.INTER_NEAREST)  # type: ignore[call-overload]
+    return table[places[..., 1], places[..., 0]]
+
+
+@functools.cache
+def _hsv_tables() -> tuple[np.ndarray, np.ndarray]:
+    """Pillow's hue by (b - g, r - g), each plus 255; its saturation by (greatest, least)."""
+    blue, red = np.mgrid[-255:256, -255:256]
+    differences = np.dstack([red, 0 * red, blue])
+    greatest, least = np.indices((256, 256))
+    colours = (
+        differences - differences.min(axis=2, keepdims=True),
+        np.dstack([greatest, least, least]),
+    )
+    hues, saturations = (Image.fromarray(one.astype(np.uint8)).convert('HSV') for one in colours)
+    return np.array(hues.getchannel('H')), np.array(saturations.getchannel('S'))
