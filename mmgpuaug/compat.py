@@ -15,7 +15,6 @@ from typing import Any
 
 import mmcv
 import mmengine.runner.runner
-import mmpretrain
 import numpy as np
 import torch
 from mmengine import Config
@@ -128,19 +127,19 @@ def mend_hue() -> None:
         mmcv.adjust_hue = adjust_hue
 
 
-def stock_folder(name: str) -> Path:
-    """mmpretrain's ``configs`` or ``tools``, which ship outside its import path."""
-    package = Path(mmpretrain.__file__).parent
+def stock_folder(name: str, library: str = 'mmpretrain') -> Path:
+    """A library's ``configs`` or ``tools``, which ship outside its import path."""
+    package = Path(str(importlib.import_module(library).__file__)).parent
     for folder in (package / '.mim' / name, package.parent / name):
         if folder.is_dir():
             return folder
-    raise UsageError(f'{package} came without its {name}. Install mmpretrain from its wheel.')
+    raise UsageError(f'{package} came without its {name}. Install {library} from its wheel.')
 
 
-def stock_tool(name: str) -> ModuleType:
-    """One of mmpretrain's scripts, as a module."""
-    path = stock_folder('tools') / f'{name}.py'
-    spec = importlib.util.spec_from_file_location(f'mmpretrain_{path.stem}', path)
+def stock_tool(name: str, library: str = 'mmpretrain') -> ModuleType:
+    """One of a library's scripts, as a module."""
+    path = stock_folder('tools', library) / f'{name}.py'
+    spec = importlib.util.spec_from_file_location(f'{library}_{path.stem}', path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -120,17 +121,14 @@ def model_input(
     if isinstance(preprocessor, ImgDataPreprocessor):
         is_rgb = compat.converts_channels(preprocessor)
     else:
-        is_rgb = getattr(preprocessor, 'to_rgb', False) and len(pixels) - masks == 3
+        asked = (getattr(preprocessor, name, False) for name in ('to_rgb', 'channel_conversion'))
+        is_rgb = any(asked) and len(pixels) == 3
     is_bytes = pixel.dtype == 'uint8' if pixel else values.min() > -1 and 2 < values.max() < 256
     cell = _cell(title, values, is_rgb, is_bytes, masks)
     if not view and getattr(sample.get('mask'), 'ndim', 0) == 2:  # the patches that it hides
         cell.targets['mask'] = sample.mask.cpu().numpy() != 0
 
-    def name(label: int) -> str:
-        return (
-            printable(str(classes[label])[:22]) if 0 <= label < len(classes) else f'class {label}'
-        )
-
+    name = functools.partial(_class_name, classes=classes)
     lines = [name(label) for label in sample.gt_label.tolist()] if 'gt_label' in sample else []
     if 'gt_score' in sample:
         scores, labels = sample.gt_score.topk(min(3, len(sample.gt_score)))
@@ -139,6 +137,39 @@ def model_input(
     cell.caption = '\n'.join([*lines, cell.caption]).strip()
     cell.targets.update(_on_host(sample) if view is None else {})  # targets follow no view
     return cell
+
+
+def add_annotations(cell: Cell, sample: Any, classes: Sequence[str], at_source_size: bool) -> None:
+    """Draw an mmseg or mmdet sample's map, masks and boxes over its model input.
+
+    Args:
+        at_source_size: Whether they were loaded after the resize, as they are for validation.
+    """
+    zoom = np.array(sample.get('scale_factor', (1, 1)) if at_source_size else (1, 1))[:2]
+
+    def zoomed(labels: Any) -> np.ndarray:
+        labels = torch.as_tensor(labels).cpu().numpy().astype(np.float32)
+        size = np.rint(labels.shape[::-1] * zoom).astype(int).tolist()
+        labels, (height, width) = cv2.resize(labels, size, interpolation=0), cell.image.shape[:2]
+        return np.pad(labels, [(0, height), (0, width)])[:height, :width]
+
+    if (maps := sample.get('gt_sem_seg')) is not None:
+        cell.targets['gt_seg_map'] = zoomed(maps.values()[0][0])
+    instances = sample.get('gt_instances') or {}
+    if 'masks' in instances:
+        cell.targets['gt_masks'] = np.array(list(map(zoomed, instances.masks.to_ndarray())))
+    if 'bboxes' in instances and instances.bboxes.shape[1] == 4:
+        boxes = getattr(instances.bboxes, 'tensor', instances.bboxes)
+        cell.targets['gt_bboxes'] = boxes.cpu().numpy() * np.tile(zoom, 2)
+    if 'labels' in instances:
+        common = Counter(instances.labels.tolist()).most_common(3)
+        cell.caption = '\n'.join(
+            f'{count} {_class_name(label, classes)}' for label, count in common
+        )
+
+
+def _class_name(label: int, classes: Sequence[str]) -> str:
+    return printable(str(classes[label])[:22]) if 0 <= label < len(classes) else f'class {label}'
 
 
 def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:

@@ -118,6 +118,12 @@ class BrightNet(nn.Module):
         return self.norm(images.mean(dim=1, keepdim=True))
 
 
+@MODELS.register_module()
+class AnyBands(torch.nn.Module):
+    def forward(self, images):
+        return (images.mean(dim=1, keepdim=True).expand(-1, 32, -1, -1),)
+
+
 def bright_crop(**options):
     return {
         **dict(type='CropBySeg', model=dict(type='BrightNet'), resize_shape=(64, 64)),

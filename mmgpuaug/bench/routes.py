@@ -52,7 +52,7 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
         raise UsageError(f'The config has no {key}; it has {phases_of(cfg)}.')
     cores, asked = Limits.read().cores, cfg[key].get('num_workers', 0)
     asked = cores if asked == 'auto' else min(asked, cores)
-    defaults = dict(batch_size=1, collate_fn=dict(type='default_collate'), persistent_workers=True)
+    defaults = {**config_tree.loader_defaults(cfg), 'batch_size': 1, 'persistent_workers': True}
     cfg[key] = {**defaults, **cfg[key], 'num_workers': asked and (workers or asked)}
 
     stock, ours = Route(detached(cfg), Runner), Route(cfg)

@@ -11,13 +11,14 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from ..engine.inspection import loader_of, quiet_runner, whole_batch
+from ..engine import GpuAugRunner
+from ..engine.inspection import loader_of, quiet_runner, trial_size, whole_batches
 from ..errors import UsageError
 from ..feed import PackedBatch
 from ..feed.steps import type_name
 from ..guards.memory import unwrapped
 from ..networks import ViewingStep
-from ..pictures import Cell, contact_sheet, model_input, network_cell, step_cell
+from ..pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
 from ..preprocessor.barriers import Job
 from ..structures import Pixel
 from ..transforms import Track
@@ -45,27 +46,27 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> list[list[Cell]]:
-    with quiet_runner(cfg) as runner:
-        batch, classes = _batch(runner, phase, number)
-        preprocessor = unwrapped(runner).data_preprocessor
-        rows: list[list[Cell]] = [[] for _ in batch['data_samples']]
-        pixel = None
-        if isinstance(batch['inputs'], PackedBatch):
-            job = preprocessor.job(batch['inputs'], batch['data_samples'], phase == 'train')
-            batch['inputs'].key, (rows, pixel) = job.key, _steps(job, preprocessor)
-        _add_inputs(rows, 'model input', preprocessor, batch, phase, classes, pixel)
-    if stock:
-        with quiet_runner(cfg, Runner) as runner:
-            batch, classes = _batch(runner, phase, number)
-            _add_inputs(rows, 'stock', unwrapped(runner).data_preprocessor, batch, phase, classes)
-    return rows
+    rows = _rows(cfg, GpuAugRunner, 'model input', phase, number)
+    others = _rows(cfg, Runner, 'stock', phase, number) if stock else [[]] * len(rows)
+    return [row + other for row, other in zip(rows, others, strict=True)]
 
 
-def _batch(runner: Any, phase: str, number: int) -> tuple[dict, Sequence[str]]:
-    sampler = dict(type='DefaultSampler', shuffle=True)
+def _rows(cfg: Config, cls: type[Runner], title: str, phase: str, number: int) -> list[list[Cell]]:
+    sampler, size = dict(type='DefaultSampler', shuffle=True), trial_size(cfg, phase, number)
     changes = dict(sampler=sampler, batch_sampler=None, drop_last=False, num_workers=0)
-    loader = loader_of(runner, phase, batch_size=number, **changes)
-    return whole_batch(loader), getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
+    found = []
+    with quiet_runner(cfg, cls) as runner:
+        loader = loader_of(runner, phase, batch_size=size, **changes)
+        classes = getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
+        preprocessor = unwrapped(runner).data_preprocessor
+        for batch in whole_batches(loader, number // size):
+            rows, pixel = [list[Cell]() for _ in batch['data_samples']], None
+            if isinstance(batch['inputs'], PackedBatch) and cls is GpuAugRunner:
+                job = preprocessor.job(batch['inputs'], batch['data_samples'], phase == 'train')
+                batch['inputs'].key, (rows, pixel) = job.key, _steps(job, preprocessor)
+            _add_inputs(rows, title, preprocessor, batch, phase, classes, pixel)
+            found += rows
+    return found
 
 
 def _add_inputs(
@@ -84,6 +85,7 @@ def _add_inputs(
         name = title if view is None else f'{title}, view {view + 1}'
         for row, pixels, sample in zip(rows, images, result['data_samples'], strict=True):
             row.append(model_input(name, pixels, sample, preprocessor, classes, view, pixel))
+            add_annotations(row[-1], sample, classes, at_source_size=phase != 'train')
 
 
 @torch.no_grad()
@@ -92,7 +94,11 @@ def _steps(job: Any, preprocessor: Any) -> tuple[list[list[Cell]], Pixel | None]
 
     A row shows its own pipeline's steps. Views are left to the columns of the model's input.
     """
+    if len(job.sources) != len(job.batch.plan):  # an image is made of several
+        return [[] for _ in job.facts.fields], None
     rows = [[cell] for cell in step_cell('source', job, 0)]
+    if not job.tracks:  # mmseg's and mmdet's steps have run in the worker
+        return rows, None
 
     def add(track: Track, column: list[Cell]) -> None:
         for row in track.rows:

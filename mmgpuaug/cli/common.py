@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,11 +11,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from mmengine import Config, DictAction
+from mmpretrain.registry import RUNNERS
 
 from .. import compat
 from ..engine import GpuAugRunner, offload
-from ..engine.config_tree import add_our_import, detached
+from ..engine.config_tree import add_our_import, detached, library_of
 from ..errors import UsageError
+
+_CONFIG_ENDINGS = ('.py', '.yaml', '.yml', '.json')
 
 
 def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -37,7 +41,7 @@ def read_config(path: str) -> Config:
         raise UsageError(f'The config {path} is no file.')
     # So that custom_imports finds the user's modules in the working folder, or beside the config.
     sys.path += [one for one in ('', str(Path(path).resolve().parent)) if one not in sys.path]
-    if Path(path).suffix not in ('.py', '.yaml', '.yml', '.json'):
+    if Path(path).suffix not in _CONFIG_ENDINGS:
         raise UsageError(f'{path} is no config: its name must end in .py, .yaml, .yml or .json.')
     return Config.fromfile(path)
 
@@ -49,19 +53,22 @@ def load_config(args: argparse.Namespace) -> Config:
 
 
 def run_stock_tool(name: str, arguments: Sequence[str]) -> None:
-    """Run mmpretrain's own script, with our runner in the config that it has put together."""
-    tool: Any = compat.stock_tool(name)
-    merge_args = tool.merge_args
-
-    def with_our_runner(cfg: Config, args: argparse.Namespace) -> Config:
-        cfg = merge_args(cfg, args)
-        given = cfg.get('runner_type', 'Runner')
-        if getattr(given, '__name__', given) in ('Runner', GpuAugRunner.__name__):
-            cfg.runner_type = GpuAugRunner.__name__
-            add_our_import(cfg)  # so that the stock tools can run the dumped config too
-            return cfg
-        return offload(cfg)  # the config has a runner of its own
-
-    tool.merge_args, tool.Config = with_our_runner, SimpleNamespace(fromfile=read_config)
+    """Run the config's library's own script, with our runner in the config that it makes."""
+    given = next(
+        (one for one in arguments if one.endswith(_CONFIG_ENDINGS) and Path(one).is_file()), None
+    )
+    read = functools.cache(read_config)
+    tool: Any = compat.stock_tool(name, library_of(read(given)) if given else 'mmpretrain')
+    tool.Config = SimpleNamespace(fromfile=read)
+    tool.Runner = tool.RUNNERS = SimpleNamespace(from_cfg=_our_runner, build=_our_runner)
     with compat.replaced(sys, 'argv', [f'mmgpuaug {name}', *arguments]):
         tool.main()
+
+
+def _our_runner(cfg: Config) -> Any:
+    given = cfg.get('runner_type', 'Runner')
+    if getattr(given, '__name__', given) not in ('Runner', GpuAugRunner.__name__):
+        return RUNNERS.build(offload(cfg))  # the config has a runner of its own
+    cfg.runner_type = GpuAugRunner.__name__
+    add_our_import(cfg)  # so that the stock tools can run the dumped config too
+    return RUNNERS.build(cfg)

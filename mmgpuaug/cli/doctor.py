@@ -14,8 +14,9 @@ from mmengine import Config
 
 from .. import log
 from ..engine.class_names import ClassNamesHook, is_retriever, names_in
+from ..engine.config_tree import loader_defaults
 from ..engine.hooks import probe_networks, viewers_of
-from ..engine.inspection import loader_of, phases_of, quiet_runner
+from ..engine.inspection import loader_of, phases_of, quiet_runner, trial_size
 from ..engine.offload import offload_with_report
 from ..engine.scan import left_out, scan, skips_bad_files
 from ..errors import UsageError
@@ -92,7 +93,8 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
 
     @functools.cache  # building a dataset may walk a million files
     def loader(phase: str) -> Any:
-        return loader_of(runner, phase, num_workers=0, batch_size=_TRIED, batch_sampler=None)
+        size = trial_size(runner.cfg, phase, _TRIED)
+        return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
 
     with findings.section('Workers'):
         _workers(runner, phases, limits, findings)
@@ -135,8 +137,10 @@ def _classes(runner: Any, phases: list[str], loader: Callable, findings: _Findin
 
 
 def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings) -> None:
-    # train.py makes workers persistent unless the config says otherwise.
-    persistent = {p: runner.cfg[f'{p}_dataloader'].get('persistent_workers', True) for p in phases}
+    default = loader_defaults(runner.cfg).get('persistent_workers', False)
+    persistent = {
+        p: runner.cfg[f'{p}_dataloader'].get('persistent_workers', default) for p in phases
+    }
     loaders = {p: loader_of(runner, p, persistent_workers=persistent[p]) for p in phases}
     guard = next((hook for hook in runner.hooks if isinstance(hook, WorkerGuardHook)), None)
     by_iteration = 'max_iters' in (runner.cfg.get('train_cfg') or {})

@@ -1,4 +1,4 @@
-"""mmpretrain's test.py, on GpuAugRunner."""
+"""The test.py of mmpretrain, mmseg or mmdet, on GpuAugRunner."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""mmpretrain's train.py, on GpuAugRunner."""
+"""The train.py of mmpretrain, mmseg or mmdet, on GpuAugRunner."""
 
 from __future__ import annotations
 

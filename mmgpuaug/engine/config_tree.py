@@ -13,6 +13,7 @@ from .. import compat
 from ..feed.steps import lookup, type_name
 from ..networks import NetworkStep, RunInPreprocessor, factories
 from ..networks.network import module_handle
+from ..zoos.split import MODULES
 
 _FILE_KEYS = ('model', 'function', 'checkpoint', 'adapter', 'cache')
 PHASES = ('train', 'test', 'val')
@@ -110,8 +111,23 @@ def inner_model(cfg: Config) -> Any:
     return model['module'] if wraps else model
 
 
+def library_of(cfg: Config) -> str:
+    """'mmseg' or 'mmdet' if the config's scope or model class is theirs; else 'mmpretrain'."""
+    model = inner_model(cfg)
+    kind = model.get('type') if isinstance(model, Mapping) else type(model)
+    names = cfg.get('default_scope'), getattr(kind, '__module__', '').partition('.')[0]
+    return next((name for name in names if name in MODULES), 'mmpretrain')
+
+
+def loader_defaults(cfg: Config) -> dict[str, Any]:
+    """What the library's train.py gives a dataloader that does not say otherwise."""
+    if library_of(cfg) != 'mmpretrain':
+        return {}
+    return dict(collate_fn=dict(type='default_collate'), persistent_workers=True)
+
+
 def feeds(cfg: Config) -> Iterator[Feed]:
-    """The dataloaders, the recipes that SwitchRecipeHook switches to, and a retrieval gallery."""
+    """The dataloaders, the recipes that hooks switch to, and a retrieval gallery."""
     loaders = [(phase, f'{phase}_dataloader', cfg.get(f'{phase}_dataloader')) for phase in PHASES]
     model = inner_model(cfg)
     if isinstance(model, Mapping):
@@ -120,6 +136,11 @@ def feeds(cfg: Config) -> Iterator[Feed]:
         if isinstance(loader, Mapping):
             yield Feed(name, list(sites(loader.get('dataset'), f'{path}.dataset')), loader)
     for number, hook in enumerate(cfg.get('custom_hooks') or ()):
+        if type_name(hook) == 'PipelineSwitchHook':
+            site = Site(hook, 'switch_pipeline', f'custom_hooks[{number}].switch_pipeline')
+            yield Feed(
+                f'train_from_epoch_{hook.get("switch_epoch")}', [site], cfg.get('train_dataloader')
+            )
         recipes = hook.get('schedule') if type_name(hook) == 'SwitchRecipeHook' else None
         for position, recipe in enumerate(recipes or ()):
             if recipe.get('train_pipeline'):
@@ -156,9 +177,9 @@ def rewrite_metrics(evaluator: Any, rewrite: Callable[[Any], None]) -> None:
             rewrite(evaluator)
 
 
-def add_our_import(cfg: Config) -> None:
+def add_our_import(cfg: Config, module: str = 'mmgpuaug') -> None:
     imports = cfg.get('custom_imports') or {}
     names = imports.get('imports') or []
     names = [names] if isinstance(names, str) else list(names)
-    if 'mmgpuaug' not in names:
-        cfg.custom_imports = {**imports, 'imports': [*names, 'mmgpuaug']}
+    if module not in names:
+        cfg.custom_imports = {**imports, 'imports': [*names, module]}

@@ -8,6 +8,7 @@ from typing import Any
 from .. import compat
 from ..feed.steps import nested_steps
 from ..networks import NetworkStep, steps_in
+from ..transforms.base import follow_masks
 from . import config_tree
 
 
@@ -18,6 +19,7 @@ def _pipeline(cfg: Any, model: Any, build: Callable[[Any], Any]) -> Any:
         cfg = config_tree.detached(cfg)
         config_tree.anchor_paths(cfg)
     pipeline = build(cfg)
+    follow_masks(list(steps_in([pipeline])))
     for step in steps_in([pipeline]):
         if isinstance(step, NetworkStep):
             step._device, step._training = model.data_preprocessor.device, False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -31,7 +32,9 @@ def quiet_runner(cfg: Config, cls: type[Runner] = GpuAugRunner, level: str = 'WA
             shares = cfg.gpuaug.pop('batch_alloc')
             if cfg.get('train_dataloader'):
                 cfg.train_dataloader['batch_size'] = max(shares)
-        yield cls.from_cfg(cfg)
+        runner = cls.from_cfg(cfg)
+        runner.message_hub.update_info('iter', 0)  # mmdet's batch augments read it
+        yield runner
 
 
 def phases_of(cfg: Config) -> list[str]:
@@ -44,18 +47,24 @@ def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
     config = (runner.built_cfg if ours else runner.cfg).get(f'{phase}_dataloader')
     if not config:
         raise UsageError(f'The config has no {phase}_dataloader; it has {phases_of(runner.cfg)}.')
-    config = {'collate_fn': dict(type='default_collate'), **config, **changes}
+    defaults = {**config_tree.loader_defaults(runner.cfg), 'persistent_workers': False}
+    config = {**defaults, **config, **changes}
     if ours:
         return runner.build_loader(config, phase)
     compat.drop_idle_worker_options(config)
     return runner.build_dataloader(config, seed=runner.seed)
 
 
-def whole_batch(loader: Any) -> dict:
-    """The first batch of a loader, with all of every image, so that its steps can be replayed."""
+def whole_batches(loader: Any, count: int) -> list[dict]:
+    """A loader's first batches, with all of every image, so that their steps can be replayed."""
     if isinstance(loader, FeedLoader):
         loader.options.read = ReadOptions(windows=False)
-    return next(iter(loader))
+    return list(itertools.islice(loader, count))
+
+
+def trial_size(cfg: Config, phase: str, wanted: int) -> int:
+    """A batch size for a look at a phase. mmseg validates only images of one size together."""
+    return 1 if phase != 'train' and config_tree.library_of(cfg) == 'mmseg' else wanted
 
 
 def in_order(batch_size: int) -> dict[str, Any]:

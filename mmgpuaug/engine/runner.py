@@ -27,6 +27,7 @@ from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..guards.reading import ReadingHook
 from ..preprocessor import PlanPreprocessor
+from ..zoos import TracedLoader
 from . import checkpoints, config_tree
 from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
@@ -160,7 +161,8 @@ class GpuAugRunner(Runner):
         differ = compat.ranks_have_own_seeds(self)
         seed = self.seed - self.rank if shares and differ else self.seed
         stock = self.build_dataloader(config, seed=seed, diff_rank_seed=differ and not shares)
-        loader = FeedLoader(stock, self._feed_options(phase))
+        traced = getattr(getattr(unwrapped(self), 'data_preprocessor', None), 'takes_traces', False)
+        loader = (TracedLoader if traced else FeedLoader)(stock, self._feed_options(phase))
         if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
             compat.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
         if auto:

@@ -12,7 +12,7 @@ from ..feed.steps import lookup, nested_steps, type_name
 from ..networks import HostStep
 from ..transforms import TWINS, DeviceTransform
 from . import config_tree
-from .offload import Rewrite
+from .offload import rewrite_of
 
 
 class Setup:
@@ -27,7 +27,7 @@ class Setup:
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
-        rewrite = Rewrite(config_tree.detached(typed), for_runner=True)
+        rewrite = rewrite_of(typed, for_runner=True)
         given = set(rewrite.pipelines)
         rewrite.run()
         self.explicit, self.hindrance = rewrite.cfg, rewrite.hindrance

@@ -130,11 +130,11 @@ class PackedBatch:
 
     def __len__(self) -> int:
         if self._handed is None or self._views != self.plan.views:
-            return self._views or len(self.sources)
+            return self._views or len(self.plan)
         return len(self._handed)
 
     def __repr__(self) -> str:
-        return f'{type(self).__name__}({len(self.sources)} images)'
+        return f'{type(self).__name__}({len(self.plan)} images)'
 
     def __iter__(self) -> Iterator[torch.Tensor]:
         return iter(self._pixels())

@@ -23,7 +23,7 @@ from .. import compat
 from ..networks import steps_in
 from ..transforms import DeviceTransform
 
-_LIBRARIES = ('mmengine', 'mmcv', 'mmpretrain', 'mmgpuaug', 'torchvision')
+_LIBRARIES = ('mmengine', 'mmcv', 'mmpretrain', 'mmseg', 'mmdet', 'mmgpuaug', 'torchvision')
 _CONTAINERS = (mmcv.Compose, mmengine.dataset.Compose, mmcv.RandomApply, mmcv.RandomChoice)
 _MOST_OBJECTS = 50_000
 _SAMPLES = 4

@@ -202,7 +202,7 @@ class Fetcher:
                 return Parcel(ticket.key, ticket.place), self._collated(ahead)
             if not rejected:
                 caching = self.read.cache is not None and ahead is samples
-                views, reading, cold, cached = self.plan(ahead, ticket.key, self.read, caching)
+                views, reading, cold, cached, _ = self.plan(ahead, ticket.key, self.read, caching)
                 here = self.read.finishes and views[0].plan.views
                 buffer = host_buffer(reading.nbytes) if here else None
                 sources, rejected = self._write(reading, ticket.place, buffer)
@@ -252,7 +252,7 @@ class Fetcher:
                 rows = rows_of(images)
             elif all(one.portable for one in hostings) and self.read.resamples and _in_worker():
                 caching = self.read.cache is not None
-                (view,), reading, _, cached = self.plan(samples, key, self.read, caching)
+                (view,), reading, _, cached, _ = self.plan(samples, key, self.read, caching)
                 if any(track.done != track.host_steps.start for track in view.tracks):
                     return samples, []
                 sources, rejected = self._write(reading, None, host_buffer(reading.nbytes))

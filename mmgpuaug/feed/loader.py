@@ -21,6 +21,7 @@ from ..files import LoadImageFromFile, LoadOptions
 from ..kernels import Kernels
 from ..kernels.reference import ReferenceKernels
 from ..networks import BuiltSteps, HostStep, ModelCrop, NetworkStep, model_crops, steps_in
+from ..transforms.base import follow_masks
 from .cuda_use import holds_cuda, try_in_a_worker, users_steps
 from .fetch import Fetcher
 from .image_cache import CacheRoom
@@ -87,6 +88,8 @@ class FeedLoader(DataLoader):
         needs_no_workers: Whether it has given them up, for a step that cannot run in one.
     """
 
+    _fetcher = Fetcher
+
     def __init__(self, stock: DataLoader, options: FeedOptions) -> None:
         sampling = sampling_options(stock)
         super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
@@ -112,7 +115,7 @@ class FeedLoader(DataLoader):
                 raise StaysStockError(reason)
             if self.options.hindrance and not all(map(_is_explicit, pipelines)):
                 raise StaysStockError(self.options.hindrance)
-            routes = [Route(pipeline, {}) for pipeline in pipelines]
+            routes = self._routes(pipelines)
         except StaysStockError as error:
             if not any(map(_is_explicit, pipelines)):
                 self._announce([Row(name, 'every step', 'workers', str(error))])
@@ -120,17 +123,15 @@ class FeedLoader(DataLoader):
             self.give_up_workers_for(pipelines, f'nothing moves: {error}')
             return None
         if not any(map(_is_explicit, pipelines)):
-            self._announce(
-                [row for route in routes for row in route.splitter.rows(name, route.split)]
-            )
+            self._announce([row for route in routes for row in route.rows(name)])
         self._keep_networks(pipelines, routes)
         heads = [step for route in routes for step in route.split.head]
-        self.give_up_workers_for(heads, 'it comes before a PackRawInputs')
+        self.give_up_workers_for(heads, 'it comes before the steps that move')
         return routes
 
     def out_of_reach(self) -> str:
         """Why no batch of this loader can be planned in a worker, whatever its steps are."""
-        collate, pipelines = self.collate_fn, list(map(adopt, pipelines_of(self.dataset)))
+        collate, pipelines = self.collate_fn, list(map(adopt, self._pipelines()))
         if isinstance(collate, partial) and not (collate.args or collate.keywords):
             collate = collate.func
         if collate not in (default_collate, pseudo_collate):
@@ -190,7 +191,7 @@ class FeedLoader(DataLoader):
         read = replace(options.read, cache=cache)
         if self.lacks_kernels():
             read = replace(read, finishes=True, resamples=True, device_kinds=False)
-        return Fetcher(options.name, self.dataset, self.collate_fn, options.load, read)
+        return self._fetcher(options.name, self.dataset, self.collate_fn, options.load, read)
 
     def lacks_kernels(self) -> bool:
         """Whether its device has only the reference kernels, though they were not asked for."""
@@ -240,14 +241,22 @@ class FeedLoader(DataLoader):
             compat.keep_workers(self, workers)
         return workers
 
+    def _pipelines(self) -> list[Any]:
+        return pipelines_of(self.dataset)
+
+    def _routes(self, pipelines: list[Any]) -> list[Any]:
+        """Raises StaysStockError if one of them cannot be split."""
+        return [Route(pipeline, {}) for pipeline in pipelines]
+
     def _adopt(self) -> list[Any]:
-        pipelines, name = pipelines_of(self.dataset), self.options.name
+        pipelines, name = self._pipelines(), self.options.name
         retries = [getattr(one, 'max_refetch', math.inf) for one in leaf_datasets(self.dataset)]
         self.options.load.tries = 1 + max(retries, default=math.inf)
         for number, pipeline in enumerate(pipelines, 1):
             if isinstance(adopt(pipeline), Pipeline):
                 pipeline.name = name if number == 1 else f'{name}_{number}'
                 pipeline.alone = len(pipelines) == 1
+            follow_masks(getattr(pipeline, 'transforms', None) or ())
             for step in getattr(pipeline, 'transforms', None) or ():
                 if type(step) in (mmcv.LoadImageFromFile, LoadImageFromFile):
                     step.__class__, step.options = LoadImageFromFile, self.options.load

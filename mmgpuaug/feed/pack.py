@@ -20,8 +20,7 @@ from ..files.packing import MASK_CHANNELS
 from ..registry import new_transform
 from ..structures import Key
 from ..targets import TARGET_KEYS, collect_extras
-from ..transforms import DeviceTransform, Track, as_twin, make_plan
-from ..transforms.fitting import unfit_steps
+from ..transforms import Track, make_plan
 from .batch import UNFINISHED, PackedBatch
 from .ring import one_off_buffer
 
@@ -144,7 +143,7 @@ class PackRawInputs(PackInputs):
             follow the image. By default, those that the sample has.
         meta_keys: As in ``PackInputs``.
         digest: Whether to hash the image, which the box cache of a model-driven crop needs.
-        fallback: Stock steps, ending in a pack step, for images that the pipeline cannot take.
+        fallback: Stock steps, ending in a pack step, for all but 8-bit grey and colour images.
         multi_task_fields, task_handlers: As in ``PackMultiTaskInputs``.
         keep_results: Send the whole results dict, which a ``RunInPreprocessor`` needs.
 
@@ -173,9 +172,10 @@ class PackRawInputs(PackInputs):
             self.tasks = PackMultiTaskInputs(multi_task_fields, task_handlers=task_handlers or {})
 
     def transform(self, results: dict) -> dict:
-        if self.fallback is not None and not self._takes(results):
+        packable = is_packable(results.get('img'))
+        if self.fallback is not None and not (packable and pixel_of(results).is_plain):
             return self.fallback(results)
-        if not is_packable(results.get('img')):
+        if not packable:
             raise unpackable(results, 'PackRawInputs')
         if self.keep_results:
             packs = {self.pipeline: self.pack_fields}
@@ -184,16 +184,6 @@ class PackRawInputs(PackInputs):
             return raw_sample(RawImage(loaded._replace(digest=self.digest), self.pipeline), sample)
         image = RawImage(loaded_of(results, self.targets, self.digest), self.pipeline)
         return raw_sample(image, data_sample_of(results, (), self.pack_fields))
-
-    def _takes(self, results: dict) -> bool:
-        """Whether the device can do for this image what ``fallback`` does."""
-        if not is_packable(results.get('img')):
-            return False
-        if (pixel := pixel_of(results)).is_plain:
-            return True
-        steps = list(map(as_twin, self.fallback.transforms[:-1]))  # type: ignore[union-attr]
-        planned = all(isinstance(step, DeviceTransform) and not step.obstacle() for step in steps)
-        return planned and not unfit_steps(steps, pixel, alone=True)
 
     def pack_fields(self, results: dict) -> dict:
         """The stock part of its work."""

@@ -87,19 +87,18 @@ class Deferral:
         results = route.run_head(results)
         if results is None:
             return None
-        done: list = []
+        results, done = route.run_unfit(results, self.notes)
+        if results is None:
+            return None
+        rest = pipeline.transforms[len(route.split.head) :]
+        if not (route.takes_anything or is_packable(results.get('img'))):
+            self.obstacle = _unpackable(results.get('img'), done)
+            return _run([step for step in rest if step not in done], results)
         try:
-            results, done = route.run_unfit(results, self.notes)
-            if results is None:
-                return None
-            if not (route.takes_anything or is_packable(results.get('img'))):
-                raise StaysStockError(_unpackable(results.get('img'), done))
             sample = route.pack(results, len(done))
-        except (StaysStockError, TargetError) as error:  # stock does not look at most targets
-            about = 'a target cannot follow its image: ' * isinstance(error, TargetError)
-            self.obstacle = f'{about}{error}'.rstrip('. ')
-            rest = [s for s in pipeline.transforms[len(route.split.head) :] if s not in done]
-            return _run([route.decoded, *rest], results)
+        except TargetError as error:  # stock does not look at most targets
+            self.obstacle = f'a target cannot follow its image: {error}'.rstrip('. ')
+            return _run([route.decoded, *(step for step in rest if step not in done)], results)
         self.given.append(list(sample['inputs']) if route.split.tta else sample['inputs'])
         if not self._trusted and _deferral.get() is self:  # only an active one removes seals
             route.seal(sample['data_samples'], self._seals)

@@ -40,12 +40,14 @@ class Planned(NamedTuple):
     Attributes:
         cold: Whether it waits for boxes, or other results, that later epochs will know.
         cached: For each image, after how many stages the image cache keeps it; -1 for not at all.
+        owned: If an image is made of several sources, the rows of each one's.
     """
 
     views: list[View]
     reading: Reading
     cold: bool
     cached: np.ndarray
+    owned: list[list[int]] | None = None
 
 
 def plan_batch(

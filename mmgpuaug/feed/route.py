@@ -14,11 +14,11 @@ from ..errors import StaysStockError
 from ..files import LoadImageFromFile, is_packable, pixel_of
 from ..structures import Note, Pixel
 from ..targets import TARGET_KEYS
-from ..transforms.fitting import unfit_reason, unfit_steps
+from ..transforms.fitting import unfit_steps
 from .batch import UNFINISHED
 from .cuda_use import is_library
 from .pack import PackRawInputs, RawImage, data_sample_of, loaded_of, raw_sample, unfinished_of
-from .split import Split, Splitter
+from .split import Row, Split, Splitter
 from .steps import type_name
 from .tail import Tail
 from .watch import Seals, Settings
@@ -68,11 +68,14 @@ class Route:
         self._known_head = all(map(_is_known_step, self._head))
         self._fresh = self._known_head and LoadImageFromFile in map(type, self._head)
         readers = [n for n, step in enumerate(self._head) if type(step) is not mmcv.LoadAnnotations]
-        self._load, self._alone, self._unfit = None, pipeline.alone, dict[tuple, list[int]]()
+        self._load, self._alone, self._unfit = None, pipeline.alone, dict[tuple, dict]()
         if readers and type(self._head[readers[-1]]) is LoadImageFromFile:
             self._load = self._head[readers[-1]]
             # No later step looks at the pixels, so they can go straight to the batch's buffer.
             self._head[readers[-1]] = partial(self._load.transform, defer=True)
+
+    def rows(self, name: str) -> list[Row]:
+        return self.splitter.rows(name, self.split)
 
     def run_head(self, results: Any) -> Any:
         for step in self._head:
@@ -97,27 +100,27 @@ class Route:
             if not unfit:
                 break
             notes.add(
-                f'{type_name(tail[unfit[-1]])} and the steps before it run in the workers, since '
-                f'{unfit_reason(tail[unfit[-1]], pixel)}. That is slower, and the image cache '
+                f'{type_name(tail[max(unfit)])} and the steps before it run in the workers, since '
+                f'{unfit[max(unfit)]}. That is slower, and the image cache '
                 'cannot serve them.'
             )
             results = self.decoded(results)
-            for step in tail[len(done) : unfit[-1] + 1]:
+            for step in tail[len(done) : max(unfit) + 1]:
                 results = results and step._run_alone(results, Note(), as_planned=True)
                 done.append(step)
         return results, done
 
-    def _unfit_for(self, pixel: Pixel, start: int) -> list[int]:
+    def _unfit_for(self, pixel: Pixel, start: int) -> dict[int, str]:
         if (pixel, start) not in self._unfit:
             tails = [tail[: tail.before_barrier] for tail in self.tails.values() if tail]
             found = [unfit_steps(tail, pixel, self._alone, start) for tail in tails]
             for tail, unfit in zip(tails, found, strict=True):
                 if unfit and self.split.tta:  # its views share one image
                     raise StaysStockError(
-                        f'its test-time {type_name(tail[unfit[0]])} cannot move: '
-                        f'{unfit_reason(tail[unfit[0]], pixel)}'
+                        f'its test-time {type_name(tail[min(unfit)])} cannot move: '
+                        f'{unfit[min(unfit)]}'
                     )
-            self._unfit[pixel, start] = found[0] if found else []
+            self._unfit[pixel, start] = found[0] if found else {}
         return self._unfit[pixel, start]
 
     def pack(self, results: dict, done: int = 0) -> dict:

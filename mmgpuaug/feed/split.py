@@ -59,7 +59,7 @@ class Split:
     Attributes:
         lifted: The mask generators from among the tail. They run right after the head.
         why: Why the head's last step could not move.
-        known: Whether the head surely gives a uint8 array.
+        known: Whether the head surely gives an array of the kind that the load step made.
     """
 
     head: list
@@ -146,7 +146,7 @@ class Splitter:
         result.head = body[:start]
         result.lifted = [step for n, step in enumerate(body[start:], start) if n not in moved]
         result.views = [(tail + own, pack) for own, pack in result.views]
-        result.known = takes_anything or self._gives_uint8(result)
+        result.known = takes_anything or self._gives_array(result)
         return result
 
     def _is_mask_generator(self, step: Any) -> bool:
@@ -186,14 +186,14 @@ class Splitter:
                 reason = f'it comes before {type_name(head[-1])}'
             rows.append(Row(name, type_name(step), 'workers', reason))
         rows += [Row(name, type_name(s), 'workers', 'it needs no pixels') for s in split.lifted]
-        deep = any(map(self._may_load_deep, head))
+        deep = any(map(self.may_load_deep, head))
         for number, (tail, _) in enumerate(split.views, 1):
             view = f'{name}, view {number}' if len(split.views) > 1 else name
             for step in tail or ['normalisation']:
                 where = ['device']
                 if self.is_hosted(step):
                     where = [TRAINING_PROCESS, self._why_hosted(step)]
-                elif deep and tail and not self.built(step)._pixel_after(Pixel('float32'), True):
+                elif deep and tail and self.needs_8_bits(step):
                     where.append('for 8-bit grey or colour; for other images it stays as in stock')
                 rows += [Row(view, one, *where) for one in _names(step)]
         return rows
@@ -224,7 +224,7 @@ class Splitter:
             key = min(meta.intersection(TARGET_KEYS))
             raise StaysStockError(f'it packs {key!r} where it could not follow the image')
 
-    def _gives_uint8(self, split: Split) -> bool:
+    def _gives_array(self, split: Split) -> bool:
         """Whether its head surely does. Raises if that surely gives no array."""
         head = split.head
         if head and self.kind(head[-1]) in (stock.MultiView, TWINS[stock.MultiView]):
@@ -236,12 +236,15 @@ class Splitter:
             pillow = {stock.NumpyToPIL: True, stock.PILToNumpy: False}.get(stock_kind, pillow)
             ours = kind in TWINS or kind in _KEEP_UINT8 or _is_a(kind, DeviceTransform)
             changes = stock_kind in _MAY_GIVE_VIEWS or arguments.get('dtype') is not None
-            known &= (ours or pillow) and not changes and not self._may_load_deep(step)
+            known &= (ours or pillow) and not changes
         if pillow:
             raise StaysStockError('it packs PIL images')
         return known
 
-    def _may_load_deep(self, step: Any) -> bool:
+    def needs_8_bits(self, step: Any) -> bool:
+        return self.built(step)._pixel_after(Pixel('float32'), True) is None
+
+    def may_load_deep(self, step: Any) -> bool:
         arguments = _arguments(step)
         unusual = arguments.get('color_type', 'color') not in _UINT8_COLOURS
         return self.kind(step) in _LOADS and bool(unusual or arguments.get('to_float32'))

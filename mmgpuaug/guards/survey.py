@@ -71,7 +71,10 @@ class Survey:
             read = replace(fetcher.read, device_kinds=asked or frozenset(kinds))
             planned = fetcher.plan(samples, Key(), read, caching)
             reading, self.cold = planned.reading, self.cold or planned.cold
-            self.in_batch[way] += np.diff(reading.starts).tolist()
+            lengths = np.diff(reading.starts)
+            self.in_batch[way] += [
+                int(lengths[rows].sum()) for rows in planned.owned or ()
+            ] or lengths.tolist()
             if on_device:
                 self.pixels += (reading.sizes.prod(axis=1) * reading.encoded).tolist()
                 self._keep_examples(

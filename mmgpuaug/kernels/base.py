@@ -17,11 +17,13 @@ from ..structures import (
     Filter,
     Finish,
     Images,
+    Paste,
     Pixel,
     Plan,
     Resample,
     Rescale,
     Sources,
+    Tint,
     Warp,
 )
 
@@ -29,6 +31,8 @@ from ..structures import (
 MAX_IMAGE_BYTES = (1 << 31) - (1 << 20)
 # Added before a truncation, so that a result that is whole on paper does not drop a level.
 NUDGE = 1e-3
+# What OpenCV's float HSV adds to a divisor.
+EPSILON = float(np.finfo(np.float32).eps)
 # The grey of OpenCV and of Pillow, as 16-bit weights of B, G and R.
 GREY_WEIGHTS = ((7470, 38470, 19596), (7471, 38470, 19595))
 # Multipliers of the integer hash that picks noise from a palette.
@@ -39,7 +43,7 @@ class Kernels(ABC):
     """The primitives, on one device. An instance serves one batch.
 
     A primitive may only queue its work: results are valid after :meth:`flush`. All but
-    ``resample``, ``rescale`` and ``finish`` need writable images.
+    ``resample``, ``paste``, ``tint``, ``rescale`` and ``finish`` need writable images.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -52,6 +56,14 @@ class Kernels(ABC):
     @abstractmethod
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         """Write the active images, warped, to ``out``."""
+
+    @abstractmethod
+    def paste(self, source: Images, op: Paste, out: Images) -> None:
+        """Write the contiguous ``source``'s images into those of ``out``."""
+
+    @abstractmethod
+    def tint(self, source: Images, op: Tint, out: Images) -> None:
+        """Write the contiguous ``source``, distorted, to ``out``."""
 
     @abstractmethod
     def filter(self, source: Images, op: Filter, out: Images) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,11 +20,14 @@ from ..structures import (
     Images,
     Interp,
     Narrow,
+    Paste,
+    Pick,
     Plan,
     Resample,
     Rescale,
     Shortcut,
     Stage,
+    Tint,
     Views,
     Warp,
 )
@@ -100,8 +104,10 @@ class Execution:
                 self.run(op.plan.stages)
             elif isinstance(op, Narrow):
                 self.images = self.images.first_channels(1)
-            elif isinstance(op, Rescale):
-                self._rescale(op, _needs_spare(stages[position + 1 :]))
+            elif isinstance(op, Pick):
+                self.images = self.images.take(op.rows)
+            elif isinstance(op, Rescale | Tint | Paste) or (isinstance(op, Warp) and op.resizes):
+                self._write_anew(op, _needs_spare(stages[position + 1 :]))
             elif isinstance(op, Attach):
                 self._attach(op)
             elif isinstance(op, Call):
@@ -128,14 +134,8 @@ class Execution:
         Args:
             reverse_channels: Turn BGR into RGB. As in stock, only three channels are taken for BGR.
         """
-        images = self.images
-        if reverse_channels and images.pixel.channels == 3 and images.pixel.masks:
-            colours, masks = self._apart()
-            colours.images = colours.images.channels_reversed()
-            colours._append_masks(masks)
-            images = colours.images
-        elif reverse_channels and images.pixel.channels == 3:
-            images = images.channels_reversed()
+        reverses = reverse_channels and self.images.channels == 3
+        images = self.images.channels_reversed() if reverses else self.images
         n, channels, (height, width) = len(images), images.channels, op.size
         out = self.kernels.empty(n * channels * height * width * op.dtype.itemsize).view(op.dtype)
         if op.channels_last:
@@ -163,12 +163,32 @@ class Execution:
         else:
             self._resample(op, _needs_spare(later))
 
-    def _rescale(self, op: Rescale, spare: bool) -> None:
+    def _write_anew(self, op: Rescale | Tint | Paste | Warp, spare: bool) -> None:
+        """Run a stage whose result has other sizes, or another type."""
         if not self.images.is_contiguous():
             self._resample(Resample(self.images.sizes), spare=False)
-        source, pixel = self.images, self.images.pixel._replace(dtype=op.dtype)
-        self.images = self.kernels.allocate(source.sizes, pixel, spare)
-        self.kernels.rescale(source, op, self.images)
+        source, kernels = self.images, self.kernels
+        if isinstance(op, Rescale):
+            self.images = kernels.allocate(
+                source.sizes, source.pixel._replace(dtype=op.dtype), spare
+            )
+            kernels.rescale(source, op, self.images)
+        elif isinstance(op, Tint):
+            self.images = kernels.allocate(
+                source.sizes, source.pixel._replace(dtype='float32'), spare
+            )
+            kernels.tint(source, op, self.images)
+        elif isinstance(op, Paste):
+            self.images = kernels.allocate(op.size, source.pixel, spare)
+            kernels.paste(source, op, self.images)
+        else:  # the identity, with nearest sampling, copies the images that it leaves alone
+            op = copy.copy(op)
+            op.size = np.where(op.active[:, None], op.size, source.sizes)
+            op.active, self.images = (
+                np.ones_like(op.active),
+                kernels.allocate(op.size, source.pixel, spare),
+            )
+            kernels.warp(source, op, self.images)
 
     def _pixels(self) -> torch.Tensor:
         """A writable view with a row for each pixel of each image in turn."""
@@ -177,12 +197,6 @@ class Execution:
             self._resample(Resample(images.sizes), spare=False)
         data = self.result().data[: int(lengths.sum())]
         return data.view(images.dtype).view(-1, images.channels)
-
-    def _apart(self) -> tuple[Execution, torch.Tensor]:
-        """The images without their masks, and those with a row for each pixel."""
-        pixel = self.images.pixel
-        masks = self._pixels().narrow(1, pixel.channels, pixel.masks)
-        return Execution(self.kernels, self.images.first_channels(pixel.channels)), masks
 
     def _append_masks(self, masks: torch.Tensor) -> None:
         pixels, pixel = self._pixels(), self.images.pixel
@@ -200,7 +214,9 @@ class Execution:
             self.images.tensor(i).select(2, pixel.channels + op.slot).copy_((255 * share).round())
 
     def _beside_masks(self, op: Stage) -> None:
-        colours, masks = self._apart()
+        pixel = self.images.pixel
+        masks = self._pixels().narrow(1, pixel.channels, pixel.masks)
+        colours = Execution(self.kernels, self.images.first_channels(pixel.channels))
         colours.run([op])._append_masks(masks)
         self.images = colours.images
 
@@ -242,7 +258,7 @@ class Execution:
 def _needs_spare(stages: Sequence[Stage]) -> bool:
     """Whether a stage that cannot work in place comes before the next resample."""
     for op in stages:
-        if isinstance(op, Resample | Rescale):
+        if isinstance(op, Resample | Rescale | Tint | Paste) or getattr(op, 'resizes', False):
             break
         if isinstance(op, Warp | Filter):
             return True

@@ -15,10 +15,12 @@ from ..structures import (
     Images,
     Interp,
     Mix,
+    Paste,
     Pixel,
     Plan,
     Rescale,
     Stage,
+    Tint,
 )
 from .base import Kernels
 from .execution import Execution
@@ -33,7 +35,7 @@ def plain_exercise(kernels: Kernels) -> torch.Tensor:
     )
     plan, one = Plan(images.sizes, 3, rng), np.arange(7)[:, None]
     # Colour comes first: a table would magnify the last bit of a filter's rounding.
-    for i, kind in plan.branches(enumerate(list(ColourKind)[1:])):
+    for i, kind in plan.branches(enumerate(list(ColourKind)[1 : ColourKind.HSV])):
         if kind == ColourKind.MATRIX:
             plan.mix_channels(one[i], rng.uniform(0, 0.5, (3, 4)))
         elif kind == ColourKind.GREY:
@@ -58,7 +60,7 @@ def plain_exercise(kernels: Kernels) -> torch.Tensor:
 
 
 def deep_exercise(kernels: Kernels) -> torch.Tensor:
-    """Run geometry, fill, rescale and CLAHE on two images of each type."""
+    """Run geometry, fill and the other primitives on two images of each type."""
     rng, both, results = np.random.default_rng(0), np.arange(2), []
     for pixel, top in ((Pixel('uint16', 1), 65535), (Pixel('float32', 2), 1), (Pixel(), 255)):
         values = (rng.uniform(0.1, 0.9, (19 + i, 24, pixel.channels)) * top for i in both)
@@ -70,6 +72,12 @@ def deep_exercise(kernels: Kernels) -> torch.Tensor:
         plan.pad(both, 1, 1, top // 2)
         plan.warp(both[1:], [[0.9, 0.2, 1], [0.1, 1, -2]], colour=top)
         plan.fill(both, (2, 3), (4, 4), top // 3)
+        if pixel.is_plain:
+            plan._hsv_tables(both[1:], np.minimum(np.arange(256) + 9, [[179], [255], [255]]))
+            pieces = np.array([[0, 1, -1, -1], [1, -1, -1, -1]])
+            plan._append(Paste(plan.sizes, pixel.fills(2), pieces, np.zeros((2, 4, 2), np.int64)))
+            amounts = np.repeat([[9], [1.1], [1.2], [-20], [0.9]], 2, axis=1)
+            plan._append(Tint(*amounts, np.array([[2, 0, 1], [0, 1, 2]])))  # type: ignore[call-arg]
         stages += [*plan.stages, Rescale(both >= 0, [[5, 90]], (0, 255), 'float32', ranked=True)]
         images = replace(images, data=upload(images.data, kernels.device))
         finish = Finish((16, 19), np.ones(pixel.channels), np.zeros(pixel.channels))

@@ -62,8 +62,8 @@ def checked_deep(device: torch.device) -> type[Kernels]:
     if problem := triton_problem(device, deep=True):
         warnings.warn(
             f'mmgpuaug cannot use its Triton kernels on {device} for images that are not 8-bit '
-            f'grey or colour, nor for CLAHE and ScaleIntensity ({problem}). The slow reference '
-            'kernels make such batches.',
+            f"grey or colour, nor for CLAHE, ScaleIntensity and mmseg's and mmdet's own steps "
+            f'({problem}). The slow reference kernels make such batches.',
             stacklevel=2,
         )
     return ReferenceKernels if problem else checked_triton(device)

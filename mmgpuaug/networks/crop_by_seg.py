@@ -19,7 +19,8 @@ class CropBySeg(Segmenting, ModelCrop):
 
     Args:
         model: A MODELS config, an ``nn.Module``, ``'package.module:factory'``,
-            ``'file.py:factory'``, or a ``.pt2`` or TorchScript file.
+            ``'file.py:factory'``, a ``.pt2`` or TorchScript file, or an mmseg config file, which
+            brings its own normalisation.
         checkpoint: A file of weights for it.
         resize_shape: The ``(height, width)`` that the network sees.
         mean, std, to_rgb: The network's input convention. None leaves 0 to 255.

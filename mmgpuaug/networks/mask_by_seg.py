@@ -13,7 +13,7 @@ import numpy as np
 from .. import log
 from ..errors import UsageError, require_choice
 from ..registry import new_transform
-from ..structures import Attach, Blank, Plan
+from ..structures import Attach, Blank, Pixel, Plan
 from ..structures.pixel import MOST_CHANNELS
 from ..transforms.base import checked_fill, colour
 from .segmenting import Segmenting
@@ -78,6 +78,9 @@ class MaskBySeg(Segmenting):
     def uniform_size(self, before: bool) -> bool:
         return before
 
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        return pixel._replace(masks=pixel.masks + (self.mode == 'channel'))
+
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         look = self.look(plan, index)
         masks, wholes = self._find(look, index), look.plan.sizes[index].tolist()
@@ -88,7 +91,7 @@ class MaskBySeg(Segmenting):
         shares, corners = list(map(self._share, masks, wholes)), look.corners[index].tolist()
         found = index.tolist(), shares, wholes, corners, bool(self.feather)
         if self.mode == 'blank':
-            plan._append(Blank(*found, colour(plan, self.fill).tolist()))
+            plan._append(Blank(*found, colour(plan.pixel, self.fill).tolist()))
         else:
             plan._append(Attach(*found, _next_slot(plan, index)))
 

@@ -20,6 +20,7 @@ from .. import compat, log
 from ..errors import UsageError
 from ..structures import global_seed
 from . import factories, identity
+from .configured import ConfiguredModel, is_config
 from .weights import load_weights
 
 _HANDLE = '<nn.Module '
@@ -44,11 +45,12 @@ class FrozenNetwork:
         self._program: Any = None
         self._script: bytes | None = None
         self._source = model  # which keeps its id from being given to another object
-        self._file = model if isinstance(model, str) and os.path.isfile(model) else None
+        exported = isinstance(model, str) and os.path.isfile(model) and not is_config(model)
+        self._file = model if exported else None
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
             self.module = self._build(model, checkpoint is None, functions)
         if checkpoint is not None:
-            load_weights(self.module, checkpoint)
+            load_weights(self.module.model if is_config(model) else self.module, checkpoint)
         ready = isinstance(model, nn.Module) or self._file or _LOADS_ITSELF.search(repr(model))
         if checkpoint is None and not ready and list(self.module.parameters()):
             log.warn_once(
@@ -103,7 +105,9 @@ class FrozenNetwork:
     def fingerprints(self) -> tuple[str, str]:
         """What 0.1.0 knew the network by, and a hash of all else that can change its output."""
         source = self._source
-        if isinstance(source, str) and not self._file:
+        if is_config(source):
+            source = self.module.settings
+        elif isinstance(source, str) and not self._file:
             source = factories.resolve(source)
         elif isinstance(source, Mapping) and factories.is_reference(source.get('type')):
             source = {**source, 'type': factories.resolve(source['type'])}
@@ -128,6 +132,8 @@ class FrozenNetwork:
             module = factories.build(model)
             if initialise and hasattr(module, 'init_weights') and 'init_cfg' in repr(model):
                 module.init_weights()
+        elif is_config(model):
+            module = ConfiguredModel(model)
         elif isinstance(model, str) and not self._file and factories.is_reference(model):
             module = factories.resolve(model)
         elif isinstance(model, str):

@@ -15,6 +15,7 @@ from ..errors import UsageError
 from ..kernels.memory import may_be_out_of_memory
 from ..transforms import DeviceTransform
 from . import factories
+from .configured import is_config
 from .network import FrozenNetwork
 
 T = TypeVar('T')
@@ -40,6 +41,13 @@ class NetworkStep(DeviceTransform):
         self.name = name = type(self).__name__
         if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
             raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
+        if is_config(model):
+            if mean is not None or np.ndim(std) or std not in (None, 255):  # those are defaults
+                raise UsageError(
+                    f'{name}: model={os.fspath(model)!r} is a config, whose data_preprocessor '
+                    'normalises the images. Remove mean and std.'
+                )
+            std, to_rgb = None, False
         self.mean = np.ravel(0.0 if mean is None else mean).astype(np.float64)
         self.std = np.ravel(1.0 if std is None else std).astype(np.float64)
         counts = {len(self.mean), len(self.std)} - {1}

@@ -23,7 +23,7 @@ from ..structures import Facts, Key, Pixel, Plan, Sources
 from ..targets import metainfo, moving_keys
 from ..transforms import Hosting, Track, make_plan
 from ..transforms.base import needs_deep
-from ..transforms.fitting import unfit_reason, unfit_steps
+from ..transforms.fitting import unfit_steps
 
 
 class _Unfit(HostStep):
@@ -145,10 +145,10 @@ def _with_steps(track: Track, pipelines: Mapping[str, DevicePipeline]) -> Track:
 
 def _fitted(track: Track, pixel: Pixel, alone: bool) -> Track:
     steps = list(track.steps)
-    for position in unfit_steps(steps, pixel, alone, track.start):
+    for position, reason in unfit_steps(steps, pixel, alone, track.start).items():
         log.warn_once(
             f'{type_name(steps[position])} runs in the training process, an image at a time, since '
-            f'{unfit_reason(steps[position], pixel)}. That is slow. It could run in the workers if '
+            f'{reason}. That is slow. It could run in the workers if '
             'it came before any network, and before PackRawInputs.'
         )
         steps[position] = _Unfit([steps[position]], Hosting(shows_keys=False))

@@ -14,7 +14,7 @@ from mmengine.model import BaseDataPreprocessor
 from mmpretrain.structures import DataSample, MultiTaskDataSample
 from torch.utils.data import default_collate
 
-from .. import log
+from .. import compat, log
 from ..errors import UsageError, require_choice
 from ..feed import Keys, PackedBatch
 from ..feed.claims import require_no_placeholders, require_unchanged
@@ -52,7 +52,12 @@ class PlanPreprocessor(BaseDataPreprocessor):
     """Comes before a stock preprocessor among the bases. Subclasses write :meth:`_run`.
 
     See ``GpuDataPreprocessor`` for the arguments.
+
+    Attributes:
+        takes_traces: Whether its batches come from mmseg's or mmdet's steps.
     """
+
+    takes_traces = False
 
     def __init__(
         self,
@@ -147,7 +152,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
         return select_kernels(self.kernels, self.device, deep)
 
     def _samples(self, batch: PackedBatch, given: Any) -> Sequence[Any]:
-        count = len(batch.sources)
+        count = len(batch.plan)
         samples = [DataSample() for _ in range(count)] if given is None else given
         if len(samples) != count:
             mend = "drop their inputs too: data_batch['inputs'] = inputs[rows]"
@@ -194,8 +199,20 @@ class PlanPreprocessor(BaseDataPreprocessor):
                 f'{images.channels}{masks}. Give one value, or one for each channel.'
             )
         channels = execution.images.channels
+        if to_rgb and images.pixel.masks and channels != 3:
+            log.warn_once(
+                f"to_rgb has no effect on {channels} channels, as in stock. With MaskBySeg's, the "
+                'model gets B, G, R and the mask, so give mean and std in that order.'
+            )
         op.gain, op.bias = np.broadcast_to(op.gain, channels), np.broadcast_to(op.bias, channels)
         return execution.finish(op, reverse_channels=to_rgb)
+
+    def _finish_as_mmengine(self, execution: Execution, op: Finish) -> torch.Tensor:
+        """For an ``ImgDataPreprocessor``, which turns to RGB by picking channels 2, 1 and 0."""
+        to_rgb = compat.converts_channels(self)
+        if to_rgb and execution.images.channels > 3:
+            execution.images = execution.images.first_channels(3)
+        return self._finish(execution, op, to_rgb)
 
     def _note_plan(self, job: Job, plan: Plan) -> None:
         """Tell the samples and the hooks of the steps that the workers have not planned."""

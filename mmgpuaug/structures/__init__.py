@@ -1,6 +1,6 @@
 """Plain data: the images of a batch, the Plan, and its random key. Needs NumPy and torch alone."""
 
-from .geometry import Border, Interp, Resample, Warp
+from .geometry import Border, Interp, Paste, Pick, Resample, Warp
 from .images import Images
 from .pixel import Pixel
 from .plan import Plan, Views
@@ -24,6 +24,7 @@ from .stages import (
     Mix,
     Narrow,
     Rescale,
+    Tint,
 )
 
 __all__ = [
@@ -48,6 +49,8 @@ __all__ = [
     'Mix',
     'Narrow',
     'Note',
+    'Paste',
+    'Pick',
     'Pixel',
     'Plan',
     'Plane',
@@ -58,6 +61,7 @@ __all__ = [
     'Sources',
     'Stage',
     'Stream',
+    'Tint',
     'Views',
     'Warp',
     'global_seed',

@@ -5,6 +5,7 @@ Pairs are (y, x), and colours are in the image's own channel order.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from .pixel import Pixel
 from .stage import Stage
 
+MOST_PIECES = 4
 _PLAIN = Pixel()
 
 
@@ -190,7 +192,7 @@ class Resample(Stage):
 
 
 class Warp(Stage):
-    """An affine map that keeps the size. ``matrix`` is as ``cv2.warpAffine`` takes it."""
+    """An affine map to ``size``. ``matrix`` is as ``cv2.warpAffine`` takes it."""
 
     def __init__(self, n: int, pixel: Pixel = _PLAIN) -> None:
         self.active = np.zeros(n, dtype=bool)
@@ -199,6 +201,7 @@ class Warp(Stage):
         self.size = np.ones((n, 2), dtype=np.int64)
         self.interp = np.zeros(n, dtype=np.int64)
         self.fill = pixel.fills(n)
+        self.resizes = False  # whether the recipe can ask for another size than the image has
 
     def matrices(self) -> np.ndarray:
         """As :meth:`Resample.matrices`; OpenCV puts pixel centres on the integers."""
@@ -210,3 +213,31 @@ class Warp(Stage):
         """As :meth:`Resample.visible`; no limit for an image that is not warped."""
         size = np.where(self.active[:, None], self.size[:, ::-1], 1 << 31)
         return np.concatenate([np.zeros_like(size), size], axis=1)
+
+
+@dataclass
+class Pick(Stage):
+    """Go on with the images ``rows``, which may repeat. No pixel is copied."""
+
+    rows: np.ndarray
+
+
+@dataclass
+class Paste(Stage):
+    """Make new uint8 images of ``size``, each from up to MOST_PIECES of the present ones.
+
+    A pixel is the mean, rounded down, of the pieces that cover it, and ``fill`` if none does.
+
+    Attributes:
+        pieces: (N, MOST_PIECES) which images, or -1.
+        corners: (N, MOST_PIECES, 2) where each starts. It must lie wholly inside.
+    """
+
+    size: np.ndarray
+    fill: np.ndarray
+    pieces: np.ndarray
+    corners: np.ndarray
+
+    def of(self, i: int) -> list[list[int]]:
+        """Image, top and left of each piece of result ``i``."""
+        return np.column_stack([self.pieces[i], self.corners[i]])[self.pieces[i] >= 0].tolist()

@@ -40,7 +40,7 @@ class Plan(Staging):
         pixel: Its ``dtype`` is ``'uint8'``, ``'uint16'`` or ``'float32'``. The methods that change
             colours, and ``filter``, take only uint8 images with 1 or 3 channels.
         views: How many images each one becomes at the end, or 0 if it stays one.
-        is_deep: Whether it needs more of the kernels than stock's 8-bit recipes do.
+        is_deep: Whether it needs more of the kernels than a classifier's 8-bit recipes do.
         mask_counts: For each image, how many masks it has been given. None before the first.
         shown_as_rgb: For each image, whether ToPIL has reversed its channels. None before that.
         flips: For each image, RandomFlip's net flip: bit 0 is horizontal and bit 1 vertical. None
@@ -220,13 +220,17 @@ class Plan(Staging):
         matrix: ArrayLike,
         interp: Interp = Interp.CV2_BILINEAR,
         colour: ArrayLike = 0,
+        size: ArrayLike | None = None,
     ) -> None:
-        """Apply 2 x 3 matrices as ``cv2.warpAffine`` does, keeping the size."""
+        """Apply 2 x 3 matrices as ``cv2.warpAffine`` does. By default it keeps the size."""
         op = self._stage(Warp, len(self), self.pixel)
         op.active[index] = True
         op.matrix[index, :2], op.size[index] = matrix, self.sizes[index]
         op.interp[index] = interp
         self._set_colour(op.fill, index, colour)
+        if size is not None:
+            op.size[index], op.resizes = size, True
+            self._resized(op, index)
 
     def table(self, index: np.ndarray, tables: ArrayLike) -> None:
         """Look every value up in one table of 256, or in (n or 1, channels or 1, 256) tables.
@@ -242,6 +246,11 @@ class Plan(Staging):
         if tables.dtype != np.uint8:
             tables = np.minimum(np.maximum(tables, 0), 255).astype(np.uint8)
         self._colour(index, ColourKind.TABLE).tables[index] = tables
+
+    def _hsv_tables(self, index: np.ndarray, tables: np.ndarray) -> None:
+        """Look up OpenCV's 8-bit hue, saturation and value of BGR images in (n, 3, 256) tables."""
+        op = self._colour(index, ColourKind.HSV)
+        op.tables[index], op.hsv, self.is_deep = tables, True, True
 
     def mix_channels(self, index: np.ndarray, matrix: ArrayLike) -> None:
         """Make each pixel ``floor(matrix @ (*pixel, 1))``, for 3 x 4 matrices. Grey is skipped."""

@@ -31,6 +31,7 @@ class ColourKind(IntEnum):
     EQUALIZE = 5
     CONTRAST = 6
     GREY = 7
+    HSV = 8
 
 
 def is_adaptive(kind: np.ndarray | int) -> np.ndarray | bool:
@@ -44,6 +45,7 @@ class Colour(Stage):
     A ``matrix`` (3 x 4) gives ``floor(matrix @ (*pixel, 1))``. ``amount`` is the contrast factor
     or the hue shift in 256ths of a turn, and ``pillow`` says whose rounding those two follow.
     ``weights`` give a grey, summed in float64 and rounded down: a tie may fall either way.
+    For HSV, ``tables`` are of OpenCV's 8-bit hue (0 to 179), saturation and value.
     """
 
     def __init__(self, n: int, channels: int) -> None:
@@ -53,6 +55,7 @@ class Colour(Stage):
         self.amount, self.weights = np.zeros(n), np.zeros((n, 3))
         self.pillow = np.zeros(n, dtype=bool)
         self.adaptive = False  # whether the recipe can ask for a histogram here
+        self.hsv = False  # likewise for the kind HSV
 
 
 class Filter(Stage):
@@ -144,6 +147,23 @@ class Clahe(Stage):
         areas = self.tiles(sizes).prod(axis=1)
         limits = np.minimum(self.clip_limit * areas / bins, areas).astype(np.int64)
         return np.maximum(limits, 1) if self.clip_limit > 0 else areas
+
+
+@dataclass
+class Tint(Stage):
+    """Distort BGR images in float32, with no clipping, and write float32.
+
+    In turn: ``(pixel + shift) * gain``; in OpenCV's float HSV, the saturation times ``saturation``
+    (at most 1, if that raises it) and the hue plus ``hue`` degrees; times ``late_gain``; and the
+    channels in the (N, 3) ``order``.
+    """
+
+    shift: np.ndarray
+    gain: np.ndarray
+    saturation: np.ndarray
+    hue: np.ndarray
+    late_gain: np.ndarray
+    order: np.ndarray
 
 
 @dataclass

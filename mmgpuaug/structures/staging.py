@@ -102,7 +102,7 @@ class Staging:
                 return op
         return self._stage(Resample, self.sizes, self.pixel)
 
-    def _resized(self, op: Resample, rows: np.ndarray | slice) -> None:
+    def _resized(self, op: Resample | Warp, rows: np.ndarray | slice) -> None:
         self.sizes[rows] = op.size[rows]
         for later in self.stages[self._cursor.position + 1 :]:  # made by an earlier branch
             if isinstance(later, Resample):

@@ -41,8 +41,10 @@ class _Affine(Operation):
         matrix[:, 0, 0] = matrix[:, 1, 1] = 1
         self._shape(matrix, values, plan.sizes[index])
         # Shear and Translate hand OpenCV their first three values, so a fourth channel gets 0.
-        value = self.pad_val if isinstance(self, stock.Rotate) else colour(plan, self.pad_val)[:3]
-        fill = colour(plan, value, first_only=True)
+        value = (
+            self.pad_val if isinstance(self, stock.Rotate) else colour(plan.pixel, self.pad_val)[:3]
+        )
+        fill = colour(plan.pixel, value, first_only=True)
         plan.warp(index, matrix, Interp.named(self.interpolation), fill)
 
     def obstacle(self) -> str | None:

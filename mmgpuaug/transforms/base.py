@@ -148,9 +148,9 @@ class DeviceTransform(BaseTransform):
         """With ``as_planned``, a step that was built as stock's also acts as in a batch."""
         image: Any = results.get('img')
         if type(self) in TWINS.values() and (
-            (self._was_stock and not as_planned)
-            or self.obstacle()
+            self.obstacle()
             or not is_packable(image)
+            or (self._was_stock and not as_planned and not pixel_of(results).masks)
             or self._form_after(Form.ARRAY) is not Form.ARRAY
             or self._pixel_after(pixel_of(results), True) is None
         ):
@@ -198,6 +198,15 @@ def twin(cls: T) -> T:
     return cls
 
 
+def follow_masks(steps: Sequence[Any]) -> None:
+    """Make twins of the steps after one that appends a mask. Stock's would take it for a colour."""
+    appended = False
+    for step in steps:
+        step = as_twin(step) if appended else step
+        inside = step.walk() if isinstance(step, DeviceTransform) else ()
+        appended |= any(getattr(one, 'mode', None) == 'channel' for one in inside)
+
+
 def stock_kind(step: Any) -> Any:
     """Its key in TWINS. One class wraps all of torchvision's steps, so those go by their own."""
     return type(step.t) if type(step) is TorchVisonTransformWrapper else type(step)
@@ -227,24 +236,24 @@ def between(rng: np.random.Generator, span: Any, shape: Any) -> np.ndarray:
     return span[0] + (span[1] - span[0]) * rng.random(shape)
 
 
-def colour(plan: Plan, value: Any, first_only: bool = False) -> np.ndarray:
-    """A pixel of the plan's images, from a number or a sequence. Grey takes the first of three.
+def colour(pixel: Pixel, value: Any, first_only: bool = False) -> np.ndarray:
+    """Such a pixel, from a number or a sequence. Grey takes the first of three.
 
     ``first_only`` is for the stock transforms that hand a number to OpenCV, which then fills the
     first channel with it and the others with 0. It takes up to four numbers in the same way, and
     repeats those four over any further channels.
     """
-    values, channels = np.ravel(value), plan.channels
+    values, channels = np.ravel(value), pixel.channels
     if first_only and 1 <= len(values) <= 4:
         values = np.append(values, (0, 0, 0))[:4]
     elif len(values) not in (1, channels) and not (
         len(values) == 3 and (channels == 1 or (values == values[0]).all())
     ):
         raise UsageError(
-            f'A fill value for {plan.pixel} must be one number, or one for each channel, and not '
+            f'A fill value for {pixel} must be one number, or one for each channel, and not '
             f'{value!r}.'
         )
-    return plan.pixel.saturated(np.resize(values, channels))
+    return pixel.saturated(np.resize(values, channels))
 
 
 def checked_fill(value: Any) -> np.ndarray:

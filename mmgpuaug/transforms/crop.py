@@ -67,7 +67,7 @@ class RandomCrop(DeviceTransform, stock.RandomCrop):
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
         require_positive(self, self.crop_size, 'crop_size')
-        fill = colour(plan, self.pad_val, first_only=True)
+        fill = colour(plan.pixel, self.pad_val, first_only=True)
         if self.padding is not None:  # stock pads with a constant here, whatever the mode
             left, top, right, bottom = np.resize(self.padding, 4)
             plan.pad(index, (top, left), (bottom, right), fill)

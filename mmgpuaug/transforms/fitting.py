@@ -10,28 +10,26 @@ from .base import DeviceTransform, Form
 
 def unfit_steps(
     steps: Sequence[DeviceTransform], pixel: Pixel, alone: bool, start: int = 0
-) -> list[int]:
-    """The positions of those that do not take the images, up to the next ordinary transform.
+) -> dict[int, str]:
+    """By position, why some do not take the images, up to the next ordinary transform.
 
     Args:
         pixel: What the step at ``start`` gets.
         alone: Whether every image of the batch goes through these steps.
     """
-    unfit = []
+    unfit: dict[int, str] = {}
     for position, step in enumerate(steps[start:], start):
         if step._hosting:
             break
-        if step._pixel_after(pixel, alone) is None:
-            unfit.append(position)
-        pixel = step._pixel_after(pixel, True) or pixel
+        after = step._pixel_after(pixel, True)
+        # A run of PIL steps cannot be planned from its middle.
+        in_run = position - 1 in unfit and step._form_after(Form.ARRAY) is None
+        if after is None or in_run:
+            unfit[position] = f'it has no device twin for {pixel}'
+        elif not alone and step._pixel_after(pixel, False) is None:
+            unfit[position] = "it changes the images' type, and other pipelines share their batches"
+        pixel = after or pixel
     return unfit
-
-
-def unfit_reason(step: DeviceTransform, pixel: Pixel) -> str:
-    """Ends a sentence about one of :func:`unfit_steps`."""
-    if step._pixel_after(pixel, True) is None:
-        return f'it has no device twin for {pixel}'
-    return "it changes the images' type or channels, and other pipelines share their batches"
 
 
 def out_of_form(steps: Sequence[DeviceTransform], may_end_in_views: bool = True) -> list[int]:

@@ -100,7 +100,7 @@ class Letterbox(_Padding, Scaling):
         fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)
         before = ((frame - fitted) * self.position).astype(np.int64)
         plan.scale(index, fitted, self.interp)
-        plan.pad(index, before, frame - fitted - before, colour(plan, self.pad_val))
+        plan.pad(index, before, frame - fitted - before, colour(plan.pixel, self.pad_val))
 
 
 @new_transform
@@ -164,7 +164,9 @@ class CropWindow(_Padding):
             size = np.array(self.size[::-1])
             corner = np.floor(points[:, ::-1] * unit - size * self.align + 0.5).astype(np.int64)
         before = np.maximum(-corner, 0)
-        plan.pad(index, before, np.maximum(corner + size - sizes, 0), colour(plan, self.pad_val))
+        plan.pad(
+            index, before, np.maximum(corner + size - sizes, 0), colour(plan.pixel, self.pad_val)
+        )
         plan.crop(index, corner + before, size)
 
     def uniform_size(self, before: bool) -> bool:

@@ -77,7 +77,7 @@ class Cutout(Operation, stock.Cutout):
         centre = 1 + plan.rng.random((len(index), 2)) * (plan.sizes[index] - 1)
         corner = np.maximum(centre - size / 2, 0).astype(np.int64)
         value = self.pad_val if plan.pixel.dtype == 'float32' else np.trunc(self.pad_val)
-        plan.fill(index, corner, size, colour(plan, value))
+        plan.fill(index, corner, size, colour(plan.pixel, value))
 
 
 @twin
@@ -106,7 +106,7 @@ class RandomErasing(DeviceTransform, stock.RandomErasing):
         if self.mode == 'rand':
             std = self.fill_std and tuple(self.fill_std)
             palette = _palette(tuple(self.fill_color), std, plan.pixel)
-        plan.fill(index, corner, size, colour(plan, np.trunc(self.fill_color)), palette)
+        plan.fill(index, corner, size, colour(plan.pixel, np.trunc(self.fill_color)), palette)
 
 
 @functools.lru_cache(maxsize=16)

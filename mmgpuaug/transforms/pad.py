@@ -9,6 +9,16 @@ from ..structures import Border, Plan
 from .base import DeviceTransform, colour, twin
 
 
+def padded_sizes(step: stock.Pad, sizes: np.ndarray) -> np.ndarray:
+    """(N, 2) what mmcv's ``Pad`` makes of images of these sizes. It never cuts."""
+    size = sizes.max(axis=1, keepdims=True) if step.pad_to_square else sizes
+    if step.size_divisor is not None:
+        size = -(-size // step.size_divisor) * step.size_divisor
+    elif step.size is not None:
+        size = np.array(step.size[::-1])
+    return np.maximum(size, sizes)
+
+
 @twin
 class Pad(DeviceTransform, stock.Pad):
     """Pad at the bottom and right: to ``size``, a (width, height), to a multiple, or to a square.
@@ -24,19 +34,12 @@ class Pad(DeviceTransform, stock.Pad):
     random = False
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
-        size = sizes = plan.sizes[index]
-        if self.pad_to_square:
-            size = sizes.max(axis=1, keepdims=True)
-        if self.size_divisor is not None:
-            size = -(-size // self.size_divisor) * self.size_divisor
-        elif self.size is not None:
-            size = np.array(self.size[::-1])
         value, ignore = self.pad_val.get('img', 0), self.pad_val.get('seg', 255)
         plan.pad(
             index,
             0,
-            np.maximum(size - sizes, 0),
-            colour(plan, value, first_only=isinstance(value, float)),
+            padded_sizes(self, plan.sizes[index]) - plan.sizes[index],
+            colour(plan.pixel, value, first_only=isinstance(value, float)),
             Border[self.padding_mode.upper()],
             np.nan if ignore == 255 else ignore,  # the default yields to the preprocessor's
         )

@@ -16,7 +16,7 @@ from torchvision import transforms as vision
 
 from ..errors import UsageError
 from ..registry import TRANSFORMS
-from ..structures import Border, Interp, Plan
+from ..structures import Border, Interp, Pixel, Plan
 from .base import TWINS, EightBit, Form, chosen, twin, unsupported_filter
 from .colour import SWAP
 from .windows import random_corner, shaped_windows
@@ -42,6 +42,10 @@ class NumpyToPIL(EightBit, stock.NumpyToPIL):
             plan.shown_as_rgb = np.zeros(len(plan), dtype=bool)
         plan.shown_as_rgb[index] = self.to_rgb
 
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        """Stock's conversion gives a grey image three channels."""
+        return None if self.to_rgb and pixel.channels == 1 else super()._pixel_after(pixel, alone)
+
     def _form_after(self, form: Form) -> Form | None:
         return Form.PILLOW if form is Form.ARRAY else None
 
@@ -65,6 +69,9 @@ class PILToNumpy(EightBit, stock.PILToNumpy):
         reversed_ = index[plan.shown_as_rgb[index] != bool(self.to_bgr)]
         if len(reversed_):
             plan.mix_channels(reversed_, SWAP)
+
+    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
+        return None if self.to_bgr and pixel.channels == 1 else super()._pixel_after(pixel, alone)
 
     def obstacle(self) -> str | None:
         return None if np.dtype(self.dtype or 'u1') == np.uint8 else f'it makes {self.dtype} images'

@@ -33,11 +33,11 @@ class Scaling(DeviceTransform):
         return True
 
     def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
-        """Pillow takes the last of two or four bytes for opacity, and weighs the others by it."""
-        weighed = (
-            pixel.dtype == 'uint8' and pixel.channels in (2, 4) and is_smooth_pillow(self.interp)
+        return (
+            None
+            if weighs_by_opacity(pixel, self.interp) and type(self) in TWINS.values()
+            else pixel
         )
-        return None if weighed and type(self) in TWINS.values() else pixel
 
     def _set_filter(self, interpolation: str, backend: str) -> None:
         """For transforms that have no stock version to fall back on."""
@@ -47,6 +47,11 @@ class Scaling(DeviceTransform):
                 f'{type(self).__name__}: {self.obstacle()}. Use nearest, bilinear, bicubic or '
                 'lanczos, with cv2 or pillow; or area, with cv2.'
             )
+
+
+def weighs_by_opacity(pixel: Pixel, interp: Interp) -> bool:
+    """Pillow takes the last of two or four bytes for opacity, which our kernels do not."""
+    return pixel.dtype == 'uint8' and pixel.channels in (2, 4) and bool(is_smooth_pillow(interp))
 
 
 def width_height(name: str, size: int | Sequence[int]) -> tuple[int, int]:

@@ -1,5 +1,15 @@
-"""What is particular to recipes other than a classifier's."""
+"""What is particular to self-supervised, mmseg and mmdet recipes.
 
+``seg`` and ``det`` import their libraries, so they are imported only when a config needs them.
+"""
+
+from .deferring import DeferPixels
+from .loader import TracedLoader
 from .selfsup import GpuSelfSupDataPreprocessor, GpuTwoNormDataPreprocessor
 
-__all__ = ['GpuSelfSupDataPreprocessor', 'GpuTwoNormDataPreprocessor']
+__all__ = [
+    'DeferPixels',
+    'GpuSelfSupDataPreprocessor',
+    'GpuTwoNormDataPreprocessor',
+    'TracedLoader',
+]

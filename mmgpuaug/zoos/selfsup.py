@@ -44,9 +44,7 @@ class _ViewsPreprocessor(PlanPreprocessor):
         self, execution: Execution, n: int, norms: list[Norm], dtype: torch.dtype
     ) -> list[torch.Tensor]:
         """Views of one size and normalisation are finished together."""
-        images, to_rgb = execution.images, compat.converts_channels(self)
-        if to_rgb and images.pixel.channels > 3:  # stock picks channels 2, 1 and 0
-            images = images.first_channels(3)
+        images = execution.images
         sizes, groups = images.sizes.reshape(-1, n, 2).max(axis=1).tolist(), defaultdict(list)
         for view, norm in enumerate(norms):
             groups[tuple(sizes[view]), norm].append(view)
@@ -54,7 +52,7 @@ class _ViewsPreprocessor(PlanPreprocessor):
         for (size, norm), views in groups.items():
             rows = (n * np.array(views)[:, None] + np.arange(n)).ravel()
             op = Finish(size, *norm, dtype=dtype, channels_last=self.channels_last)
-            both = self._finish(Execution(execution.kernels, images.take(rows)), op, to_rgb)
+            both = self._finish_as_mmengine(Execution(execution.kernels, images.take(rows)), op)
             # Autograd must not take an edit of one view for an edit of the others.
             inputs.update(zip(views, compat.split_untracked(both, [n] * len(views)), strict=True))
         return [inputs[view] for view in range(len(norms))]

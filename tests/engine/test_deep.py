@@ -9,7 +9,7 @@ import pytest
 import torch
 from mmcv.transforms import BaseTransform
 from mmengine.hooks import Hook
-from mmengine.registry import MODELS, TRANSFORMS
+from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import GpuDataPreprocessor, offload
 from mmgpuaug.cli.browse import sheet_rows
@@ -23,12 +23,6 @@ FLIP, RESIZE = dict(type='RandomFlip', prob=1.0), dict(type='Resize', scale=(32,
 GEOMETRY = [dict(type='ResizeEdge', scale=41), dict(type='CenterCrop', crop_size=33), FLIP]
 INVERT = dict(type='Invert', prob=1.0)
 LEVEL = 1 / 20000  # one of 65535, after the normalisation
-
-
-@MODELS.register_module()
-class AnyBands(torch.nn.Module):
-    def forward(self, images):
-        return (images.mean(dim=1, keepdim=True).expand(-1, 32, -1, -1),)
 
 
 @TRANSFORMS.register_module()
@@ -202,3 +196,22 @@ def test_browse_stretches_a_deep_image_and_draws_its_mask_channel(data, tmp_path
         np.array_equal(row[-1].targets['mask'], row[-2].targets['mask'])
         and row[-1].targets['mask'].any()
     )
+
+
+@pytest.mark.parametrize('to_bgr', [False, True])
+def test_a_grey_image_gets_three_channels_from_to_pil_as_in_stock(data, tmp_path, to_bgr):
+    steps = [dict(type='ToPIL', to_rgb=True), dict(type='torchvision/Resize', size=(20, 20)), dict(type='ToNumpy', to_bgr=to_bgr), dict(type='Cutout', shape=99, pad_val=(10, 100, 200), prob=1.0)]  # fmt: skip
+    cfg = deep_config(
+        data, tmp_path, steps, dict(LOAD, color_type='grayscale'), ('uint8', 3, 'jpg')
+    )
+    theirs = as_stock(cfg)
+    assert_same(trained(cfg)[1], theirs)
+    assert_same(trained(offload(cfg), stock_runner=True)[1], theirs)
+
+
+def test_the_explicit_form_of_unlike_deep_pipelines_runs(data, tmp_path):
+    cfg = deep_config(data, tmp_path, [RESIZE, INVERT, FLIP])
+    first, second = cfg.train_dataloader.dataset, copy.deepcopy(cfg.train_dataloader.dataset)
+    second.pipeline = [UNCHANGED, RESIZE, PACK]
+    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[first, second])
+    assert_same(trained(offload(cfg), stock_runner=True)[1], as_stock(cfg))

@@ -20,7 +20,18 @@ from triton.compiler import ASTSource
 from mmgpuaug.kernels import Execution
 from mmgpuaug.kernels.triton import TritonKernels
 from mmgpuaug.kernels.triton.launch import LaunchQueue
-from mmgpuaug.structures import Clahe, ColourKind, Finish, Images, Interp, Pixel, Plan, Rescale
+from mmgpuaug.structures import (
+    Clahe,
+    ColourKind,
+    Finish,
+    Images,
+    Interp,
+    Paste,
+    Pixel,
+    Plan,
+    Rescale,
+    Tint,
+)
 
 TYPES = dict(
     uint8='u8',
@@ -70,6 +81,11 @@ def deep_batch(pixel):
     plan.fill(one, 0, 2)
     stages = [Clahe(one == 0, 2, (2, 2), pixel.is_plain)] * (pixel.dtype != 'float32')
     stages += [*plan.stages, Rescale(one == 0, [[1, 99]], (0, 1), pixel.dtype, True, True, True)]
+    if pixel.is_plain:
+        plan._hsv_tables(one, np.zeros((3, 256)))
+        pieces, corners = np.zeros((1, 4), int), np.zeros((1, 4, 2), int)
+        stages += [plan.stages[-1], Paste(plan.sizes, pixel.fills(1), pieces, corners)]
+        stages += [Tint(*np.ones((5, 1)), np.array([[0, 1, 2]]))]
     ones = np.ones(pixel.channels)
     Execution(TritonKernels(torch.device('cpu')), images).run(stages).finish(
         Finish((8, 8), ones, ones)

@@ -2,12 +2,26 @@ import mmcv
 import numpy as np
 import pytest
 import torch
+from mmpretrain import ImageClassificationInferencer
 from scipy import ndimage
 
 from mmgpuaug import UsageError
 from mmgpuaug.registry import TRANSFORMS
+from mmgpuaug.zoos import GpuSelfSupDataPreprocessor
 
-from ..support import BrightNet, bright_crop, error, flower_config, images_of, noise, run
+from ..support import (
+    BrightNet,
+    Watch,
+    batch_of,
+    bright_crop,
+    error,
+    flower_config,
+    images_of,
+    log_of,
+    noise,
+    run,
+    set_moment,
+)
 from .test_model_crops import Fixed, scene
 from .test_ordinary import RESIZE, TWO_EPOCHS, assert_same, trained
 
@@ -104,7 +118,7 @@ def test_the_mask_is_appended_and_follows_the_geometry_but_no_colour_step(backen
     found = images_of(run(steps, [image], backend, to_rgb=True))[0]
     expected = np.zeros((64, 70, channels + 1))
     expected[..., :-1] = 9
-    expected[:, :64, :-1] = (255 - image[:, ::-1])[..., :: -1 if channels == 3 else 1]
+    expected[:, :64, :-1] = 255 - image[:, ::-1]
     expected[:, :64, -1] = 255 * (scene((20, 24, 44, 40), size=(64, 64))[:, ::-1, 0] > 0)
     assert np.array_equal(found, expected)
 
@@ -123,8 +137,29 @@ def test_the_mask_stays_a_mask_past_an_ordinary_transform_and_in_a_view():
     direct, hosted = (run([CHANNEL, *between, invert], [photo()], pack=dict(keep_results=True), to_rgb=True)['inputs'] for between in ([], [copy_it]))  # fmt: skip
     assert torch.equal(direct, hosted)
     views = dict(type='MultiView', num_views=[1, 1], transforms=[[CHANNEL, invert], [invert]])
-    with_mask, without = run([views], [photo()])['inputs']
-    assert torch.equal(with_mask[:, [2, 1, 0, 3]], direct) and not without[:, 3].any()
+    set_moment()
+    built = GpuSelfSupDataPreprocessor(pipelines=dict(train=[views]))
+    with_mask, without = built(batch_of([photo()]))['inputs']
+    assert torch.equal(with_mask, direct) and torch.equal(without, direct[:, :3])
+
+
+def test_every_route_gives_the_model_the_same_four_channels(data, tmp_path):
+    steps = [
+        CHANNEL,
+        dict(type='Resize', scale=32, backend='pillow'),
+        dict(type='Invert', prob=1.0),
+    ]
+    cfg = flower_config(data, tmp_path, steps, steps, samples=(8, 2))
+    cfg.model.backbone = dict(type='AnyBands')
+    cfg.data_preprocessor = dict(mean=[1, 2, 3, 4], std=[200] * 4, to_rgb=True)
+    runner, ours = trained(cfg)
+    assert 'B, G, R and the mask' in log_of(runner)
+    inferencer, watch = ImageClassificationInferencer(cfg.copy(), pretrained=False), Watch()
+    watch.before_run(inferencer)
+    inferencer([sample.img_path for sample in ours.samples(False)], batch_size=2)
+    torch.testing.assert_close(watch.inputs(False), ours.inputs(False), atol=0.006, rtol=0)
+    cfg.gpuaug = dict(offload=False)
+    assert_same(trained(cfg)[1], ours, atol=0.006)
 
 
 def test_a_float_background_is_blanked_even_where_it_is_nan(backend):

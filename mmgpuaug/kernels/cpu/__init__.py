@@ -7,7 +7,19 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...structures import Clahe, Colour, Fill, Filter, Finish, Images, Resample, Rescale, Warp
+from ...structures import (
+    Clahe,
+    Colour,
+    Fill,
+    Filter,
+    Finish,
+    Images,
+    Paste,
+    Resample,
+    Rescale,
+    Tint,
+    Warp,
+)
 from ..base import Kernels
 from ..memory import host_buffer
 from ..reference.local import patch
@@ -54,6 +66,14 @@ class CpuKernels(Kernels):
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         self._add(geometry.warp, source, op, out, op.active)
+
+    def paste(self, source: Images, op: Paste, out: Images) -> None:
+        self.flush()  # a piece may be any image
+        pieces, outs = source.arrays(), out.arrays()
+        self._enqueue(lambda i: geometry.paste(pieces, op, i, outs[i]), [True] * len(out))
+
+    def tint(self, source: Images, op: Tint, out: Images) -> None:
+        self._add(colour.tint, source, op, out, np.ones(len(out), dtype=bool))
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
         self._add(colour.box_filter, source, op, out, op.active)

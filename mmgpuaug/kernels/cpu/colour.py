@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...structures import Colour, ColourKind, Filter
+from ...structures import Colour, ColourKind, Filter, Tint
 from ..base import NUDGE
 from ..reference.colour import adaptive_table
 
@@ -32,6 +32,10 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
         _shift_hue(image, int(op.amount[i]), pillow, out)
     elif kind == ColourKind.TABLE:
         _look_up(image, op.tables[i], out)
+    elif kind == ColourKind.HSV:
+        hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
+        _look_up(hsv, op.tables[i], hsv)
+        cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, out)
     elif kind == ColourKind.CONTRAST and pillow:
         _pillow_contrast(image, np.float32(op.amount[i]), out)
     else:
@@ -41,6 +45,18 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
             counts = _histograms(image)
         table = adaptive_table(torch.from_numpy(counts), kind, float(op.amount[i]), pillow)
         _look_up(image, table.numpy(), out)
+
+
+def tint(image: np.ndarray, op: Tint, i: int, out: np.ndarray) -> None:
+    np.add(image, np.float32(op.shift[i]), out=out)
+    out *= np.float32(op.gain[i])
+    hue, saturation, value = cv2.split(cv2.cvtColor(out, cv2.COLOR_BGR2HSV))
+    saturation *= np.float32(op.saturation[i])
+    if op.saturation[i] > 1:
+        saturation.clip(0, 1, out=saturation)
+    hue += np.float32(op.hue[i] % 360)  # OpenCV wraps round upwards only
+    colours = cv2.cvtColor(cv2.merge([hue, saturation, value]), cv2.COLOR_HSV2BGR)
+    cv2.transform(colours, np.eye(3)[op.order[i]] * op.late_gain[i], out)
 
 
 def box_filter(image: np.ndarray, op: Filter, i: int, out: np.ndarray) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ...structures import Border, Images, Interp, Pixel, Resample, Warp
+from ...structures import Border, Images, Interp, Paste, Pixel, Resample, Warp
 from ...structures.pixel import DTYPE_NAMES
 from ..opencv import MOST_AT_ONCE, source_position
 from ..reference import geometry as reference
@@ -198,14 +198,14 @@ def _fours(image: np.ndarray) -> list[slice]:
 
 def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
     matrix, fill, channels = op.matrix[i, :2], op.fill[i], image.shape[2]
-    shift, size, cubic = matrix[:, 2], image.shape[1::-1], op.interp[i] == Interp.CV2_BICUBIC
+    shift, size, cubic = matrix[:, 2], out.shape[1::-1], op.interp[i] == Interp.CV2_BICUBIC
     if channels > MOST_AT_ONCE and (cubic or (fill != np.resize(fill[:4], channels)).any()):
         for start in (min(k.start, channels - MOST_AT_ONCE) for k in _fours(image)):
             k, flag = slice(start, start + MOST_AT_ONCE), _CV2[op.interp[i]]
             out[..., k] = cv2.warpAffine(
                 image[..., k], matrix, size, None, flag, borderValue=fill[k].tolist()
             )
-    elif cubic and (matrix[:, :2] == _IDENTITY).all() and not shift.all():
+    elif cubic and not op.resizes and (matrix[:, :2] == _IDENTITY).all() and not shift.all():
         _slide(image, int(shift[0] != 0), float(shift.sum()), fill.tolist(), out)
     else:  # it repeats four values over more channels
         cv2.warpAffine(image, matrix, size, out, _CV2[op.interp[i]], borderValue=fill[:4].tolist())
@@ -225,3 +225,26 @@ def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.
     kernel = taps.astype(np.float32).reshape((1, 4) if axis else (4, 1))
     filtered = cv2.filter2D(padded[:, read] if axis else padded[read], -1, kernel, anchor=(0, 0))
     out[...] = np.atleast_3d(filtered)[: out.shape[0], : out.shape[1]]
+
+
+def paste(images: list[np.ndarray], op: Paste, i: int, out: np.ndarray) -> None:
+    pieces = [
+        (images[k], np.s_[y : y + len(images[k]), x : x + images[k].shape[1]])
+        for k, y, x in op.of(i)
+    ]
+    boxes = np.array([[axis.start for axis in at] + [axis.stop for axis in at] for _, at in pieces])
+    meets = (boxes[:, None, :2] < boxes[:, 2:]) & (boxes[:, :2] < boxes[:, None, 2:])
+    if len(pieces) == 2 and all(image.shape == out.shape for image, _ in pieces):
+        cv2.addWeighted(pieces[0][0], 0.5, pieces[1][0], 0.5, -0.25, out)  # it rounds
+        return
+    out[0] = op.fill[i, : out.shape[2]]
+    out[1:] = out[0]  # by whole rows, which is many times quicker
+    if meets.all(axis=2).sum() == len(pieces):  # each meets itself alone
+        for image, at in pieces:
+            out[at] = image
+        return
+    total, count = np.zeros((2, *out.shape), dtype=np.uint16)
+    for image, at in pieces:
+        total[at] += image
+        count[at] += 1
+    np.floor_divide(total, count, out=out, where=count > 0, casting='unsafe')

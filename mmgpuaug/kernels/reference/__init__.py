@@ -14,8 +14,10 @@ from ...structures import (
     Finish,
     Images,
     Mix,
+    Paste,
     Resample,
     Rescale,
+    Tint,
     Warp,
 )
 from ..base import Kernels
@@ -34,6 +36,14 @@ class ReferenceKernels(Kernels):
     def warp(self, source: Images, op: Warp, out: Images) -> None:
         for i in np.flatnonzero(op.active).tolist():
             out.tensor(i).copy_(geometry.warp(source.tensor(i), op, i, source.pixel))
+
+    def paste(self, source: Images, op: Paste, out: Images) -> None:
+        for i in range(len(out)):
+            out.tensor(i).copy_(geometry.paste(source, op, i))
+
+    def tint(self, source: Images, op: Tint, out: Images) -> None:
+        for i in range(len(out)):
+            out.tensor(i).copy_(colour.tint(source.tensor(i), op, i))
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
         for i in np.flatnonzero(op.active).tolist():

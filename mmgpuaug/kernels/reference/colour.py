@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Colour, ColourKind
-from ..base import GREY_WEIGHTS
+from ...structures import Colour, ColourKind, Tint
+from ..base import EPSILON, GREY_WEIGHTS, NUDGE
 from ..memory import float64_device, upload
 
 
@@ -24,6 +24,8 @@ def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
         return (b + g + r).clamp(0, 255).to(torch.uint8).to(image.device).expand(image.shape)
     if kind == ColourKind.HUE:
         return _shift_hue(image, int(amount), pillow)
+    if kind == ColourKind.HSV:
+        return _through_hsv(image, upload(op.tables[i], image.device))
     if kind == ColourKind.TABLE:
         table = upload(op.tables[i], image.device)
     else:
@@ -75,20 +77,48 @@ def _grey(image: torch.Tensor, pillow: bool) -> torch.Tensor:
 
 def _shift_hue(image: torch.Tensor, shift: int, pillow: bool) -> torch.Tensor:
     """Through 8-bit HSV and back. Pillow truncates on the way there, and OpenCV rounds."""
-    b, g, r = image.long().unbind(2)
-    value = torch.maximum(torch.maximum(b, g), r)
-    chroma = value - torch.minimum(torch.minimum(b, g), r)
+    angle, chroma, value = _hexagon(image.long())
     turn = 6 * chroma.clamp(min=1)
-    angle = torch.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
-    angle = torch.where(r == value, g - b, angle) % turn
+    angle %= turn
     if pillow:
         hue, saturation = angle * 255 // turn, chroma * 255 // value.clamp(min=1)
     else:
         hue = (angle * 512 + turn) // (2 * turn)
         saturation = (chroma * 510 + value) // (2 * value).clamp(min=1)
     sector = (hue + shift) % 256 * (6 / 255)
-    channels = []
-    for phase in (1, 3, 5):
-        k = (sector + phase) % 6
-        channels.append(value * (1 - saturation / 255 * torch.minimum(k, 4 - k).clamp(0, 1)))
-    return (torch.stack(channels, dim=2) + 0.5).to(torch.uint8)
+    return (_from_hsv(sector, saturation / 255, value) + 0.5).to(torch.uint8)
+
+
+def _hexagon(image: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The signed hue, in sixths of a turn, times the chroma; the chroma; and the value."""
+    b, g, r = image.unbind(2)
+    value = torch.maximum(torch.maximum(b, g), r)
+    chroma = value - torch.minimum(torch.minimum(b, g), r)
+    angle = torch.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
+    return torch.where(r == value, g - b, angle), chroma, value
+
+
+def _from_hsv(sector: torch.Tensor, saturation: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    ramps = (torch.minimum(k, 4 - k).clamp(0, 1) for k in ((sector + p) % 6 for p in (1, 3, 5)))
+    return torch.stack([value * (1 - saturation * ramp) for ramp in ramps], dim=2)
+
+
+def _through_hsv(image: torch.Tensor, tables: torch.Tensor) -> torch.Tensor:
+    """OpenCV divides through 12-bit reciprocals. Its vector code truncates on the way back."""
+    angle, chroma, value = _hexagon(image.long())
+
+    def divided(number: torch.Tensor, top: int, by: torch.Tensor) -> torch.Tensor:
+        return (number * ((top * 8192 + by) // (2 * by).clamp(min=1)) + 2048) >> 12
+
+    hsv = divided(angle, 30, chroma) % 180, divided(chroma, 255, value), value
+    hue, saturation, value = map(torch.take, tables.float().unbind(), hsv)
+    return (_from_hsv(hue / 30, saturation / 255, value) + NUDGE).to(torch.uint8)
+
+
+def tint(image: torch.Tensor, op: Tint, i: int) -> torch.Tensor:
+    """See :class:`Tint`."""
+    angle, chroma, value = _hexagon((image.float() + float(op.shift[i])) * float(op.gain[i]))
+    saturation = chroma / (value.abs() + EPSILON) * float(op.saturation[i])
+    saturation = saturation.clamp(0, 1) if op.saturation[i] > 1 else saturation
+    colours = _from_hsv(angle / (chroma + EPSILON) + float(op.hue[i]) / 60, saturation, value)
+    return colours.index_select(2, upload(op.order[i], image.device)) * float(op.late_gain[i])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Border, Interp, Pixel, Resample, Warp
+from ...structures import Border, Images, Interp, Paste, Pixel, Resample, Warp
 from ...structures.geometry import is_smooth_pillow
 from ..memory import upload
 from ..opencv import source_position
@@ -90,7 +90,8 @@ def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
 def warp(image: torch.Tensor, op: Warp, i: int, pixel: Pixel) -> torch.Tensor:
     """``cv2.warpAffine`` with a constant border. The result is float."""
     height, width, channels = image.shape
-    y, x = np.indices((height, width)).reshape(2, -1)
+    shape = (*op.size[i].tolist(), channels)
+    y, x = np.indices(shape[:2]).reshape(2, -1)
     inverse = np.linalg.inv(op.matrix[i])[:2]
     x, y = [source_position(a * x, b * y + c, op.interp[i], pixel) for a, b, c in inverse]
     fill = upload(op.fill[i, None, :channels].astype('f4'), image.device)
@@ -102,11 +103,23 @@ def warp(image: torch.Tensor, op: Warp, i: int, pixel: Pixel) -> torch.Tensor:
         return pixels.index_select(0, upload(at, image.device))
 
     if op.interp[i] <= Interp.PILLOW_NEAREST:
-        return read(y, x).view(image.shape)
+        return read(y, x).view(shape)
     reach = range(-1, 3) if op.interp[i] == Interp.CV2_BICUBIC else range(2)
     total = torch.zeros((), device=image.device)
     for row in (np.floor(y) + k for k in reach):
         for column in (np.floor(x) + k for k in reach):
             weight = filter_weight(row - y, op.interp[i]) * filter_weight(column - x, op.interp[i])
             total = total + read(row, column) * upload(weight.astype('f4')[:, None], image.device)
-    return rounded(total, image.dtype).view(image.shape)
+    return rounded(total, image.dtype).view(shape)
+
+
+def paste(source: Images, op: Paste, i: int) -> torch.Tensor:
+    """Result ``i``, as integers."""
+    shape, device = (*op.size[i].tolist(), source.channels), source.data.device
+    total, count = torch.zeros((2, *shape), dtype=torch.int32, device=device)
+    for piece, top, left in op.of(i):
+        image = source.tensor(piece)
+        total.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1]).add_(image)
+        count.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1]).add_(1)
+    fill = upload(op.fill[i, : source.channels], device)
+    return torch.where(count > 0, total // count.clamp(min=1), fill)

@@ -20,10 +20,12 @@ from ...structures import (
     Images,
     Interp,
     Mix,
+    Paste,
     Plan,
     Resample,
     Rescale,
     Sources,
+    Tint,
     Warp,
 )
 from ...structures.geometry import is_smooth_pillow
@@ -90,6 +92,7 @@ class TritonKernels(Kernels):
             layouts.AXIS,
             length=op.length.ravel(),
             scaled=op.scaled.ravel(),
+            ratio=(op.length / op.scaled).ravel().view(np.int64),
             first=op.first.ravel(),
             step=op.step.ravel(),
             low=op.low.ravel(),
@@ -127,6 +130,7 @@ class TritonKernels(Kernels):
             out=out.offsets,
             height=source.sizes[:, 0],
             width=source.sizes[:, 1],
+            size=out.sizes,
             interp=op.interp,
             rounding=warp_roundings(source.pixel)[op.interp],
             fill=fill,
@@ -135,10 +139,41 @@ class TritonKernels(Kernels):
         inverses = pack(layouts.INVERSE, x=inverse[:, 0], y=inverse[:, 1])
         self.queue.add_tiled(
             geometry.warp_kernel,
-            areas(source.sizes)[on] * options['PLANES'],
-            (source.data, rows, inverses, rows if wide is None else wide[on]),
+            areas(out.sizes)[on] * options['PLANES'],
+            (source.data, out.data, rows, inverses, rows if wide is None else wide[on]),
             **options,
         )
+
+    def paste(self, source: Images, op: Paste, out: Images) -> None:
+        used, corners = op.pieces.ravel(), op.corners.reshape(-1, 2)
+        pieces = pack(
+            layouts.PIECE,
+            source=source.offsets[used],
+            top=corners[:, 0],
+            left=corners[:, 1],
+            height=source.sizes[used, 0] * (used >= 0),
+            width=source.sizes[used, 1],
+        )
+        rows = pack(
+            layouts.PASTE,
+            out=out.offsets,
+            height=op.size[:, 0],
+            width=op.size[:, 1],
+            fill=op.fill,
+            pieces=pieces.reshape(len(out), -1),
+        )
+        items = areas(op.size) * out.channels
+        self.queue.add_tiled(
+            geometry.paste_kernel, items, (source.data, out.data, rows), C=out.channels
+        )
+
+    def tint(self, source: Images, op: Tint, out: Images) -> None:
+        source, out, pixels = in_values(source), in_values(out), areas(out.sizes)
+        rows = pack(
+            layouts.TINT, source=source.offsets, out=out.offsets, pixels=pixels, order=op.order
+        )
+        reals = pack(layouts.TINT_REALS, **{k: getattr(op, k) for k in layouts.TINT_REALS.PLACES})
+        self.queue.add_tiled(colour.tint_kernel, pixels, (source.data, out.data, rows, reals))
 
     def filter(self, source: Images, op: Filter, out: Images) -> None:
         on = op.active
@@ -202,7 +237,7 @@ class TritonKernels(Kernels):
             )  # fmt: skip
         self.queue.add_tiled(
             colour.colour_kernel, pixels[on], (images.data, rows, reals, tables),
-            C=channels, enable_fp_fusion=False,
+            C=channels, HAS_HSV=op.hsv, enable_fp_fusion=False,
         )  # fmt: skip
 
     def rescale(self, source: Images, op: Rescale, out: Images) -> None:

@@ -1,11 +1,12 @@
-"""Histogram, table and colour kernels. They share their rows and their reals."""
+"""Histogram, table and colour kernels, which share their rows and their reals; and tint."""
 
 import triton
 import triton.language as tl
 
 from ...structures import ColourKind
+from .. import base
 from .common import field, kernel, load_pixel, store_pixel, truncate
-from .layouts import COLOUR, COLOUR_REALS
+from .layouts import COLOUR, COLOUR_REALS, TINT, TINT_REALS
 
 MATRIX = tl.constexpr(ColourKind.MATRIX.value)
 TABLE = tl.constexpr(ColourKind.TABLE.value)
@@ -13,6 +14,9 @@ AUTOCONTRAST = tl.constexpr(ColourKind.AUTOCONTRAST.value)
 EQUALIZE = tl.constexpr(ColourKind.EQUALIZE.value)
 CONTRAST = tl.constexpr(ColourKind.CONTRAST.value)
 GREY = tl.constexpr(ColourKind.GREY.value)
+HSV = tl.constexpr(ColourKind.HSV.value)
+NUDGE = tl.constexpr(base.NUDGE)
+EPSILON = tl.constexpr(base.EPSILON)
 
 
 @triton.jit(do_not_specialize=['programs'])
@@ -117,22 +121,48 @@ def _from_hsv(sector, saturation, value, phase):
     k = sector + phase
     k = tl.where(k >= 6.0, k - 6.0, k)
     ramp = tl.minimum(tl.maximum(tl.minimum(k, 4.0 - k), 0.0), 1.0)
-    return value * (1.0 - saturation * (1.0 / 255.0) * ramp) + 0.5
+    return value * (1.0 - saturation * ramp)
+
+
+@triton.jit
+def _to_bgr(sector, saturation, value, bias):
+    """From a hue in sixths of a turn, and a saturation from 0 to 1."""
+    b, g = _from_hsv(sector, saturation, value, 1.0), _from_hsv(sector, saturation, value, 3.0)
+    return b + bias, g + bias, _from_hsv(sector, saturation, value, 5.0) + bias
+
+
+@triton.jit
+def _hexagon(b, g, r):
+    """As ``reference.colour._hexagon``."""
+    value = tl.maximum(tl.maximum(b, g), r)
+    chroma = value - tl.minimum(tl.minimum(b, g), r)
+    angle = tl.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
+    return tl.where(r == value, g - b, angle), chroma, value
+
+
+@triton.jit
+def _divided(number, top, by):
+    return (number * ((top * 8192 + by) // tl.maximum(2 * by, 1)) + 2048) >> 12
+
+
+@triton.jit
+def _through_hsv(b, g, r, tables):
+    angle, chroma, value = _hexagon(b, g, r)
+    hue = _divided(angle, 30, chroma)
+    sector = tl.load(tables + tl.where(hue < 0, hue + 180, hue)).to(tl.float32) * (1.0 / 30.0)
+    saturation = tl.load(tables + 256 + _divided(chroma, 255, value)).to(tl.float32) * (1.0 / 255.0)
+    return _to_bgr(sector, saturation, tl.load(tables + 512 + value).to(tl.float32), NUDGE)
 
 
 @triton.jit
 def _shift_hue(b, g, r, shift, pillow):
-    value = tl.maximum(tl.maximum(b, g), r)
-    chroma = value - tl.minimum(tl.minimum(b, g), r)
+    angle, chroma, value = _hexagon(b, g, r)
     turn = 6 * tl.maximum(chroma, 1)
-    angle = tl.where(g == value, 2 * chroma + b - r, 4 * chroma + r - g)
-    angle = tl.where(r == value, g - b, angle)
     angle = tl.where(angle < 0, angle + turn, angle)
     hue = tl.where(pillow, angle * 510, angle * 512 + turn) // (2 * turn)
     saturation = (chroma * 510 + tl.where(pillow, 0, value)) // tl.maximum(2 * value, 1)
     sector = ((hue + shift) & 255).to(tl.float32) * (6.0 / 255.0)
-    s, v = saturation.to(tl.float32), value.to(tl.float32)
-    return _from_hsv(sector, s, v, 1.0), _from_hsv(sector, s, v, 3.0), _from_hsv(sector, s, v, 5.0)
+    return _to_bgr(sector, saturation.to(tl.float32) * (1.0 / 255.0), value.to(tl.float32), 0.5)
 
 
 @kernel
@@ -144,6 +174,7 @@ def colour_kernel(
     tiles,
     programs,
     C: tl.constexpr,
+    HAS_HSV: tl.constexpr,
     BLOCK: tl.constexpr,
     LAYOUTS: tl.constexpr,
 ):
@@ -156,7 +187,7 @@ def colour_kernel(
     if (program % tiles) * BLOCK >= pixels:
         return
     item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
-    if (kind >= TABLE) & (kind != GREY):
+    if (kind >= TABLE) & (kind < GREY):
         # A table treats bytes alone, so this tile's bytes are taken in order, fully coalesced.
         for part in tl.static_range(C):
             byte = ((program % tiles) * C + part) * BLOCK + tl.arange(0, BLOCK)
@@ -183,4 +214,36 @@ def colour_kernel(
                 field(real, COLOUR_REALS.amount),
                 field(row, COLOUR.pillow) != 0,
             )
+        if HAS_HSV:  # noqa: SIM102 (the outer test is made at compile time)
+            if kind == HSV:
+                own = tables + image * C * 256
+                c0, c1, c2 = _through_hsv(b.to(tl.int32), g.to(tl.int32), r.to(tl.int32), own)
         store_pixel(at, c0, c1, c2, c0, item < pixels, C)
+
+
+@kernel
+def tint_kernel(
+    source, out, rows, reals, tiles, programs, BLOCK: tl.constexpr, LAYOUTS: tl.constexpr
+):
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row, real = (
+        rows + program // tiles * TINT.COLUMNS,
+        reals + program // tiles * TINT_REALS.COLUMNS,
+    )
+    pixel = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = pixel < field(row, TINT.pixels)
+    b, g, r, _ = load_pixel(source + tl.load(row + TINT.source) + pixel * 3, 1, valid, 3)
+    shift, gain = tl.load(real + TINT_REALS.shift), tl.load(real + TINT_REALS.gain)
+    angle, chroma, value = _hexagon((b + shift) * gain, (g + shift) * gain, (r + shift) * gain)
+    factor = tl.load(real + TINT_REALS.saturation)
+    saturation = chroma / (tl.abs(value) + EPSILON) * factor
+    saturation = tl.where(factor > 1.0, tl.minimum(saturation, 1.0), saturation)
+    sector = angle / (chroma + EPSILON) + tl.load(real + TINT_REALS.hue) * (1.0 / 60.0)
+    sector -= 6.0 * tl.floor(sector * (1.0 / 6.0))
+    at = out + tl.load(row + TINT.out) + pixel * 3
+    for channel in tl.static_range(3):
+        phase = 1.0 + 2.0 * field(row, TINT.order + channel).to(tl.float32)
+        colour = _from_hsv(sector, saturation, value, phase)
+        tl.store(at + channel, colour * tl.load(real + TINT_REALS.late_gain), mask=valid)

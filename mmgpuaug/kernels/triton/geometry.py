@@ -1,12 +1,13 @@
-"""Resample and warp kernels."""
+"""Resample, warp and paste kernels."""
 
 import triton
 import triton.language as tl
 
 from ...structures import Border, Interp
+from ...structures.geometry import MOST_PIECES
 from .. import opencv
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel, store_value
-from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PIXEL_PARTS, RESAMPLE, WARP
+from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PASTE, PIECE, PIXEL_PARTS, RESAMPLE, WARP
 
 PILLOW_NEAREST = tl.constexpr(Interp.PILLOW_NEAREST.value)
 CV2_BICUBIC = tl.constexpr(Interp.CV2_BICUBIC.value)
@@ -18,6 +19,7 @@ CV2_AREA = tl.constexpr(Interp.CV2_AREA.value)
 CV2_AREA_ENLARGING = tl.constexpr(Interp.CV2_AREA_ENLARGING.value)
 PARTS = tl.constexpr(PIXEL_PARTS)
 DEEP_PARTS = tl.constexpr(DEEP_PIXEL_PARTS)
+PIECES = tl.constexpr(MOST_PIECES)
 FIXED = tl.constexpr(opencv.Rounding.FIXED.value)
 TO_EVEN = tl.constexpr(opencv.Rounding.TO_EVEN.value)
 FIXED_POINT = tl.constexpr(opencv.FIXED_POINT)
@@ -57,20 +59,23 @@ def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr, DEEP: tl.const
         shown = low + clamp(out - low, high - low)
     at = field(axis, AXIS.first) + field(axis, AXIS.step) * shown
 
-    # A thousandth of a pixel shows in 16 bits, and float32 is no finer far into a large image.
-    REAL: tl.constexpr = tl.float64 if DEEP else tl.float32
-    ratio = length.to(REAL) / scaled.to(REAL)
+    ratio = length.to(tl.float32) / scaled.to(tl.float32)
     stretch = tl.where(_is_smooth_pillow(interp), tl.maximum(ratio, 1.0), 1.0)
     reach = tl.where((interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC), 2.0, 1.0)
-    centre = (at.to(REAL) + 0.5) * ratio
+    whole, centre = at * 0, (at.to(tl.float32) + 0.5) * ratio  # the centre is their sum
+    if DEEP:  # a thousandth of a pixel shows in 16 bits, and float32 is no finer in a large image
+        exact = (at.to(tl.float64) + 0.5) * tl.load(axis + AXIS.ratio).to(tl.float64, bitcast=True)
+        whole = exact.to(tl.int32)
+        centre = (exact - whole.to(tl.float64)).to(tl.float32)
     table = lookups + tl.load(axis + AXIS.lookup)
     if RARE:
         reach = tl.where(interp == PILLOW_LANCZOS, 3.0, tl.where(interp == CV2_LANCZOS, 4.0, reach))
         reach = tl.where(interp == CV2_AREA, 0.5 * ratio + 0.5, reach)
         listed = (interp == CV2_AREA_ENLARGING) & (length != scaled)
-        position = tl.load(table + at, mask=listed, other=0).to(REAL)
-        position /= DEEP_PARTS if DEEP else PARTS
-        centre = tl.where(listed, position + 0.5, centre)
+        position = tl.load(table + at, mask=listed, other=0)
+        UNIT: tl.constexpr = DEEP_PARTS if DEEP else PARTS
+        whole = tl.where(listed, (position // UNIT).to(tl.int32), whole)
+        centre = tl.where(listed, (position % UNIT).to(tl.float32) / UNIT + 0.5, centre)
     support = stretch * reach
     start = tl.floor(centre - support + 0.5)
     distance = (start + 0.5 - centre) / stretch
@@ -79,11 +84,11 @@ def _axis(out, axis, interp, border, lookups, RARE: tl.constexpr, DEEP: tl.const
     single = lookup | (length == scaled)
     copied = tl.where(lookup, tl.load(table + at, mask=lookup, other=0).to(tl.int32), at)
     return (
-        tl.where(single, copied, start.to(tl.int32)),
-        tl.where(single, 0.0, distance.to(tl.float32)),
-        (1.0 / stretch).to(tl.float32),
+        tl.where(single, copied, whole + start.to(tl.int32)),
+        tl.where(single, 0.0, distance),
+        1.0 / stretch,
         tl.where(single, 1, tl.ceil(2.0 * support).to(tl.int32)),
-        reach.to(tl.float32),
+        reach,
         inside,
     )
 
@@ -217,6 +222,7 @@ def _source_position(weights, x, y, nearest, rounding):
 @kernel
 def warp_kernel(
     data,
+    out,
     rows,
     inverses,
     fills,
@@ -235,13 +241,15 @@ def warp_kernel(
     inverse = inverses + (program // tiles) * INVERSE.COLUMNS
     height, width = field(row, WARP.height), field(row, WARP.width)
     interp = field(row, WARP.interp)
-    if (program % tiles) * BLOCK >= height * width * PLANES:
+    out_width = field(row, WARP.size + 1)
+    pixels = field(row, WARP.size) * out_width
+    if (program % tiles) * BLOCK >= pixels * PLANES:
         return
     item = (program % tiles) * BLOCK + tl.arange(0, BLOCK)
     pixel = item // PLANES
-    valid = pixel < height * width
+    valid = pixel < pixels
     # Positions are float64, as in OpenCV: in float32, whole rows of a shear round the other way.
-    out_x, out_y = (pixel % width).to(tl.float64), (pixel // width).to(tl.float64)
+    out_x, out_y = (pixel % out_width).to(tl.float64), (pixel // out_width).to(tl.float64)
     nearest, rounding = interp <= PILLOW_NEAREST, field(row, WARP.rounding)
     exact_x = _source_position(inverse + INVERSE.x, out_x, out_y, nearest, rounding)
     exact_y = _source_position(inverse + INVERSE.y, out_x, out_y, nearest, rounding)
@@ -276,7 +284,7 @@ def warp_kernel(
         j += 1
 
     rest = 1.0 - covered
-    place = data + tl.load(row + WARP.out) + item * C
+    place = out + tl.load(row + WARP.out) + item * C
     if DEEP:
         fill = tl.load(fills + program // tiles * PLANES + item % PLANES)
         # Well inside the image the rest is only rounding, and the fill may be huge or NaN.
@@ -292,3 +300,28 @@ def warp_kernel(
             valid,
             C,
         )
+
+
+@kernel
+def paste_kernel(
+    source, out, rows, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr, LAYOUTS: tl.constexpr
+):
+    """Its items are bytes."""
+    program = tl.program_id(0)
+    if program >= programs:
+        return
+    row = rows + (program // tiles) * PASTE.COLUMNS
+    line, item = field(row, PASTE.width) * C, (program % tiles) * BLOCK + tl.arange(0, BLOCK)
+    valid = item < field(row, PASTE.height) * line
+    total, count = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.int32)
+    for number in tl.static_range(PIECES):
+        piece = row + PASTE.pieces + number * PIECE.COLUMNS
+        y, x = item // line - field(piece, PIECE.top), item % line - field(piece, PIECE.left) * C
+        width = field(piece, PIECE.width) * C
+        inside = valid & (y >= 0) & (y < field(piece, PIECE.height)) & (x >= 0) & (x < width)
+        at = source + tl.load(piece + PIECE.source) + (y * width + x)
+        total += tl.load(at, mask=inside, other=0).to(tl.int32)
+        count += inside.to(tl.int32)
+    fill = tl.load(row + PASTE.fill + item % C).to(tl.int32)
+    value = tl.where(count > 0, total // tl.maximum(count, 1), fill)
+    tl.store(out + tl.load(row + PASTE.out) + item, value.to(tl.uint8), mask=valid)

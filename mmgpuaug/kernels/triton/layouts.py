@@ -12,6 +12,8 @@ from types import ModuleType
 import numpy as np
 import triton.language as tl
 
+from ...structures.geometry import MOST_PIECES
+
 
 def layout(dtype: type[np.generic], /, **widths: int) -> ModuleType:
     """Declare a row: the names of its columns, in order, and how many values each one holds.
@@ -48,7 +50,8 @@ def pack(row: ModuleType, /, **columns: np.ndarray) -> np.ndarray:
 PIXEL_PARTS, DEEP_PIXEL_PARTS = 2048, 1 << 24
 # One axis of a resample. `lookup` is where its table starts: of the nearest pixels or, for the area
 # filter when it enlarges, of positions in PIXEL_PARTS of a pixel.
-AXIS = layout(np.int64, length=1, scaled=1, first=1, step=1, low=1, high=1, lookup=1)
+# `ratio` is length / scaled, as the bits of a float64.
+AXIS = layout(np.int64, length=1, scaled=1, ratio=1, first=1, step=1, low=1, high=1, lookup=1)
 RESAMPLE = layout(
     np.int64,
     source=1,
@@ -63,9 +66,16 @@ RESAMPLE = layout(
     x=AXIS.COLUMNS.value,
 )
 
-WARP = layout(np.int64, source=1, out=1, height=1, width=1, interp=1, rounding=1, fill=4)
+WARP = layout(np.int64, source=1, out=1, height=1, width=1, size=2, interp=1, rounding=1, fill=4)
 # Each source coordinate, as weights of the output's (x, y, 1).
 INVERSE = layout(np.float64, x=3, y=3)
+
+# A piece that is not there has a height of 0.
+PIECE = layout(np.int64, source=1, top=1, left=1, height=1, width=1)
+PASTE = layout(np.int64, out=1, height=1, width=1, fill=4, pieces=MOST_PIECES * PIECE.COLUMNS.value)
+
+TINT = layout(np.int64, source=1, out=1, pixels=1, order=3)
+TINT_REALS = layout(np.float32, shift=1, gain=1, saturation=1, hue=1, late_gain=1)
 
 FILTER = layout(np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radius=1, reflect=1)
 FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1)

@@ -17,6 +17,7 @@ _KERNELS = {
     for kernel in (
         geometry.resample_kernel, geometry.warp_kernel, local.filter_kernel, local.fill_kernel,
         colour.histogram_kernel, colour.table_kernel, colour.colour_kernel,
+        geometry.paste_kernel, colour.tint_kernel,
         intensity.count_kernel, intensity.pick_kernel, intensity.rescale_kernel,
         clahe.clear_kernel, clahe.tally_kernel, clahe.equalise_kernel, clahe.blend_kernel,
     )

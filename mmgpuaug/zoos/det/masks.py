@@ -1,0 +1,155 @@
+"""Instance masks that are neither resized nor sent at full size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import cv2
+import mmcv
+import numpy as np
+from mmdet.structures.mask import BitmapMasks
+
+# A mask's part that is not 0: its top, its left, and its pixels.
+Patch = tuple[int, int, np.ndarray]
+
+
+class SparseMasks(BitmapMasks):
+    """``BitmapMasks`` that hold each instance's box alone, and only note how it has moved.
+
+    Nearest sampling, crops, flips and pads all pick whole rows and columns, so two lists of
+    positions say what has become of a mask. Any other method sees ``masks``, made in full. A
+    pickle holds the boxes as bits, and opens as plain ``BitmapMasks``.
+
+    Args:
+        patches: Each with a frame of zeros round it.
+        rows, columns: (K, H) and (K, W), the position in its patch that each pixel shows.
+    """
+
+    def __init__(
+        self, patches: Sequence[np.ndarray], rows: np.ndarray, columns: np.ndarray
+    ) -> None:
+        self._patches, self._rows, self._columns = list(patches), rows, columns
+        self.height, self.width = rows.shape[1], columns.shape[1]
+
+    @classmethod
+    def of(cls, patches: Sequence[Patch], height: int, width: int) -> SparseMasks:
+        framed = [np.pad(patch, 1) for _, _, patch in patches]
+        corners = np.array([patch[:2] for patch in patches], dtype=np.int32).reshape(-1, 2, 1)
+        ends = np.array([patch.shape for patch in framed], dtype=np.int32).reshape(-1, 2, 1) - 1
+        rows, columns = (
+            (np.arange(1, length + 1, dtype=np.int32) - corners[:, axis]).clip(0, ends[:, axis])
+            for axis, length in enumerate((height, width))
+        )
+        return cls(framed, rows, columns)
+
+    @cached_property
+    def masks(self) -> np.ndarray:
+        return self.dense().masks
+
+    def dense(self) -> BitmapMasks:
+        return _dense(self._shown(), self.height, self.width)
+
+    def __len__(self) -> int:
+        return len(self._patches)
+
+    def __deepcopy__(self, memo: dict) -> SparseMasks:
+        return self
+
+    def __reduce__(self) -> tuple:
+        bits = [(y, x, patch.shape[1], np.packbits(patch, axis=1)) for y, x, patch in self._shown()]
+        return _from_bits, (bits, self.height, self.width)
+
+    def __getitem__(self, index: Any) -> SparseMasks:
+        kept = np.arange(len(self))[index].reshape(-1)
+        return SparseMasks([self._patches[k] for k in kept], self._rows[kept], self._columns[kept])
+
+    @property
+    def areas(self) -> np.ndarray:
+        return np.array([np.count_nonzero(patch) for _, _, patch in self._shown()], dtype=np.uint64)
+
+    @classmethod
+    def cat(cls, masks: Sequence[Any]) -> BitmapMasks:
+        if not all(isinstance(one, SparseMasks) for one in masks):
+            return BitmapMasks.cat(masks)
+        lists = (
+            np.concatenate([getattr(one, name) for one in masks]) for name in ('_rows', '_columns')
+        )
+        return cls([patch for one in masks for patch in one._patches], *lists)
+
+    def rescale(self, scale: Any, interpolation: str = 'nearest') -> BitmapMasks:
+        return self.resize(mmcv.rescale_size((self.width, self.height), scale)[::-1], interpolation)
+
+    def resize(self, out_shape: Sequence[int], interpolation: str = 'nearest') -> BitmapMasks:
+        if interpolation != 'nearest':
+            return super().resize(out_shape, interpolation)
+
+        def nearest(at: np.ndarray, axis: int) -> np.ndarray:
+            size, positions = (out_shape[axis], 1), np.arange(at.shape[1], dtype=np.float32)[None]
+            return at[
+                :, cv2.resize(positions, size, interpolation=cv2.INTER_NEAREST)[0].astype(int)
+            ]
+
+        return self._moved(nearest)
+
+    def flip(self, flip_direction: str = 'horizontal') -> BitmapMasks:
+        kept = {'horizontal': 0, 'vertical': 1, 'diagonal': None}[flip_direction]
+        return self._moved(lambda at, axis: at if axis == kept else at[:, ::-1])
+
+    def crop(self, bbox: np.ndarray) -> BitmapMasks:
+        corner, end = np.clip(bbox[::-1].reshape(2, 2)[::-1], 0, (self.height, self.width))
+        return self._placed(np.maximum(end - corner, 1), -corner)
+
+    def pad(self, out_shape: Sequence[int], pad_val: int = 0) -> BitmapMasks:
+        if pad_val or out_shape[0] < self.height or out_shape[1] < self.width:
+            return super().pad(out_shape, pad_val)
+        return self._placed(out_shape, (0, 0))
+
+    def expand(self, expanded_h: int, expanded_w: int, top: int, left: int) -> BitmapMasks:
+        return self._placed((expanded_h, expanded_w), (top, left))
+
+    def translate(
+        self, out_shape: Sequence[int], offset: float, direction: str = 'horizontal', **rest: Any
+    ) -> BitmapMasks:
+        if rest or offset % 1:
+            return super().translate(out_shape, offset, direction, **rest)
+        shift = (0, int(offset)) if direction == 'horizontal' else (int(offset), 0)
+        return self._placed(out_shape, (0, 0))._placed(out_shape, shift)  # stock cuts first
+
+    def _moved(self, move: Callable[[np.ndarray, int], np.ndarray]) -> SparseMasks:
+        return SparseMasks(self._patches, move(self._rows, 0), move(self._columns, 1))
+
+    def _placed(self, size: Any, corner: Any) -> SparseMasks:
+        """With its top left at ``corner`` of a frame of ``size``."""
+
+        def place(at: np.ndarray, axis: int) -> np.ndarray:
+            wanted = np.arange(size[axis]) - corner[axis]
+            return at.take(wanted, axis=1, mode='clip') * ((wanted >= 0) & (wanted < at.shape[1]))
+
+        return self._moved(place)
+
+    def _shown(self) -> list[Patch]:
+        shown = []
+        for patch, rows, columns in zip(self._patches, self._rows, self._columns, strict=True):
+            down = np.flatnonzero((rows > 0) & (rows < len(patch) - 1))
+            across = np.flatnonzero((columns > 0) & (columns < patch.shape[1] - 1))
+            if len(down) and len(across):
+                wide = patch.take(columns[across[0] : across[-1] + 1], axis=1)
+                shown.append((down[0], across[0], wide[rows[down[0] : down[-1] + 1]]))
+            else:
+                shown.append((0, 0, patch[:0, :0]))
+        return shown
+
+
+def _dense(patches: Sequence[Patch], height: int, width: int) -> BitmapMasks:
+    result = BitmapMasks([], height, width)  # its constructor would copy them
+    result.masks = np.zeros((len(patches), height, width), dtype=np.uint8)
+    for mask, (top, left, patch) in zip(result.masks, patches, strict=True):
+        mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+    return result
+
+
+def _from_bits(packed: Sequence[tuple], height: int, width: int) -> BitmapMasks:
+    patches = [(y, x, np.unpackbits(bits, axis=1, count=count)) for y, x, count, bits in packed]
+    return _dense(patches, height, width)
