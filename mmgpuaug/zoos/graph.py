@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from enum import Enum
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,9 +39,13 @@ class Graph(NamedTuple):
             sources, plan, before = _from_canvases(bases)  # type: ignore[arg-type]
         else:
             raise StaysStockError('only some images of a batch become float32')
-        for row, image in plan.branches(enumerate(images)):
-            for method, arguments in image.notes:
-                method(plan, np.array([row]), *arguments)
+        alike: dict[tuple, list[int]] = {}
+        for row, image in enumerate(images):
+            alike.setdefault(tuple(map(_form, image.notes)), []).append(row)
+        for index, form in plan.branches((np.array(rows), form) for form, rows in alike.items()):
+            for number, (method, *choices) in enumerate(form):
+                columns = zip(*(images[row].notes[number][1] for row in index), strict=True)
+                method(plan, index, *map(_for_all, choices, columns))
         plan.stages[:0] = before
         del plan.planning
         return cls(sources, plan)
@@ -48,6 +53,16 @@ class Graph(NamedTuple):
     @property
     def loaded(self) -> list[Loaded]:
         return [source.loaded for source in self.sources]
+
+
+def _form(note: tuple) -> tuple:
+    """What the notes that are planned together share: the method, and any filter or border."""
+    method, arguments = note
+    return method, *(one if isinstance(one, Enum) else None for one in arguments)
+
+
+def _for_all(choice: Enum | None, values: tuple) -> Any:
+    return np.array(values) if choice is None else choice
 
 
 def _from_sources(bases: list[Source]) -> tuple[list[Source], Plan, list[Stage]]:

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import cv2
+import mmcv
 import numpy as np
 import torch
+from mmengine import fileio
 from mmengine.registry import MODELS
 from mmseg import models
 from mmseg.datasets import transforms as stock
@@ -35,8 +37,30 @@ _EXACT_COUNT = 1 << 24  # OpenCV returns counts as float32
 _TRIES = 10  # of a crop, for one in which no class is too large
 
 SLICING.add(stock.RandomFlip)
-PIXEL_FREE.update((stock.LoadAnnotations, stock.LoadDepthAnnotation, stock.GenerateEdge))
+PIXEL_FREE.update((stock.LoadDepthAnnotation, stock.GenerateEdge))
 HOLDERS[stock.ResizeShortestEdge] = 'resize'
+
+
+@tracing_twin
+class LoadAnnotations(Twin, stock.LoadAnnotations):
+    """mmseg's ``LoadAnnotations``. It renumbers all classes in one pass."""
+
+    is_pixel_free = True
+
+    @traced_only()
+    def _load_seg_map(self, results: dict) -> None:
+        if self.reduce_zero_label != results['reduce_zero_label']:  # its first sample, or an error
+            super()._load_seg_map(results)
+            return
+        content = fileio.get(results['seg_map_path'], backend_args=self.backend_args)
+        labels = mmcv.imfrombytes(content, 'unchanged', backend=self.imdecode_backend).squeeze()
+        table = np.where(LEVELS % 255, LEVELS - 1, 255) if self.reduce_zero_label else LEVELS
+        renumbered = table.astype(np.uint8)
+        for old, new in (results.get('label_map') or {}).items():
+            renumbered[table == old] = new
+        labels = labels.astype(np.uint8, copy=False)
+        results['gt_seg_map'] = cv2.LUT(labels, renumbered).reshape(labels.shape)
+        results['seg_fields'].append('gt_seg_map')
 
 
 @tracing_twin
@@ -88,10 +112,10 @@ class PhotoMetricDistortion(Twin, stock.PhotoMetricDistortion):
             turned = (np.arange(256) + random.randint(-self.hue_delta, self.hue_delta)) % 180
             changes.append([turned, LEVELS, LEVELS])
         last, image = LEVELS if contrast_is_first else self.contrast(LEVELS), results['img']
-        image = image if first is LEVELS else image.noted(Plan.table, first)
+        image = image if first is LEVELS else image.noted(Plan.table, first[None])
         for tables in changes:  # stock goes back to BGR in between
             image = image.noted(Plan._hsv_tables, tables)
-        results['img'] = image if last is LEVELS else image.noted(Plan.table, last)
+        results['img'] = image if last is LEVELS else image.noted(Plan.table, last[None])
         return results
 
 

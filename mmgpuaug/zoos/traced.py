@@ -58,7 +58,8 @@ class Traced:
 
     Attributes:
         flat: Whether stock's array would have no channel axis.
-        notes: What follows ``base``: methods of a Plan, each with its arguments after ``index``.
+        notes: What follows ``base``: methods of a Plan, each with its arguments after ``index``,
+            for this one image.
 
     Example:
         >>> image = Traced.of(np.zeros((30, 40, 3), np.uint8)).resized((20, 10))[5:, ::-1]
@@ -132,7 +133,7 @@ class Traced:
         if tuple(size) != self.size:
             after = size - corner - self.size
             return self.noted(
-                Plan.pad, corner, after, fill, border, size=size
+                Plan.pad, corner, after, np.resize(fill, self.pixel.channels), border, size=size
             )._as_opencv_returns_it()
         return self._as_opencv_returns_it()
 

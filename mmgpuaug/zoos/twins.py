@@ -58,12 +58,14 @@ def traced_only(takes: Callable[[Any, Traced], bool] = lambda *_: True) -> Calla
     """Make a method serve the traced images that it ``takes``, and stock's serve the rest."""
 
     def decorate(method: Callable) -> Callable:
+        name = method.__name__.replace('wrapper', 'transform')  # mmdet's decorators rename it
+
         @functools.wraps(method)
         def either(self: Any, results: dict) -> Any:
             image = results.get('img')
             if isinstance(image, Traced) and takes(self, image):
                 return method(self, results)
-            stock = getattr(type(self).__bases__[-1], method.__name__)
+            stock = getattr(type(self).__bases__[-1], name)
             if not isinstance(image, Traced):
                 return stock(self, results)
             log.warn_once(

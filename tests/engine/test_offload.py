@@ -92,7 +92,7 @@ class OwnFlip(RandomFlip):
 
 
 @TRANSFORMS.register_module()
-class ToFloat(BaseTransform):
+class ToDouble(BaseTransform):
     def transform(self, results):
         return {**results, 'img': results['img'] / 4}
 
@@ -143,7 +143,7 @@ def run_pipeline(cfg, steps, samples, training=False):
 
 def test_a_users_step_that_makes_float64_gets_the_stock_steps(data):
     cfg, samples = (
-        config([dict(type='ToFloat'), RESIZE]),
+        config([dict(type='ToDouble'), RESIZE]),
         [dict(img_path=str(photo_paths(data, 1)[0]))],
     )
     ours, theirs = (

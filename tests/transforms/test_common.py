@@ -150,7 +150,7 @@ CASES = [
     in_pillow('Resize', 0.5, size=41),
     in_pillow('Resize', 0, size=(30, 70), interpolation='nearest', to_bgr=False),
     in_pillow('CenterCrop', 0, size=(25, 201), to_rgb=False),
-    in_pillow('RandomCrop', 0, same_torchvision_window, size=38, padding=4, padding_mode='reflect'),
+    in_pillow('RandomCrop', 0, same_torchvision_window, size=38, padding=4, padding_mode='reflect', pad_if_needed=True),
     in_pillow('RandomCrop', 0, same_torchvision_window, size=(30, 700), padding=2, pad_if_needed=True, fill=9),
     in_pillow('RandomResizedCrop', 0.5, same_torchvision_window, size=(40, 56), interpolation='bicubic'),
     *[in_pillow(f'Random{axis}Flip', 0, p=1.0) for axis in ('Horizontal', 'Vertical')],

@@ -11,8 +11,7 @@ import mmcv
 import numpy as np
 from mmdet.structures.mask import BitmapMasks
 
-# A mask's part that is not 0: its top, its left, and its pixels.
-Patch = tuple[int, int, np.ndarray]
+from .runs import Patch
 
 
 class SparseMasks(BitmapMasks):
@@ -23,7 +22,7 @@ class SparseMasks(BitmapMasks):
     pickle holds the boxes as bits, and opens as plain ``BitmapMasks``.
 
     Args:
-        patches: Each with a frame of zeros round it.
+        patches: Each transposed, as COCO has it, with a frame of zeros round it.
         rows, columns: (K, H) and (K, W), the position in its patch that each pixel shows.
     """
 
@@ -35,9 +34,9 @@ class SparseMasks(BitmapMasks):
 
     @classmethod
     def of(cls, patches: Sequence[Patch], height: int, width: int) -> SparseMasks:
-        framed = [np.pad(patch, 1) for _, _, patch in patches]
+        framed = [_framed(patch.T) for _, _, patch in patches]
         corners = np.array([patch[:2] for patch in patches], dtype=np.int32).reshape(-1, 2, 1)
-        ends = np.array([patch.shape for patch in framed], dtype=np.int32).reshape(-1, 2, 1) - 1
+        ends = np.array([one.T.shape for one in framed], dtype=np.int32).reshape(-1, 2, 1) - 1
         rows, columns = (
             (np.arange(1, length + 1, dtype=np.int32) - corners[:, axis]).clip(0, ends[:, axis])
             for axis, length in enumerate((height, width))
@@ -130,16 +129,29 @@ class SparseMasks(BitmapMasks):
         return self._moved(place)
 
     def _shown(self) -> list[Patch]:
+        ends = np.array([patch.shape for patch in self._patches]).reshape(-1, 2) - 1
+        spans = zip(_spans(self._rows, ends[:, 1]), _spans(self._columns, ends[:, 0]), strict=True)
         shown = []
-        for patch, rows, columns in zip(self._patches, self._rows, self._columns, strict=True):
-            down = np.flatnonzero((rows > 0) & (rows < len(patch) - 1))
-            across = np.flatnonzero((columns > 0) & (columns < patch.shape[1] - 1))
-            if len(down) and len(across):
-                wide = patch.take(columns[across[0] : across[-1] + 1], axis=1)
-                shown.append((down[0], across[0], wide[rows[down[0] : down[-1] + 1]]))
+        for k, (down, across) in enumerate(spans):
+            if down.stop and across.stop:  # NumPy is quick only at taking whole rows
+                wide = cv2.transpose(self._patches[k].take(self._columns[k, across], axis=0))
+                shown.append((down.start, across.start, wide.take(self._rows[k, down], axis=0)))
             else:
-                shown.append((0, 0, patch[:0, :0]))
+                shown.append((0, 0, self._patches[k][:0, :0]))
         return shown
+
+
+def _spans(positions: np.ndarray, ends: np.ndarray) -> list[slice]:
+    """For each mask, the part of an axis that lies inside its patch's frame. It may end at 0."""
+    inside = (positions > 0) & (positions < ends[:, None].astype(positions.dtype))
+    stops = (inside.shape[1] - inside[:, ::-1].argmax(axis=1)) * inside.any(axis=1)
+    return list(map(slice, inside.argmax(axis=1).tolist(), stops.tolist()))
+
+
+def _framed(patch: np.ndarray) -> np.ndarray:
+    framed = np.zeros((len(patch) + 2, patch.shape[1] + 2), dtype=np.uint8)
+    framed[1:-1, 1:-1] = patch
+    return framed
 
 
 def _dense(patches: Sequence[Patch], height: int, width: int) -> BitmapMasks:

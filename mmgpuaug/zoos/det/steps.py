@@ -26,7 +26,8 @@ from ..twins import (
     traced_only,
     tracing_twin,
 )
-from .masks import Patch, SparseMasks
+from .masks import SparseMasks
+from .runs import Patch, polygons_patch
 
 SLICING.update((stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop, stock.MinIoURandomCrop))
 PIXEL_FREE.update((
@@ -61,6 +62,8 @@ class LoadAnnotations(Twin, stock.LoadAnnotations):
             results['gt_masks'] = SparseMasks.of([self._patch(one, *size) for one in shapes], *size)
 
     def _patch(self, shape: Any, height: int, width: int) -> Patch:
+        if isinstance(shape, list):
+            return polygons_patch(shape, height, width)
         columns = self._poly2mask(shape, height, width).T  # that is how it lies in memory
         top, left, down, across = cv2.boundingRect(columns)
         return top, left, columns[left : left + across, top : top + down].T

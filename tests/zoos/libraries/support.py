@@ -1,0 +1,108 @@
+"""Datasets of the collages, and the comparison of one batch by both routes."""
+
+import copy
+from unittest import mock
+
+import numpy as np
+import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import DATASETS, MODELS, DefaultScope
+from mmengine.structures import BaseDataElement
+from torch.utils.data import DataLoader
+
+from benchmarks.zoo_recipes import CLASSES
+from mmgpuaug.feed import FeedOptions
+from mmgpuaug.feed.fetch import Ticket
+from mmgpuaug.structures import Key, global_seed
+from mmgpuaug.zoos import TracedLoader, det, seg  # noqa: F401
+
+LOAD = dict(type='LoadImageFromFile')
+MASKS, BOXES = dict(type='LoadAnnotations', with_mask=True), dict(type='LoadAnnotations')
+META = ('img_path', 'ori_shape', 'img_shape', 'scale', 'scale_factor', 'keep_ratio', 'pad_shape', 'flip', 'flip_direction', 'homography_matrix')  # fmt: skip
+PACKS = dict(mmseg=dict(type='PackSegInputs', meta_keys=META), mmdet=dict(type='PackDetInputs', meta_keys=META))  # fmt: skip
+
+
+def dataset_config(library, folder, steps):
+    if library == 'mmseg':
+        prefixes = dict(img_path='images', seg_map_path='maps')
+        return dict(
+            type='ADE20KDataset', data_root=str(folder), data_prefix=prefixes, pipeline=steps
+        )
+    files = dict(
+        ann_file='instances.json', data_prefix=dict(img='images'), metainfo=dict(classes=CLASSES)
+    )
+    return dict(type='CocoDataset', data_root=str(folder), **files, pipeline=steps)
+
+
+def build(registry, config, library):
+    with DefaultScope.overwrite_default_scope(library):
+        return registry.build(copy.deepcopy(config))
+
+
+def assert_same(ours, theirs, path='sample'):
+    """Boxes within 0.01 of a pixel, and all else exactly, with the same classes."""
+    assert type(ours) is type(theirs), path
+    if isinstance(theirs, BaseDataElement):
+        assert (set(ours.keys()), set(ours.metainfo_keys())) == (set(theirs.keys()), set(theirs.metainfo_keys())), path  # fmt: skip
+        for key, value in theirs.all_items():
+            assert_same(ours.get(key), value, f'{path}.{key}')
+    elif isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, atol=0.01, rtol=0, check_device=False, msg=lambda text: f'{path}: {text}')  # fmt: skip
+    elif hasattr(theirs, 'masks'):
+        assert (ours.height, ours.width) == (theirs.height, theirs.width), path
+        assert_same(ours.masks, theirs.masks, path)
+    elif hasattr(theirs, 'tensor'):
+        assert_same(ours.tensor, theirs.tensor, path)
+    elif isinstance(theirs, dict):
+        assert ours.keys() == theirs.keys(), path
+        for key in theirs:
+            assert_same(ours[key], theirs[key], f'{path}.{key}')
+    elif isinstance(theirs, list):
+        for number, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, f'{path}[{number}]')
+    else:
+        assert np.array_equal(ours, theirs) and getattr(ours, 'dtype', 0) == getattr(
+            theirs, 'dtype', 0
+        ), path
+
+
+def by_both_routes(
+    library, dataset, backend=('cpu', 'cpu'), training=True, batches=2, count=4, **options
+):
+    """Each batch as the two preprocessors give it, from the same draws.
+
+    Ours comes through the loader's own fetcher, and its samples travel as they do from a worker.
+    """
+    name = dict(mmseg='SegDataPreProcessor', mmdet='DetDataPreprocessor')[library]
+    options = {**({'size_divisor': 8} if library == 'mmseg' else {}), **options}
+    stock = build(MODELS, dict(type=name, **options), library)
+    ours = build(MODELS, dict(type=f'Gpu{name}', kernels=backend[0], **options), library).to(
+        backend[1]
+    )
+    plain, traced = (build(DATASETS, dataset, library) for _ in range(2))
+    fetcher = TracedLoader(
+        DataLoader(traced, count, collate_fn=pseudo_collate), FeedOptions()
+    ).fetcher()
+    assert fetcher is not None, 'the pipeline stays stock'
+    for number in range(batches):
+        indices, key = [(number * count + k) % len(plain) for k in range(count)], Key(batch=number)
+        with mock.patch.object(torch.utils.data, 'get_worker_info', return_value=mock.Mock(id=0)):
+            parcel, _ = fetcher[Ticket(indices, key)]
+        assert not parcel.obstacle
+        with global_seed(key.number('workers'), torch.device('cpu')):
+            theirs = pseudo_collate([plain[index] for index in indices])
+        yield ours(parcel.open(None), training), stock(theirs, training)
+
+
+def assert_same_batches(pairs, bound):
+    """`bound` is the most mean error on an image, in grey levels."""
+    for ours, theirs in pairs:
+        assert ours.keys() == theirs.keys()
+        assert (ours['inputs'].shape, ours['inputs'].dtype) == (
+            theirs['inputs'].shape,
+            theirs['inputs'].dtype,
+        )
+        assert_same(list(ours['data_samples']), list(theirs['data_samples']))
+        errors = (ours['inputs'].cpu() - theirs['inputs']).abs()
+        for error, sample in zip(errors, theirs['data_samples'], strict=True):
+            assert error.sum() / len(error) / np.prod(sample.img_shape[:2]) <= bound

@@ -1,0 +1,200 @@
+"""Each step against stock. They draw as stock does, so one seed gives both the same parameters."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+from mmdet.structures.mask import BitmapMasks
+from PIL import Image
+from pycocotools import mask as coco
+
+from mmgpuaug.feed.steps import nested_steps
+from mmgpuaug.zoos.det.masks import SparseMasks
+from mmgpuaug.zoos.det.runs import polygons_patch
+from mmgpuaug.zoos.twins import TRACING_TWINS
+
+from .support import BOXES, LOAD, MASKS, PACKS, assert_same_batches, by_both_routes, dataset_config
+
+FLIP = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
+KEEP = dict(keep_ratio=True)
+FILTER = dict(type='FilterAnnotations', min_gt_bbox_wh=(9, 9), keep_empty=False)
+POLYGONS = dict(MASKS, poly2mask=False)
+MOSAIC = dict(type='Mosaic', img_scale=(48, 40), pad_val=114.0)
+AFFINE = dict(type='RandomAffine', scaling_ratio_range=(0.5, 2), border=(-24, -20))
+MIX_UP = dict(type='MixUp', img_scale=(48, 40), ratio_range=(0.8, 1.6), pad_val=114.0)
+CACHED_MOSAIC = dict(type='CachedMosaic', img_scale=(48, 48), max_cached_images=6, prob=0.9)
+CACHED_MIX_UP = dict(type='CachedMixUp', img_scale=(48, 48), ratio_range=(1.0, 1.0), max_cached_images=3, pad_val=(114, 114, 114))  # fmt: skip
+RTMDET = [CACHED_MOSAIC, dict(type='RandomResize', scale=(96, 96), ratio_range=(0.3, 2.0), **KEEP), dict(type='RandomCrop', crop_size=(48, 48), recompute_bbox=True, allow_negative_crop=True), FLIP, dict(type='Pad', size=(48, 48), pad_val=dict(img=(114, 114, 114))), CACHED_MIX_UP, FILTER]  # fmt: skip
+
+# The library, the most mean error, and the steps between the load step and the pack step.
+CASES = [
+    ('mmseg', 0.5, [BOXES, dict(type='RandomResize', scale=(160, 64), ratio_range=(0.5, 2.0), **KEEP)]),
+    ('mmseg', 0.5, [BOXES, dict(type='RandomChoiceResize', scales=[40, 70], resize_type='ResizeShortestEdge', max_size=80)]),
+    ('mmseg', 0.5, [BOXES, dict(type='Resize', scale=(50, 70), interpolation='bicubic', backend='pillow')]),
+    ('mmseg', 0, [BOXES, dict(type='RandomCrop', crop_size=(20, 140), cat_max_ratio=0.45), dict(FLIP, swap_seg_labels=[[5, 6]])]),
+    ('mmseg', 0, [BOXES, dict(type='RandomCrop', crop_size=30), dict(type='Pad', size=(40, 36), pad_val=7), dict(type='GenerateEdge')]),
+    ('mmseg', 0.2, [BOXES, dict(type='PhotoMetricDistortion')]),
+    ('mmseg', 0.5, [BOXES, dict(type='RandomRotate', prob=1.0, degree=20), dict(type='mmengine.Resize', scale=(40, 30))]),
+    ('mmdet', 0.5, [MASKS, dict(type='Resize', scale=(200, 70), **KEEP), FLIP, dict(type='Pad', size_divisor=32)]),
+    ('mmdet', 0.5, [POLYGONS, dict(type='Resize', scale_factor=(0.7, 1.3), clip_object_border=False), FLIP]),
+    ('mmdet', 0.5, [dict(BOXES, box_type=None), dict(type='FixScaleResize', scale=(77, 201), **KEEP), dict(type='GTBoxSubOne_GLIP'), dict(type='RandomFlip_GLIP', prob=0.5)]),
+    ('mmdet', 0, [MASKS, dict(type='RandomCrop', crop_size=(14, 12))]),  # it drops most samples
+    ('mmdet', 0.5, [MASKS, dict(type='RandomResize', scale=(90, 90), ratio_range=(0.2, 2.0), **KEEP), dict(type='RandomCrop', crop_type='absolute_range', crop_size=(40, 60), recompute_bbox=True), dict(FILTER, by_mask=True, min_gt_mask_area=60, keep_empty=True)]),
+    ('mmdet', 0.5, [MASKS, FLIP, dict(type='RandomChoice', transforms=[[dict(type='RandomChoiceResize', scales=[(40, 99), (60, 99)], **KEEP)], [dict(type='Resize', scale=(70, 200), **KEEP), dict(type='RandomCrop', crop_size=(0.5, 0.6), crop_type='relative_range', allow_negative_crop=True), dict(type='Resize', scale=(50, 99), **KEEP)]])]),
+    ('mmdet', 0, [MASKS, dict(type='Expand', mean=[123.675, 116.28, 103.53], ratio_range=(1, 2), prob=0.8), dict(type='MinIoURandomCrop')]),
+    ('mmdet', 0, [MASKS, dict(type='Pad', pad_to_square=True, pad_val=dict(img=(114.0, 114.0, 114.0), masks=1)), FLIP]),
+    ('mmdet', 0.01, [BOXES, dict(type='PhotoMetricDistortion'), dict(type='Expand', mean=(1.5, 2, 3), ratio_range=(1, 1.5)), dict(type='Resize', scale=(50, 40))]),
+    ('mmdet', 0.2, [BOXES, dict(type='YOLOXHSVRandomAug', hue_delta=40)]),
+    ('mmdet', 0.2, [BOXES, AFFINE]),
+    ('mmdet', 0.5, [MASKS, *RTMDET]),
+    ('mmdet', 0.5, [POLYGONS, *RTMDET]),
+    ('mmdet', 0.5, [MASKS, dict(CACHED_MIX_UP, ratio_range=(0.6, 3.5), pad_val=50.0, random_pop=False, prob=0.7)]),
+    ('mixing', 0.5, [dict(MOSAIC, prob=0.7, bbox_clip_border=False)]),
+    ('mixing', 0.5, [MOSAIC, AFFINE, MIX_UP, FLIP, dict(type='Resize', scale=(48, 48), **KEEP), dict(type='Pad', pad_to_square=True), FILTER]),
+]  # fmt: skip
+
+
+def dataset_of(library, folder, steps, load=LOAD):
+    if library == 'mixing':
+        inner = dataset_config('mmdet', folder, [load, BOXES])
+        return 'mmdet', dict(
+            type='MultiImageMixDataset', dataset=inner, pipeline=[*steps, PACKS['mmdet']]
+        )
+    return library, dataset_config(library, folder, [load, *steps, PACKS[library]])
+
+
+@pytest.mark.parametrize('library, bound, steps', CASES, ids=lambda v: v[-1]['type'] if isinstance(v, list) else '')  # fmt: skip
+@pytest.mark.parametrize(
+    'kernels', ['cpu', 'reference', pytest.param('triton', marks=pytest.mark.gpu)]
+)
+def test_a_step_gives_stocks_batch(collages, kernels, library, bound, steps):
+    backend = kernels, 'cuda' if kernels == 'triton' else 'cpu'
+    assert_same_batches(
+        by_both_routes(*dataset_of(library, collages, steps), backend, batches=4), bound
+    )
+
+
+def test_the_cases_hold_every_twin():
+    held = {
+        step['type'].rpartition('.')[2] for _, _, steps in CASES for step in nested_steps(steps)
+    }
+    assert {twin.__name__ for twin in TRACING_TWINS.values()} <= {
+        *held,
+        'PackSegInputs',
+        'PackDetInputs',
+    }
+
+
+@pytest.mark.parametrize('load', [dict(LOAD, to_float32=True), dict(LOAD, color_type='grayscale')])
+@pytest.mark.parametrize('case', [0, 4, 7, -1])
+def test_float_and_grey_images(collages, load, case):
+    library, bound, steps = CASES[case]
+    if 'color_type' in load and library == 'mixing':
+        steps = [step for step in steps if step is not MIX_UP]  # stock's needs three channels
+    assert_same_batches(by_both_routes(*dataset_of(library, collages, steps, load)), bound)
+
+
+@pytest.mark.parametrize(
+    'library, training, options',
+    [
+        ('mmseg', True, dict(size=(80, 96), size_divisor=None, pad_val=3, seg_pad_val=77, bgr_to_rgb=True)),
+        ('mmseg', False, dict(test_cfg=dict(size_divisor=32), mean=[9] * 3, std=[1] * 3)),
+        ('mmseg', False, {}),
+        ('mmdet', True, dict(pad_size_divisor=32, pad_value=5, pad_mask=True, bgr_to_rgb=True, mean=[1, 2, 3], std=[1] * 3)),
+        ('mmdet', True, dict(boxtype2tensor=False, batch_augments=[dict(type='BatchFixedSizePad', size=(99, 99), pad_mask=True)])),
+        ('mmdet', False, dict(pad_size_divisor=32, pad_mask=True)),
+    ],
+)  # fmt: skip
+def test_the_preprocessors_give_what_stocks_give(collages, library, training, options):
+    load, resize = MASKS if library == 'mmdet' else BOXES, dict(type='RandomResize', scale=(60, 60), ratio_range=(0.5, 1.5), **KEEP)  # fmt: skip
+    steps = [load, resize] if training else [dict(type='Resize', scale=(70, 70), **KEEP), load]
+    pairs = list(
+        by_both_routes(*dataset_of(library, collages, steps), training=training, **options)
+    )
+    assert_same_batches(pairs, 0)
+    sample = pairs[0][0]['data_samples'][0]
+    if not training:  # what is loaded after the resize stays at the source's size
+        shape = (
+            sample.gt_sem_seg.shape
+            if library == 'mmseg'
+            else sample.gt_instances.masks.masks.shape[1:]
+        )
+        assert tuple(shape) == sample.ori_shape == (96, 128)
+
+
+def test_crowds_broken_polygons_and_images_with_nothing_in_them(collages, tmp_path):
+    shutil.copytree(collages, tmp_path, dirs_exist_ok=True)
+    records = json.loads((tmp_path / 'instances.json').read_text())
+    first, second, third, fourth, *rest = records['annotations']
+    first.update(iscrowd=1, segmentation=dict(size=[96, 128], counts=[100, 500, 96 * 128 - 600]))
+    encoded = coco.merge(coco.frPyObjects(second['segmentation'], 96, 128))
+    second['segmentation'] = dict(size=[96, 128], counts=encoded['counts'].decode())
+    third['segmentation'], fourth['segmentation'] = (
+        [[1, 2, 3, 4]],
+        [[-9, -9, 200, 0, 200, 200], [1, 60, 9, 95, 1, 95]],
+    )
+    records['annotations'] = [
+        first,
+        second,
+        third,
+        fourth,
+        *(one for one in rest if one['image_id'] != 1),
+    ]
+    (tmp_path / 'instances.json').write_text(json.dumps(records))
+    pairs = list(by_both_routes(*dataset_of('mmdet', tmp_path, CASES[7][2])))
+    assert_same_batches(pairs, 0)
+    assert [
+        (len(s.gt_instances), len(s.ignored_instances)) for s in pairs[0][0]['data_samples'][:2]
+    ] == [(2, 2), (0, 0)]
+
+
+@pytest.mark.parametrize('seed', range(20))
+def test_sparse_masks_are_bitmap_masks_under_any_chain_of_moves(seed):
+    rng = np.random.default_rng(seed)
+    patches = [(*rng.integers(12, size=2), rng.integers(2, size=rng.integers(9, size=2), dtype=np.uint8)) for _ in range(seed % 4)]  # fmt: skip
+    ours = SparseMasks.of(patches, 21, 30)
+    theirs = BitmapMasks(ours.masks, 21, 30)
+    for _ in range(5):
+        size, (y, x) = tuple(rng.integers(2, 50, 2).tolist()), rng.integers(-9, 9, 2).tolist()
+        larger = theirs.height + 9, theirs.width + 9
+        moves = [
+            ('resize', size), ('rescale', rng.uniform(0.6, 2)), ('pad', size), ('pad', larger),
+            ('flip', rng.choice(['horizontal', 'vertical', 'diagonal'])), ('expand', *larger, abs(y), abs(x)),
+            ('crop', np.array([x, y, *size]).clip(None, [theirs.width - 1, theirs.height - 1, 99, 99])),
+            ('translate', size, x, rng.choice(['horizontal', 'vertical'])), ('__getitem__', rng.random(len(theirs)) < 0.8),
+        ]  # fmt: skip
+        name, *arguments = moves[rng.integers(len(moves))]
+        if name == 'pad' and np.less(arguments[0], (theirs.height, theirs.width)).any():
+            continue  # stock fails
+        ours, theirs = (getattr(one, name)(*arguments) for one in (ours, theirs))
+        sent = pickle.loads(pickle.dumps(ours))
+        assert type(sent) is BitmapMasks and np.array_equal(sent.masks, theirs.masks), name
+        assert np.array_equal(ours.areas, theirs.areas)
+
+
+@pytest.mark.parametrize('seed', range(5))
+def test_a_polygons_patch_is_what_pycocotools_draws(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(60):
+        height, width = rng.integers(1, 10 ** rng.integers(1, 4), 2).tolist()
+        reach = rng.choice([0.01, 0.3, 2]) * np.array([width, height])
+        centres = rng.random((rng.integers(1, 4), 2)) * (width, height)
+        polygons = [(at + reach * rng.normal(size=(7, 2))).round(1).ravel() for at in centres]
+        ours = SparseMasks.of([polygons_patch(polygons, height, width)], height, width)
+        theirs = coco.decode(coco.merge(coco.frPyObjects(polygons, height, width)))
+        assert np.array_equal(ours.masks[0], theirs)
+
+
+@pytest.mark.parametrize('reduce_zero_label', [False, True])
+def test_classes_are_renumbered_as_in_stock(collages, tmp_path, reduce_zero_label):
+    shutil.copytree(collages, tmp_path, dirs_exist_ok=True)
+    for path in (tmp_path / 'maps').iterdir():
+        labels = np.resize(np.arange(256, dtype=np.uint8), (96, 128))
+        Image.fromarray(labels).convert('P').save(path)
+    dataset = dataset_config('mmseg', tmp_path, [LOAD, BOXES, PACKS['mmseg']])
+    chosen = dict(classes=('sky', 'wall'), palette=[[0, 0, 0], [9, 9, 9]])
+    for metainfo in (None, chosen):
+        dataset.update(reduce_zero_label=reduce_zero_label, metainfo=metainfo)
+        assert_same_batches(by_both_routes('mmseg', dataset), 0)
