@@ -6,7 +6,7 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-opencv lint test-gpu bench accuracy
+.PHONY: demo test test-fast test-opencv test-zoos lint test-gpu bench bench-zoos accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
@@ -26,6 +26,30 @@ test-opencv: $(call installed,tests) $(OLDEST_OPENCV)
 $(OLDEST_OPENCV): | $(call installed,tests)
 	$(PYTHON) -m pip install --no-compile --no-deps --target $@ opencv-python-headless==4.10.0.84
 
+# mmseg's and mmdet's models need a compiled mmcv, which conda-forge has. So they get their own
+# environment, and their maintained forks a folder that goes before it on the path.
+ZOOS = .venv-zoos
+FORKS = $(ZOOS)/forks
+test-zoos: export MMGPUAUG_ZOOS = 1
+test-zoos: $(ZOOS)/zoos.stamp
+	$(ZOOS)/bin/python -m pytest -n 2 -m 'not gpu' tests/zoos/libraries
+	PYTHONPATH=$(FORKS) $(ZOOS)/bin/python -c 'import mmdet; assert mmdet.__version__ == "3.5.1"'
+	PYTHONPATH=$(FORKS) $(ZOOS)/bin/python -m pytest -n 2 -m 'not gpu' tests/zoos/libraries \
+		-k 'test_steps or (persistent_workers and not explicit)'
+
+# Both libraries refuse mmcv 2.2.0 by its number alone.
+$(ZOOS)/zoos.stamp: requirements/core.txt requirements/zoos.txt requirements/forks.txt
+	@command -v micromamba || { echo 'This needs micromamba: https://mamba.readthedocs.io'; exit 1; }
+	rm -rf $(ZOOS)
+	micromamba create -y -q -p ./$(ZOOS) --override-channels -c conda-forge \
+		python=3.11 'mmcv=2.2.0=cpu_py311*' torchvision pip
+	$(ZOOS)/bin/python -m pip install --no-compile -r requirements/core.txt -r requirements/zoos.txt
+	sed -i.orig -E "s/^(MMCV_MAX|mmcv_maximum_version) = .*/\1 = '2.3.0'/" \
+		$(ZOOS)/lib/python3.11/site-packages/mmseg/__init__.py \
+		$(ZOOS)/lib/python3.11/site-packages/mmdet/__init__.py
+	$(ZOOS)/bin/python -m pip install --no-compile --no-deps --target $(FORKS) -r requirements/forks.txt
+	touch $@
+
 lint: $(call installed,tests)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
@@ -38,11 +62,14 @@ test-gpu: $(call installed,tests)
 
 # Without these, malloc returns each freed batch to the system, and page faults double some of
 # stock's times. Other flags go in ARGS: make bench ARGS='--cores 4 --only training'
-bench: export MALLOC_MMAP_THRESHOLD_ = 2000000000
-bench: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench bench-zoos: export MALLOC_MMAP_THRESHOLD_ = 2000000000
+bench bench-zoos: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: $(call installed,peers)
 	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)' $(ARGS)
 	$(PYTHON) -m mmgpuaug.kernels.benchmark
+
+bench-zoos: $(ZOOS)/zoos.stamp
+	$(ZOOS)/bin/python -m benchmarks.zoos '$(MMGPUAUG_DATA)' $(ARGS)
 
 accuracy: $(call installed,optional)
 	$(PYTHON) tools/compare_accuracy.py '$(MMGPUAUG_DATA)'

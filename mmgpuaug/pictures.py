@@ -155,14 +155,14 @@ def add_annotations(cell: Cell, sample: Any, classes: Sequence[str], at_source_s
 
     if (maps := sample.get('gt_sem_seg')) is not None:
         cell.targets['gt_seg_map'] = zoomed(maps.values()[0][0])
-    instances = sample.get('gt_instances') or {}
+    instances: Any = sample.get('gt_instances') or {}
     if 'masks' in instances:
         cell.targets['gt_masks'] = np.array(list(map(zoomed, instances.masks.to_ndarray())))
     if 'bboxes' in instances and instances.bboxes.shape[1] == 4:
         boxes = getattr(instances.bboxes, 'tensor', instances.bboxes)
         cell.targets['gt_bboxes'] = boxes.cpu().numpy() * np.tile(zoom, 2)
     if 'labels' in instances:
-        common = Counter(instances.labels.tolist()).most_common(3)
+        common = Counter[int](instances.labels.tolist()).most_common(3)
         cell.caption = '\n'.join(
             f'{count} {_class_name(label, classes)}' for label, count in common
         )

@@ -113,6 +113,7 @@ def _set_loader(loader: Any, batches: int, loads: bool) -> None:
 def _one_batch(cfg: Config, runner: Runner, phase: str) -> Iterator[dict]:
     key = f'{phase}_dataloader'
     changes = batches_of(runner.cfg[key]['batch_size'], 1)
-    loader = loader_of(runner, phase, num_workers=0, collate_fn=cfg[key]['collate_fn'], **changes)
+    changes['collate_fn'] = cfg[key].get('collate_fn', dict(type='pseudo_collate'))
+    loader = loader_of(runner, phase, num_workers=0, **changes)
     prepared = unwrapped(runner).data_preprocessor(next(iter(loader)), phase == 'train')
     return itertools.repeat(prepared)

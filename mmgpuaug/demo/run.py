@@ -9,7 +9,7 @@ from mmengine import Config
 from mmengine.hooks import Hook
 
 from ..engine import GpuAugRunner
-from ..engine.inspection import loader_of, whole_batch
+from ..engine.inspection import loader_of, whole_batches
 from ..pictures import contact_sheet, network_cell, step_cell
 from . import configs
 from .images import CLASSES, write_dataset
@@ -59,7 +59,7 @@ def run_demo(work_dir: Path) -> tuple[float, float]:
 
 
 def _draw(runner: GpuAugRunner, path: Path) -> None:
-    batch = whole_batch(loader_of(runner, 'val', num_workers=0, batch_size=len(CLASSES)))
+    (batch,) = whole_batches(loader_of(runner, 'val', num_workers=0, batch_size=len(CLASSES)), 1)
     job = runner.model.data_preprocessor.job(batch['inputs'], batch['data_samples'])
     crop = job.tracks[0].steps[0]
     columns = step_cell('source', job, 0), network_cell(crop, job, 0), step_cell('crop', job, 1)

@@ -42,7 +42,7 @@ class NetworkStep(DeviceTransform):
         if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
             raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
         if is_config(model):
-            if mean is not None or np.ndim(std) or std not in (None, 255):  # those are defaults
+            if mean is not None or np.array(std).tolist() not in (None, 255):  # those are defaults
                 raise UsageError(
                     f'{name}: model={os.fspath(model)!r} is a config, whose data_preprocessor '
                     'normalises the images. Remove mean and std.'

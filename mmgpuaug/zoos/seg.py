@@ -81,7 +81,7 @@ class RandomCrop(Twin, stock.RandomCrop):
     def crop_bbox(self, results: dict) -> tuple:
         size, labels = np.array(self.crop_size), results.get('gt_seg_map')
         fits = np.prod(size) <= _EXACT_COUNT and getattr(labels, 'dtype', None) == np.uint8
-        if self.cat_max_ratio >= 1 or not (fits and np.ndim(labels) == 2):
+        if self.cat_max_ratio >= 1 or not (fits and getattr(labels, 'ndim', 0) == 2):
             return super().crop_bbox(results)
         slack = np.maximum(results['img'].size - size, 0).tolist()
         for tried in range(_TRIES + 1):

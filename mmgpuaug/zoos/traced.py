@@ -78,7 +78,7 @@ class Traced:
         """The image must be packable."""
         if isinstance(image, Traced):
             return image
-        pixel, height, width = pixel_of(dict(img=image)), *image.shape[:2]
+        pixel, (height, width) = pixel_of(dict(img=image)), image.shape[:2]
         if isinstance(image, EncodedImage):
             return cls(Source(Loaded(image)), (height, width), pixel, pixel.channels == 1)
         return cls(Source(Loaded(np.atleast_3d(image))), (height, width), pixel, image.ndim == 2)

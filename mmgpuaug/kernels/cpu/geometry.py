@@ -233,6 +233,7 @@ def paste(images: list[np.ndarray], op: Paste, i: int, out: np.ndarray) -> None:
         for k, y, x in op.of(i)
     ]
     boxes = np.array([[axis.start for axis in at] + [axis.stop for axis in at] for _, at in pieces])
+    boxes = boxes.reshape(-1, 4)
     meets = (boxes[:, None, :2] < boxes[:, 2:]) & (boxes[:, :2] < boxes[:, None, 2:])
     if len(pieces) == 2 and all(image.shape == out.shape for image, _ in pieces):
         cv2.addWeighted(pieces[0][0], 0.5, pieces[1][0], 0.5, -0.25, out)  # it rounds

@@ -40,7 +40,7 @@ def _place(boxes: Any, ratio: float, left: int, top: int) -> None:
     """Scale and shift them. On a few plain boxes NumPy is ten times as quick as torch."""
     if type(boxes) is HorizontalBoxes:
         corners = boxes.tensor.numpy()
-        corners[...] = corners * np.float32(ratio) + np.float32([left, top, left, top])
+        corners[...] = corners * np.float32(ratio) + np.array([left, top] * 2, np.float32)
     else:
         boxes.rescale_([ratio, ratio])
         boxes.translate_([left, top])

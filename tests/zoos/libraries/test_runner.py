@@ -1,0 +1,130 @@
+"""Small versions of the stock recipes, through the real Runner."""
+
+import json
+import re
+
+import cv2
+import pytest
+import torch
+from mmengine import Config
+from mmengine.hooks import Hook
+
+from mmgpuaug import offload
+from mmgpuaug.feed import PackedBatch
+from tests.support import Watch, build, log_of
+
+from .recipes import fundus_unet, small
+from .support import assert_same
+
+RECIPES = ['ADE20K', 'Mask R-CNN', 'YOLOX', 'RTMDet']
+
+
+class Arrivals(Hook):
+    """For each training batch, how many sources it has for each image; None if it is not packed."""
+
+    def __init__(self):
+        self.sources = []
+
+    def before_train_iter(self, runner, batch_idx, data_batch=None):
+        batch = data_batch['inputs']
+        packed = isinstance(batch, PackedBatch)
+        self.sources.append(len(batch.sources) / len(batch) if packed else None)
+
+
+def trained(cfg, **options):
+    watch, arrivals = Watch(), Arrivals()
+    runner = build(cfg, watch, arrivals, **options)
+    runner.train()
+    assert all(value.isfinite().all() for value in runner.model.state_dict().values())
+    return runner, watch, arrivals.sources
+
+
+def scores(cfg, checkpoint, stock_runner):
+    """The metrics, and what the model was given."""
+    cfg, watch = cfg.copy(), Watch()
+    cfg.load_from = str(checkpoint)
+    return build(cfg, watch, stock_runner=stock_runner).test(), watch
+
+
+def assert_resumes(cfg, halfway, whole):
+    """From the checkpoint halfway, the rest of the run has the batches of the `whole` run."""
+    cfg = cfg.copy()
+    cfg.update(resume=True, load_from=f'{cfg.work_dir}/{halfway}.pth')
+    rest = trained(cfg)[1].inputs(True)
+    assert 2 * len(rest) == len(whole.inputs(True))
+    for ours, theirs in zip(rest, whole.inputs(True)[len(rest) :], strict=True):
+        assert torch.equal(ours, theirs)
+
+
+def test_a_unet_trains_resumes_and_scores_as_in_stock(data, tmp_path, either_device):
+    for path in (data / 'fundus/masks').iterdir():
+        cv2.imwrite(str(tmp_path / path.name), cv2.imread(str(path), 0) // 255)
+    cfg = fundus_unet(data / 'fundus/images', tmp_path, tmp_path / 'run')
+    runner, watch, sources = trained(cfg)
+    assert len(sources) == 8 and None not in sources and 'mIoU' in log_of(runner)
+    assert_resumes(cfg, 'iter_4', watch)
+    ours, theirs = (scores(cfg, tmp_path / 'run/iter_8.pth', stock) for stock in (False, True))
+    assert 0 < theirs[0]['mIoU'] < 100
+    assert ours[0]['mIoU'] == pytest.approx(theirs[0]['mIoU'], abs=0.1)
+    assert_same(ours[1].inputs(False), theirs[1].inputs(False))
+    assert_same(ours[1].samples(False)[0].gt_sem_seg, theirs[1].samples(False)[0].gt_sem_seg)
+
+
+@pytest.mark.parametrize('name', RECIPES[1:])
+def test_a_detector_trains_resumes_and_scores_as_in_stock(collages, tmp_path, name, either_device):
+    cfg, checkpoint = small(name, collages, tmp_path), tmp_path / 'epoch_2.pth'
+    runner, watch, sources = trained(cfg)
+    assert len(sources) == 4 and None not in sources and 'bbox_mAP' in log_of(runner)
+    if name != 'YOLOX':  # its batch augment draws a size from Python's generator
+        assert_resumes(cfg, 'epoch_1', watch)
+    else:
+        assert len(trained(Config({**cfg, 'resume': True, 'load_from': str(tmp_path / 'epoch_1.pth')}))[2]) == 2  # fmt: skip
+
+    # So short a run finds no flower. What it does find under stock's runner becomes the truth.
+    kinds = ['bbox', 'segm'] if name == 'Mask R-CNN' else ['bbox']
+    cfg.test_evaluator.outfile_prefix = str(tmp_path / 'found')
+    scores(cfg, checkpoint, stock_runner=True)
+    found = json.loads((tmp_path / f'found.{kinds[-1]}.json').read_text())
+    truth = json.loads((collages / 'instances.json').read_text())
+    truth['annotations'] = [
+        dict(one, id=k + 1, iscrowd=0, area=one['bbox'][2] * one['bbox'][3])
+        for k, one in enumerate(found)
+    ]
+    (tmp_path / 'truth.json').write_text(json.dumps(truth))
+    cfg.test_evaluator.ann_file = str(tmp_path / 'truth.json')
+    ours, theirs = (scores(cfg, checkpoint, stock)[0] for stock in (False, True))
+    for key in (f'coco/{kind}_mAP' for kind in kinds):
+        assert theirs[key] > 0.1 and 100 * ours[key] == pytest.approx(100 * theirs[key], abs=0.1)
+
+
+@pytest.mark.parametrize('name', RECIPES)
+@pytest.mark.parametrize('explicit', [False, True], ids=['two lines', 'explicit'])
+def test_persistent_workers_and_the_hooks_that_switch_pipelines(collages, tmp_path, name, explicit):
+    cfg = small(name, collages, tmp_path, workers=1)
+    if explicit:
+        offload(cfg).dump(tmp_path / 'explicit.py')
+        cfg = Config.fromfile(tmp_path / 'explicit.py')
+        assert offload(cfg).to_dict() == cfg.to_dict()
+    runner, _, sources = trained(cfg, stock_runner=explicit)
+    assert None not in sources and 'every step' not in log_of(runner)
+    assert (max(sources[:2]) > 1) == (name in ('YOLOX', 'RTMDet')) and max(sources[2:]) <= 1
+
+
+@pytest.mark.parametrize('name', RECIPES[:3])
+def test_neither_workers_nor_the_image_cache_change_a_batch(collages, tmp_path, name):
+    runs = [
+        trained(small(name, collages, tmp_path, workers, gpuaug=dict(cache=cache), val_cfg=None, val_dataloader=None, val_evaluator=None))
+        for workers, cache in ((0, False), (2, '64MiB'))
+    ]  # fmt: skip
+    for ours, theirs in zip(*(watch.inputs(True) for _, watch, _ in runs), strict=True):
+        assert torch.equal(ours, theirs)
+    assert_same(*(watch.samples(True) for _, watch, _ in runs))
+
+
+def test_a_step_with_no_twin_runs_as_in_stock_and_the_log_says_why(collages, tmp_path):
+    cfg = small('Mask R-CNN', collages, tmp_path)
+    cfg.train_dataloader.dataset.pipeline.insert(3, dict(type='Solarize'))
+    runner, _, sources = trained(cfg)
+    assert None not in sources
+    assert re.search('Solarize +workers +it has no device twin', log_of(runner))
+    assert re.search('train +RandomFlip +device', log_of(runner))
