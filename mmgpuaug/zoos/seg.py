@@ -147,7 +147,8 @@ class GpuSegDataPreProcessor(PlanPreprocessor, models.SegDataPreProcessor):
         augments = self.batch_augments if training else None
         written = torch.float32 if augments else dtype
         op = Finish(size, *self._norm, self.pad_val, None, written, self.channels_last)
-        inputs = self._finish(execution, op, self.channel_conversion)
+        swaps = vars(self).get('channel_conversion') or vars(self).get('_channel_conversion')
+        inputs = self._finish(execution, op, bool(swaps))  # the onedl fork has the second name
         if augments:
             inputs, samples = augments(inputs, samples)
         return dict(inputs=self._formatted(inputs, dtype), data_samples=samples)

@@ -111,7 +111,7 @@ class SparseMasks(BitmapMasks):
     def translate(
         self, out_shape: Sequence[int], offset: float, direction: str = 'horizontal', **rest: Any
     ) -> BitmapMasks:
-        if rest or offset % 1:
+        if rest or direction not in ('horizontal', 'vertical') or offset % 1:
             return super().translate(out_shape, offset, direction, **rest)
         shift = (0, int(offset)) if direction == 'horizontal' else (int(offset), 0)
         return self._placed(out_shape, (0, 0))._placed(out_shape, shift)  # stock cuts first

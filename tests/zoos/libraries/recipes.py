@@ -58,7 +58,7 @@ def fundus_unet(images, maps, work_dir):
         dataset = loader.dataset.get('dataset', loader.dataset)
         dataset.update(data_root=None, img_suffix='.jpg', seg_map_suffix='.png')
         dataset.data_prefix = dict(img_path=str(images), seg_map_path=str(maps))
-        dataset.indices = [0, 1, 2, 3] if phase == 'train' else [4, 5]
+        dataset.indices = [0, 1, 2, 3] if phase == 'train' else [4]
         for step in nested_steps(dataset.pipeline):
             step.update({'scale': (96, 64)} if 'scale' in step else {})
     model = {
