@@ -14,7 +14,7 @@ def requirements(name):
 setup(
     name='mmgpuaug',
     version=re.search(r"__version__ = '(.+)'", (ROOT / 'mmgpuaug/__init__.py').read_text())[1],
-    description="Runs mmpretrain's crops, augmentation and mixing on the model's device",
+    description="Runs OpenMMLab's crops, augmentation and mixing on the model's device",
     long_description=(ROOT / 'README.md').read_text(encoding='utf-8'),
     long_description_content_type='text/markdown',
     license='Apache-2.0',

@@ -24,6 +24,7 @@ PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
 EXAMPLES = {
     f'{page.stem}-{number}': code
     for page in PAGES
+    if page.stem != 'mmseg-mmdet'  # `make test-zoos` runs those
     for number, code in enumerate(re.findall(r'(?s)```python\n(.*?)```', page.read_text()))
 }
 

@@ -1,11 +1,17 @@
 """The configs that mmseg and mmdet ship."""
 
+import re
+
 import pytest
 from mmengine import Config
+from mmengine.registry import TRANSFORMS
 
-from mmgpuaug import compat
+from mmgpuaug import compat, offload
 from mmgpuaug.engine.offload import offload_with_report
+from tests.conftest import ROOT
 from tests.support import python
+
+from . import support
 
 
 def training_rows(path):
@@ -44,3 +50,13 @@ for library, path in (('mmpretrain', 'resnet/resnet18_8xb32_in1k.py'), ('mmseg',
         line for line in python('-c', script).stdout.splitlines() if line.startswith('imported')
     ]
     assert said == ['imported []', "imported ['mmseg']"]
+
+
+def test_the_examples_in_the_docs():
+    examples = re.findall(r'(?s)```python\n(.*?)```', (ROOT / 'docs/mmseg-mmdet.md').read_text())
+    assert len(examples) == 2
+    for code in examples:
+        cfg = offload(Config.fromstring(code, '.py'))
+        assert cfg.model.data_preprocessor.type == 'GpuDetDataPreprocessor'
+        last = support.build(TRANSFORMS, cfg.train_dataloader.dataset.pipeline[-1], 'mmdet')
+        assert type(last).__name__ == 'DeferPixels'
