@@ -18,6 +18,7 @@ import mmengine.runner.runner
 import numpy as np
 import torch
 from mmengine import Config
+from mmengine.dataset import InfiniteSampler
 from mmengine.dist import init_dist
 from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
@@ -97,6 +98,12 @@ def reseed_loader(loader: DataLoader, seed: int) -> None:
     init = getattr(loader.worker_init_fn, 'original', loader.worker_init_fn)
     if 'seed' in getattr(init, 'keywords', ()):
         init.keywords['seed'] = seed  # type: ignore[union-attr]
+
+
+def outlast_passes(sampler: Any) -> None:
+    """InfiniteSampler yields from one generator, which the end of any pass would close for good."""
+    if isinstance(sampler, InfiniteSampler) and hasattr(sampler, 'indices'):
+        sampler.indices = itertools.chain(sampler.indices)
 
 
 def unshared_batch_augments(batch_augments: dict | None) -> dict | None:

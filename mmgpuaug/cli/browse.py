@@ -20,7 +20,7 @@ from ..guards.memory import unwrapped
 from ..networks import ViewingStep
 from ..pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
 from ..preprocessor.barriers import Job
-from ..structures import Pixel
+from ..structures import Paste, Pick, Pixel
 from ..transforms import Track
 from ..transforms.base import Form
 from .common import config_parser, load_config, positive
@@ -94,7 +94,7 @@ def _steps(job: Any, preprocessor: Any) -> tuple[list[list[Cell]], Pixel | None]
 
     A row shows its own pipeline's steps. Views are left to the columns of the model's input.
     """
-    if len(job.sources) != len(job.batch.plan):  # an image is made of several
+    if any(isinstance(op, Paste | Pick) for op in job.batch.plan.stages):  # no one source each
         return [[] for _ in job.facts.fields], None
     rows = [[cell] for cell in step_cell('source', job, 0)]
     if not job.tracks:  # mmseg's and mmdet's steps have run in the worker

@@ -60,6 +60,8 @@ class ZooRewrite(Rewrite):
         try:
             if self.hindrance:
                 raise StaysStockError(self.hindrance)
+            if feed.name == 'test' and not self.for_runner:
+                raise StaysStockError("the library's inferencers and test.py edit this pipeline")
             check_collate(feed.loader)
             splits = [self._split(site, mixing) for site in plain]
         except StaysStockError as reason:

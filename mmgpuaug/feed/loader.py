@@ -95,6 +95,7 @@ class FeedLoader(DataLoader):
         super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
         shown = ('sampler', 'batch_size', 'drop_last')
         compat.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
+        compat.outlast_passes(getattr(stock.batch_sampler, 'sampler', stock.sampler))
         self.options, self.keys, self.ring = options, Keys(options.name, options.hub), Ring()
         self.discarded, self.obstacles, self.needs_no_workers = 0, set[str](), False
         self._examined: dict[int, tuple[Any, bool | None]] = {}

@@ -35,13 +35,16 @@ class TracedInput:
 
 
 class _Sample(dict):
-    """``pseudo_collate`` rebuilds a sample's own type from lists; this one packs its list."""
+    """It packs a list of inputs, which ``pseudo_collate`` or ``inference_detector`` gives it."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        inputs = self.get('inputs')
-        if isinstance(inputs, list | tuple) and any(isinstance(one, TracedInput) for one in inputs):
-            self['inputs'] = pack_inputs(inputs, listed=True)
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        listed = key == 'inputs' and isinstance(value, list | tuple)
+        packs = listed and any(isinstance(one, TracedInput) for one in value)
+        super().__setitem__(key, pack_inputs(value, listed=True) if packs else value)
 
 
 def traced_sample(inputs: Any, data_sample: Any) -> dict:

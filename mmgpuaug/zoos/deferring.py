@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
 
@@ -30,7 +31,8 @@ class _Shared(list):
 def run_traced(steps: Sequence[Any], results: dict | None) -> Any:
     """Run steps that all take a traced image. One that the device cannot take stays an array."""
     if results is not None and is_packable(results.get('img')):
-        results['img'] = Traced.of(results['img'])
+        image = results['img']  # the step that made an array may use it again for the next sample
+        results['img'] = Traced.of(image.copy() if isinstance(image, np.ndarray) else image)
         if type(results.get('instances')) is list:
             results['instances'] = _Shared(results['instances'])
     for step in steps:

@@ -6,6 +6,7 @@ A twin here is stock's step with its pixel code replaced. Given an array, it is 
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -65,16 +66,17 @@ def traced_only(takes: Callable[[Any, Traced], bool] = lambda *_: True) -> Calla
             image = results.get('img')
             if isinstance(image, Traced) and takes(self, image):
                 return method(self, results)
-            stock = getattr(type(self).__bases__[-1], name)
+            base = type(self).__bases__[-1]  # mmcv's cache_randomness needs to be given an instance
+            stock = inspect.getattr_static(base, name).__get__(self, base)
             if not isinstance(image, Traced):
-                return stock(self, results)
+                return stock(results)
             log.warn_once(
                 f'{type(self).__name__} and the steps before it run in the workers, since it has '
                 f'no device twin for {image.pixel}.'
             )
             for one in (results, *results.get('mix_results', ())):
                 one['img'] = rendered(one['img'])
-            returned = stock(self, results)
+            returned = stock(results)
             if is_packable((returned or results)['img']):
                 (returned or results)['img'] = Traced.of((returned or results)['img'])
             return returned

@@ -9,6 +9,7 @@ from PIL import Image
 
 from mmgpuaug import compat
 from mmgpuaug.cli import main
+from mmgpuaug.cli.browse import sheet_rows
 from tests.support import python
 
 from .recipes import TWO_LINES, small
@@ -79,3 +80,15 @@ def test_browse_draws_masks_and_boxes(collages, tmp_path, name, phase):
     config, out = written(name, collages, tmp_path), tmp_path / 'sheet.png'
     assert not main(['browse', config, '--phase', phase, '-n', '2', '--stock', '-o', str(out)])
     assert np.asarray(Image.open(out)).std() > 10
+    cell = sheet_rows(small(name, collages, tmp_path), phase, 2)[0][-1]
+    kinds = {
+        'ADE20K': {'gt_seg_map'},
+        'Mask R-CNN': {'gt_masks', 'gt_bboxes'},
+        'YOLOX': {'gt_bboxes'},
+    }
+    assert set(cell.targets) == kinds[name]
+    for mask, box in zip(
+        cell.targets.get('gt_masks', ()), cell.targets.get('gt_bboxes', ()), strict=False
+    ):
+        points = np.argwhere(mask)[:, ::-1]
+        assert np.abs([*points.min(axis=0), *points.max(axis=0) + 1] - box).max() <= 4

@@ -2,15 +2,19 @@
 
 import json
 import re
+from unittest import mock
 
 import cv2
 import pytest
 import torch
+from mmdet.apis import inference_detector, init_detector
 from mmengine import Config
 from mmengine.hooks import Hook
+from mmseg.apis import MMSegInferencer
 
 from mmgpuaug import offload
 from mmgpuaug.feed import PackedBatch
+from mmgpuaug.files import EncodedImage
 from tests.support import Watch, build, log_of
 
 from .recipes import fundus_unet, small
@@ -128,3 +132,58 @@ def test_a_step_with_no_twin_runs_as_in_stock_and_the_log_says_why(collages, tmp
     assert None not in sources
     assert re.search('Solarize +workers +it has no device twin', log_of(runner))
     assert re.search('train +RandomFlip +device', log_of(runner))
+
+
+def test_a_batch_that_cannot_move_is_made_as_in_stock(collages, tmp_path):
+    cfg = small('ADE20K', collages, tmp_path)
+    cfg.train_dataloader.dataset.pipeline[0].update(color_type='color', to_float32=True)
+    runner, watch, _ = trained(cfg)
+    assert len(watch.inputs(True)) == 4 and 'no device twin for' in log_of(runner)
+    assert next(iter(runner.train_dataloader))['data_samples']  # its endless sampler goes on
+
+
+@pytest.mark.parametrize('name', ['ADE20K', 'RTMDet'])
+def test_the_libraries_inference_takes_the_explicit_form(collages, tmp_path, name):
+    cfg, image = small(name, collages, tmp_path), str(collages / 'images/0.jpg')
+    torch.save(dict(state_dict=build(cfg).model.state_dict(), meta={}), tmp_path / 'model.pth')
+    explicit, results = offload(cfg), []
+    if name == 'RTMDet':  # as a user may type it
+        explicit.test_dataloader = explicit.val_dataloader
+    for one in (explicit, cfg):
+        files = str(tmp_path / 'config.py'), str(tmp_path / 'model.pth')
+        one.dump(files[0])
+        if name == 'ADE20K':
+            results.append(MMSegInferencer(*files, device='cpu')(image)['predictions'])
+        else:
+            model = init_detector(*files, palette='random', device='cpu')
+            results.append(inference_detector(model, image).pred_instances)
+    assert_same(*results)
+
+
+def test_the_validation_guard_splits_a_batch_that_does_not_fit(collages, tmp_path):
+    cfg, results = small('Mask R-CNN', collages, tmp_path, **{'val_dataloader.batch_size': 4}), []
+    for most in (4, 1):
+
+        def refuse(_, arguments, most=most):
+            if len(arguments[0]) > most:
+                raise torch.OutOfMemoryError('CUDA out of memory.')
+
+        watch = Watch()
+        runner = build(cfg, watch)
+        runner.model.backbone.register_forward_pre_hook(refuse)
+        runner.val()
+        results.append(torch.cat([one for one in watch.inputs(False) if len(one) <= most]))
+    assert len(results[0]) == 8 and torch.equal(*results)
+
+
+def test_a_later_epoch_comes_from_the_image_cache(collages, tmp_path):
+    cfg = small('Mask R-CNN', collages, tmp_path, gpuaug=dict(cache='64MiB'))
+    decoded = mock.patch.object(
+        EncodedImage, 'decode', autospec=True, side_effect=EncodedImage.decode
+    )
+    counts, hook = [], Hook()
+    with decoded as decode:
+        hook.after_train_epoch = lambda _: counts.append(decode.call_count)
+        hook.before_train_epoch = lambda _: decode.reset_mock()
+        build(cfg, hook).train()
+    assert counts[0] > 0 == counts[1]

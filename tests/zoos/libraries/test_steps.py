@@ -4,18 +4,36 @@ import json
 import pickle
 import shutil
 
+import cv2
 import numpy as np
 import pytest
+import torch
 from mmdet.structures.mask import BitmapMasks
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import DATASETS, TRANSFORMS
 from PIL import Image
 from pycocotools import mask as coco
+from torch.utils.data import DataLoader
 
+from mmgpuaug.feed import FeedOptions
 from mmgpuaug.feed.steps import nested_steps
+from mmgpuaug.structures import global_seed
+from mmgpuaug.zoos import TracedLoader
 from mmgpuaug.zoos.det.masks import SparseMasks
 from mmgpuaug.zoos.det.runs import polygons_patch
 from mmgpuaug.zoos.twins import TRACING_TWINS
 
-from .support import BOXES, LOAD, MASKS, PACKS, assert_same_batches, by_both_routes, dataset_config
+from .support import (
+    BOXES,
+    LOAD,
+    MASKS,
+    PACKS,
+    assert_same,
+    assert_same_batches,
+    build,
+    by_both_routes,
+    dataset_config,
+)
 
 FLIP = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
 KEEP = dict(keep_ratio=True)
@@ -74,6 +92,35 @@ def test_a_step_gives_stocks_batch(collages, kernels, library, bound, steps):
     assert_same_batches(
         by_both_routes(*dataset_of(library, collages, steps), backend, batches=4), bound
     )
+
+
+@pytest.mark.parametrize('library, _, steps', CASES, ids=lambda v: v[-1]['type'] if isinstance(v, list) else '')  # fmt: skip
+def test_given_an_array_a_twin_is_stocks_step(collages, library, _, steps):
+    library, config = dataset_of(library, collages, steps)
+    plain, twinned = (build(DATASETS, config, library) for _ in range(2))
+    assert TracedLoader(DataLoader(twinned, 2, collate_fn=pseudo_collate), FeedOptions()).routes()
+    for index in range(6):
+        pair = []
+        for dataset in (twinned, plain):
+            with global_seed(index, torch.device('cpu')):
+                pair.append(dataset[index])
+        assert_same(dict(pair[0]), pair[1])
+
+
+@TRANSFORMS.register_module()
+class BlurIntoOneBuffer:
+    buffer = None
+
+    def __call__(self, results):
+        self.buffer = cv2.GaussianBlur(results['img'], (3, 3), 0, dst=self.buffer)
+        return {**results, 'img': self.buffer}
+
+
+@pytest.mark.parametrize('case', [0, 7])
+def test_a_users_step_may_use_its_buffer_again(collages, case):
+    library, bound, steps = CASES[case]
+    steps = [dict(type='BlurIntoOneBuffer'), *steps]
+    assert_same_batches(by_both_routes(*dataset_of(library, collages, steps)), bound)
 
 
 def test_the_cases_hold_every_twin():
