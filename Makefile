@@ -17,11 +17,12 @@ test: lint
 test-fast: $(call installed,tests)
 	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow'
 
-# `make test` has the newest supported OpenCV.
+# `make test` has the newest supported OpenCV. Of Triton's kernels, only warps and contrast follow it.
 OLDEST_OPENCV = work_dirs/opencv-4.10
 test-opencv: $(call installed,tests) $(OLDEST_OPENCV)
 	PYTHONPATH=$(OLDEST_OPENCV) $(PYTHON) -c 'import cv2; assert cv2.__version__ == "4.10.0"'
-	PYTHONPATH=$(OLDEST_OPENCV) $(PYTHON) -m pytest -n 2 -m 'not gpu' tests/transforms
+	PYTHONPATH=$(OLDEST_OPENCV) $(PYTHON) -m pytest -n 2 -m 'not gpu' tests/transforms \
+		-k 'not interpreter or Rotate or Shear or Translate or Contrast or ColorJitter'
 
 $(OLDEST_OPENCV): | $(call installed,tests)
 	$(PYTHON) -m pip install --no-compile --no-deps --target $@ opencv-python-headless==4.10.0.84
@@ -35,7 +36,7 @@ test-zoos: $(ZOOS)/zoos.stamp
 	$(ZOOS)/bin/python -m pytest -n 2 -m 'not gpu' tests/zoos/libraries
 	PYTHONPATH=$(FORKS) $(ZOOS)/bin/python -c 'import mmdet; assert mmdet.__version__ == "3.5.1"'
 	PYTHONPATH=$(FORKS) $(ZOOS)/bin/python -m pytest -n 2 -m 'not gpu' tests/zoos/libraries \
-		-k 'test_steps or (persistent_workers and not explicit)'
+		-k '(test_steps and not reference) or (persistent_workers and not explicit)'
 
 # Both libraries refuse mmcv 2.2.0 by its number alone.
 $(ZOOS)/zoos.stamp: requirements/core.txt requirements/zoos.txt requirements/forks.txt

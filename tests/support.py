@@ -183,7 +183,9 @@ class StopWorkers(Hook):
     """Left to the cycle collector, each of stock's persistent workers takes five seconds to stop."""
 
     def after_train(self, runner):
-        runner.train_dataloader._iterator = None
+        for loop in (runner._train_loop, runner._val_loop):
+            if hasattr(loop, 'dataloader'):
+                loop.dataloader._iterator = loop.dataloader_iterator = None
 
 
 def build(cfg, *hooks, stock_runner=False):

@@ -50,7 +50,10 @@ class FrozenNetwork:
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
             self.module = self._build(model, checkpoint is None, functions)
         if checkpoint is not None:
-            load_weights(self.module.get_submodule('model' if is_config(model) else ''), checkpoint)
+            module = self.module
+            load_weights(
+                module.model if isinstance(module, ConfiguredModel) else module, checkpoint
+            )
         ready = isinstance(model, nn.Module) or self._file or _LOADS_ITSELF.search(repr(model))
         if checkpoint is None and not ready and list(self.module.parameters()):
             log.warn_once(

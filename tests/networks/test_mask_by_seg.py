@@ -143,7 +143,8 @@ def test_the_mask_stays_a_mask_past_an_ordinary_transform_and_in_a_view():
     assert torch.equal(with_mask, direct) and torch.equal(without, direct[:, :3])
 
 
-def test_every_route_gives_the_model_the_same_four_channels(data, tmp_path):
+def test_every_route_gives_the_model_the_same_four_channels(data, tmp_path, monkeypatch):
+    monkeypatch.setattr('mmgpuaug.log._said', set())
     steps = [
         CHANNEL,
         dict(type='Resize', scale=32, backend='pillow'),

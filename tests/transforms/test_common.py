@@ -272,6 +272,10 @@ def test_grey_photographs(one, backend, small):
         check(one, [small[0][..., 1]], backend)
         check(one, [np.dstack([small[0][..., 1]] * 3)], backend)
     else:
+        if one.config['type'] == 'Compose' and 'PIL' in one.config['transforms'][0]['type']:
+            # Stock's conversions would make three channels, and then stay in the workers.
+            steps = [dict(type='NumpyToPIL'), one.config['transforms'][1], dict(type='PILToNumpy')]
+            one = case('Compose', one.bound, one.oracle, transforms=steps)
         check(one, [small[0][..., 1]], backend, lambda grey: np.dstack([grey] * 3))
 
 
