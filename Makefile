@@ -6,13 +6,16 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-opencv test-zoos lint test-gpu bench bench-zoos accuracy
+.PHONY: demo test test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
 
 test: lint
-	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu'
+	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu and not trained'
+
+test-trained: $(call installed,tests)
+	$(PYTHON) -m pytest -n 2 --dist loadgroup -m trained
 
 test-fast: $(call installed,tests)
 	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow'

@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(items):
         trains = {'data', 'tmp_path'} <= set(getattr(item, 'fixturenames', ()))
         if 'interpreter' in item.name or (trains and item.path.name != 'test_runner.py'):
             item.add_marker(pytest.mark.slow)
-    # Its long test would otherwise run last, beside an idle core.
+    # The README's long test would otherwise run last, beside an idle core.
     items.sort(key=lambda item: item.path.name != 'test_docs.py')
 
 

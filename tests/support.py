@@ -1,14 +1,17 @@
 """Builders that the tests share."""
 
 import copy
+import functools
 import io
 import logging
 import os
+import pickle
 import socket
 import subprocess
 import sys
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import mmcv
 import numpy as np
@@ -222,6 +225,20 @@ class Watch(Hook):
 
     def samples(self, training):
         return [one for mode, _, batch in self.batches if mode == training for one in batch]
+
+
+def bases_read_once():
+    """While it holds, mmengine parses each config file once, and not for each that inherits it."""
+    read = Config._file2dict
+
+    @functools.cache
+    def kept(path):
+        return pickle.dumps(read(path))
+
+    def quickly(filename, *_, **__):
+        return pickle.loads(kept(os.path.abspath(filename)))
+
+    return mock.patch.object(Config, '_file2dict', staticmethod(quickly))
 
 
 def python(*arguments, cwd=ROOT, check=True, command=(sys.executable,), **variables):

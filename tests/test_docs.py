@@ -90,6 +90,7 @@ def test_an_example(name, data, users_folder, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.trained
 def test_the_readmes_way_from_folders_to_predictions(data, tmp_path, monkeypatch):
     """The first six photographs train no network. The classes are the sides that discs are on."""
     with open(data / 'fundus/boxes.csv') as file:

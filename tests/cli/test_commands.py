@@ -217,6 +217,7 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.trained
 def test_the_demo_shows_that_the_crop_helps(tmp_path):
     out = python('-m', 'mmgpuaug', 'demo', cwd=tmp_path).stdout
     whole, cropped = map(float, re.findall(r'the crop: +([\d.]+)%', out))

@@ -15,7 +15,17 @@ from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
 from ..conftest import DATA
-from ..support import LOAD, PACK, BrightNet, bright_crop, flower_config, noise, photo_paths, photos
+from ..support import (
+    LOAD,
+    PACK,
+    BrightNet,
+    bases_read_once,
+    bright_crop,
+    flower_config,
+    noise,
+    photo_paths,
+    photos,
+)
 
 RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
 HAMMING = dict(type='Resize', scale=40, interpolation='hamming', backend='pillow')
@@ -224,10 +234,11 @@ def test_the_result_can_be_written_and_read(tmp_path, suffix):
 @pytest.fixture(scope='module')
 def wheel():
     """Every config in mmpretrain's wheel that stock can read, with its offloaded version."""
-    configs = {}
+    configs, quickly = {}, bases_read_once()
     for path in sorted(compat.stock_folder('configs').rglob('*.py')):
         try:
-            cfg = None if '_base_' in path.parts else Config.fromfile(path)
+            with quickly:
+                cfg = None if '_base_' in path.parts else Config.fromfile(path)
         except (ImportError, KeyError, RuntimeError):
             cfg = None
         if cfg is not None:

@@ -14,8 +14,9 @@ from mmgpuaug import to_source
 from ..conftest import ROOT, missing
 from ..support import Watch, build, log_of
 
+pytestmark = [pytest.mark.slow, pytest.mark.trained]
 
-@pytest.mark.slow
+
 def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
     fundus = data / 'fundus'
     cfg = Config.fromfile(ROOT / 'configs/fundus/unet.py')
@@ -70,7 +71,6 @@ def resnet18():
     return fuse(network.eval()).to(memory_format=torch.channels_last)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize('name', ['light', 'heavy'])
 def test_a_pretrained_network_gives_the_same_classes_by_both_routes(data, tmp_path, resnet18, name):
     cfg = recipe(name, data / 'flowers', batch_size=10)

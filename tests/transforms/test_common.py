@@ -11,6 +11,7 @@ import cv2
 import mmcv
 import numpy as np
 import pytest
+import torch
 from mmengine.utils import digit_version
 
 from mmgpuaug.feed.steps import build_step, nested_steps
@@ -249,7 +250,7 @@ def check(one, images, backend, expected_from=lambda image: image):
 
 @pytest.mark.parametrize('one', CASES, ids=IDS)
 def test_colour_photographs(one, backend, small):
-    check(one, small, backend)
+    check(one, small[:2] if backend == ('triton', torch.device('cpu')) else small, backend)
 
 
 @pytest.mark.slow

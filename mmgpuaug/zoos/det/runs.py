@@ -13,7 +13,8 @@ Patch = tuple[int, int, np.ndarray]
 
 def polygons_patch(polygons: list, height: int, width: int) -> Patch:
     """The pixels are those of pycocotools, which draws the outline."""
-    ends = _run_ends(coco.merge(coco.frPyObjects(polygons, height, width))['counts'])
+    parts = coco.frPyObjects(polygons, height, width)
+    ends = _run_ends((parts[0] if len(parts) == 1 else coco.merge(parts))['counts'])
     first, last = ends[:-1:2], ends[1::2] - 1  # of each run of ones, down one column after another
     if not len(first):
         return 0, 0, np.zeros((0, 0), dtype=np.uint8)

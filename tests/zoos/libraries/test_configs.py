@@ -9,7 +9,7 @@ from mmengine.registry import TRANSFORMS
 from mmgpuaug import compat, offload
 from mmgpuaug.engine.offload import offload_with_report
 from tests.conftest import ROOT
-from tests.support import python
+from tests.support import bases_read_once, python
 
 from . import support
 
@@ -28,7 +28,8 @@ def training_rows(path):
 @pytest.mark.parametrize('library, least, share', [('mmseg', 650, 0.95), ('mmdet', 750, 0.8)])
 def test_most_training_pipelines_leave_no_pixel_step_in_the_workers(library, least, share):
     paths = sorted(compat.stock_folder('configs', library).rglob('*.py'))
-    tables = [rows for path in paths if (rows := training_rows(path))]
+    with bases_read_once():
+        tables = [rows for path in paths if (rows := training_rows(path))]
     reasons = [{row.why for row in rows if row.runs == 'workers'} for rows in tables]
     moved = sum(why <= {'it reads the files', 'it needs no pixels'} for why in reasons)
     print(f'{library}: {moved} of {len(tables)}')
