@@ -15,12 +15,13 @@ from mmseg.apis import MMSegInferencer
 from mmgpuaug import offload
 from mmgpuaug.feed import PackedBatch
 from mmgpuaug.files import EncodedImage
-from tests.support import Watch, build, log_of
+from tests.support import Watch, bright_crop, build, log_of
 
 from .recipes import fundus_unet, small
-from .support import assert_same
+from .support import assert_same, assert_same_batches
 
 RECIPES = ['ADE20K', 'Mask R-CNN', 'YOLOX', 'RTMDet']
+NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 class Arrivals(Hook):
@@ -117,7 +118,7 @@ def test_persistent_workers_and_the_hooks_that_switch_pipelines(collages, tmp_pa
 @pytest.mark.parametrize('name', RECIPES[:3])
 def test_neither_workers_nor_the_image_cache_change_a_batch(collages, tmp_path, name):
     runs = [
-        trained(small(name, collages, tmp_path, workers, gpuaug=dict(cache=cache), val_cfg=None, val_dataloader=None, val_evaluator=None))
+        trained(small(name, collages, tmp_path, workers, gpuaug=dict(cache=cache), **NO_VALIDATION))
         for workers, cache in ((0, False), (2, '64MiB'))
     ]  # fmt: skip
     for ours, theirs in zip(*(watch.inputs(True) for _, watch, _ in runs), strict=True):
@@ -187,3 +188,30 @@ def test_a_later_epoch_comes_from_the_image_cache(collages, tmp_path):
         hook.before_train_epoch = lambda _: decode.reset_mock()
         build(cfg, hook).train()
     assert counts[0] > 0 == counts[1]
+
+
+@pytest.mark.parametrize('name', RECIPES)
+def test_tritons_kernels_make_the_same_batches_from_a_workers_launches(collages, tmp_path, name):
+    batches = []
+    for kernels in ('triton', 'cpu'):
+        cfg = small(name, collages, tmp_path, workers=1, **NO_VALIDATION)
+        ours = 'GpuSegDataPreProcessor' if name == 'ADE20K' else 'GpuDetDataPreprocessor'
+        cfg.model.data_preprocessor.update(type=ours, kernels=kernels, batch_augments=None)
+        cfg.model.data_preprocessor.update(mean=[0] * 3, std=[1] * 3)
+        runner = build(cfg)
+        preprocessor = runner.model.data_preprocessor
+        assert type(preprocessor.new_kernels(deep=True)).__name__.lower().startswith(kernels)
+        batch = next(iter(runner.train_dataloader))
+        assert isinstance(batch['inputs'], PackedBatch)
+        assert (batch['inputs'].recording is not None) == (kernels == 'triton')
+        batches.append(preprocessor(batch, True))
+        runner.train_dataloader.close()
+    assert_same_batches([batches], 0.5)
+
+
+def test_a_crop_network_in_a_segmentation_pipeline(collages, tmp_path):
+    cfg = small('ADE20K', collages, tmp_path, workers=2, **NO_VALIDATION)
+    cfg.train_dataloader.dataset.pipeline.insert(2, bright_crop(margin=0))
+    runner, watch, sources = trained(cfg)
+    assert runner.train_dataloader.num_workers == 0 and None not in sources
+    assert all(one.gt_sem_seg.shape == (64, 64) for one in watch.samples(True))
