@@ -13,6 +13,8 @@ import torch
 if 'PYTEST_XDIST_WORKER' in os.environ:
     torch.set_num_threads(1)
 
+os.environ['NO_ALBUMENTATIONS_UPDATE'] = '1'  # or its import asks the network for a newer release
+
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get('MMGPUAUG_DATA', ROOT.parent / 'shared' / 'data')).resolve()
 os.environ['MMGPUAUG_DATA'] = str(DATA)  # for subprocesses in other folders

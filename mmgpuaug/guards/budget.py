@@ -19,6 +19,7 @@ class Demand:
 
     Attributes:
         stays: Whether its workers live on while another loader runs, even if not persistent.
+        restartable: Whether its workers hold no state that a restart would lose.
         pinned: Whether its batches are copied to pinned memory.
         slot_bytes: If its batches go through a ring, the size of a slot. A ring needs no copy.
         cold_bytes: The size of a batch that is too large for a slot until its boxes are known.
@@ -36,6 +37,7 @@ class Demand:
     cold_bytes: int = 0
     keeps_ring: bool = True
     stays: bool = False
+    restartable: bool = False
     pinned: bool = False
     reasons: list[str] = field(default_factory=list)
 
@@ -80,7 +82,7 @@ def fit(asked: Sequence[Demand], limits: Limits) -> list[Demand]:
     # Idle workers use no core, so loaders that each fit are left alone. Once one has had to be
     # cut, they take turns instead of halving the training's workers.
     if any(demand.reasons for demand in demands) and sum(d.workers for d in demands) > limits.cores:
-        for demand in (demand for demand in demands if demand.persistent and not demand.stays):
+        for demand in (d for d in demands if d.persistent and d.restartable and not d.stays):
             demand.persistent = False
             demand.reasons.append('train and validation workers take turns')
     resources: list[tuple[str, Callable[[Demand], int], int, Callable[[int], str]]] = [

@@ -9,16 +9,21 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import mmcv
 import torch
 from mmengine.dist import get_rank
 from mmengine.runner import set_random_seed
+from mmpretrain.datasets import PackInputs
 from torch import nn
 
 from .. import compat
 from ..errors import CudaInWorkerError
 from ..feed import FeedLoader, pipelines_of
 from ..feed.cuda_use import users_steps
+from ..feed.pipeline import is_trusted
+from ..files import LoadImageFromFile
 from ..networks.network import FrozenNetwork
+from ..transforms import TWINS
 
 WORKING_CONFIG = """\
     custom_imports = dict(imports=['mmgpuaug'])
@@ -42,6 +47,12 @@ def _walk(step: Any) -> Iterator[Any]:
         yield from _walk(inner)
     else:
         yield step
+
+
+def holds_no_state(dataset: Any) -> bool:
+    """Whether a restarted worker loses nothing. Another's generator would repeat its draws."""
+    known = (*TWINS, *TWINS.values(), LoadImageFromFile, mmcv.LoadImageFromFile, PackInputs)
+    return is_trusted(dataset) and all(type(s) in known for s in _walk(pipelines_of(dataset)))
 
 
 def step_name(step: Any) -> str:

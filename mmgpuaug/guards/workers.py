@@ -15,7 +15,7 @@ from .. import compat, log
 from ..errors import UsageError, require_choice
 from ..feed import FeedLoader
 from .budget import Demand, fit, room_left
-from .fork import WORKING_CONFIG, WorkerInit, held_network, step_name, worker_steps
+from .fork import WORKING_CONFIG, WorkerInit, held_network, holds_no_state, step_name, worker_steps
 from .limits import Limits
 from .probe import measure
 from .reading import loaders_of, report, settle, trim_caches
@@ -71,6 +71,7 @@ class WorkerGuardHook(Hook):
                 measured.pop(name, None)
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
             demand.stays = by_iteration and name == 'train'
+            demand.restartable = holds_no_state(loader.dataset)
             demand.pinned = loader.pin_memory and torch.cuda.is_available()
             asked.append(demand)
         settled = settle(loaders, measured, limits)
