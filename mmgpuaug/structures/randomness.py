@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -71,19 +72,24 @@ class Stream:
         return Stream(self._source, (*self._path, self._inner))
 
 
+def library_seeds(seed: int) -> tuple[int, ...]:
+    """Five unrelated seeds. From one seed, NumPy and torch would draw the same numbers."""
+    return struct.unpack('<5I', hashlib.blake2b(str(seed).encode(), digest_size=20).digest())
+
+
 @contextlib.contextmanager
 def global_seed(seed: int, device: torch.device) -> Iterator[None]:
     """Seed Python, NumPy and torch for the block, and leave them as they were after it."""
-    generators, seed = [torch.default_generator], seed % (1 << 32)
+    generators, seeds = [torch.default_generator], library_seeds(seed)
     if device.type == 'cuda' and torch.cuda.is_initialized():
         index = torch.cuda.current_device() if device.index is None else device.index
         generators.append(torch.cuda.default_generators[index])
     python, numpy = random.getstate(), np.random.get_state()
     states = [generator.get_state() for generator in generators]
-    random.seed(seed)
-    np.random.seed(seed)
+    random.seed(seeds[0])
+    np.random.seed(seeds[1])
     for generator in generators:
-        generator.manual_seed(seed)
+        generator.manual_seed(seeds[2])
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import random
 import shutil
 
 import numpy as np
@@ -185,3 +186,19 @@ def test_files_that_fail_only_in_the_decoder_are_replaced_alike(data, tmp_path):
             assert torch.equal(images.setdefault(path, image), image) and f'/{label}/' in path
         assert len(images) == len(torch.stack(list(images.values())).unique(dim=0)) == 13
     assert runs[0] == runs[1]
+
+
+@TRANSFORMS.register_module()
+class DrawsFromEach(BaseTransform):
+    def transform(self, results):
+        results['draws'] = np.random.randint(4), int(torch.randint(4, ())), random.getrandbits(2)
+        return results
+
+
+def test_each_library_gets_a_seed_of_its_own(data, tmp_path):
+    cfg, watch = flower_config(data, tmp_path, samples=(64, 4)), Watch()
+    pack = dict(PACK, meta_keys=['draws'])
+    cfg.train_dataloader.dataset.pipeline[1:] = [dict(type='DrawsFromEach'), RESIZE, pack]
+    build(cfg, watch).train()
+    draws = np.array([sample.draws for sample in watch.samples(True)]).T
+    assert all((a == b).mean() < 0.5 for a, b in itertools.combinations(draws, 2))
