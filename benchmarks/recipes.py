@@ -7,7 +7,7 @@ from pathlib import Path
 from mmengine import Config
 from PIL import Image
 
-from mmgpuaug import compat
+from mmgpuaug.compat import openmmlab
 
 from . import parts
 
@@ -38,7 +38,7 @@ def write_like_imagenet(flowers: Path, folder: Path) -> None:
 
 def stock_recipe(name: str, folder: Path, batch_size: int) -> Config:
     """The stock config, reading ``folder``'s train and val."""
-    cfg = Config.fromfile(compat.stock_folder('configs') / RECIPES[name])
+    cfg = Config.fromfile(openmmlab.stock_folder('configs') / RECIPES[name])
     for phase, part in (('train', 'train'), ('val', 'val'), ('test', 'val')):
         loader = cfg[f'{phase}_dataloader']
         pipeline = loader.dataset.pipeline
@@ -56,7 +56,7 @@ def recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
 
 def views_recipe(name: str, folder: Path, batch_size: int = 64) -> Config:
     """A self-supervised config's pipeline and preprocessor, on ``folder``'s train."""
-    stock = Config.fromfile(compat.stock_folder('configs') / SELF_SUPERVISED[name])
+    stock = Config.fromfile(openmmlab.stock_folder('configs') / SELF_SUPERVISED[name])
     cfg = recipe('light', folder, batch_size)
     cfg.train_dataloader.dataset.pipeline = stock.train_dataloader.dataset.pipeline
     cfg.model, cfg.data_preprocessor = dict(type=parts.TinyViews.__name__), stock.data_preprocessor

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from mmengine import Config
 
-from mmgpuaug import compat
+from mmgpuaug.compat import openmmlab
 
 ZOO_RECIPES = {
     'ADE20K': ('mmseg', 'pspnet/pspnet_r50-d8_4xb4-80k_ade20k-512x512.py'),
@@ -113,7 +113,7 @@ def write_collages(
 def zoo_recipe(name: str, folder: Path) -> Config:
     """The stock config with a small model, reading the collages in ``folder`` in every phase."""
     library, path = ZOO_RECIPES[name]
-    cfg = Config.fromfile(compat.stock_folder('configs', library) / path)
+    cfg = Config.fromfile(openmmlab.stock_folder('configs', library) / path)
     cfg.merge_from_dict({f'model.{key}': value for key, value in _SMALL_MODELS[name].items()})
     for phase in ('train', 'val', 'test'):
         dataset = cfg[f'{phase}_dataloader'].dataset

@@ -7,7 +7,7 @@ import warnings
 from importlib.util import find_spec
 from typing import Any
 
-__version__ = '0.2.0'
+__version__ = '0.3.0'
 
 __all__ = [
     'Border',
@@ -31,15 +31,15 @@ if find_spec('mmpretrain') is not None:
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
 
     from . import cropnet  # noqa: F401
-    from .compat import allow_mmengine_checkpoints
+    from .compat.openmmlab import allow_mmengine_checkpoints
     from .engine import GpuAugRunner, offload
     from .errors import UsageError
-    from .feed import PackRawInputs
     from .guards import memory_report
+    from .plan import Border, ColourKind, Interp, Plan
     from .preprocessor import GpuDataPreprocessor
-    from .structures import Border, ColourKind, Interp, Plan
     from .targets import to_source
     from .transforms import DeviceTransform
+    from .zoos.pretrain import PackRawInputs
 
     allow_mmengine_checkpoints()
 else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -19,12 +19,14 @@ class CudaInWorkerError(UsageError, RuntimeError, AssertionError):
     """CUDA could not start in a worker. Code that falls back to the CPU expects the other two."""
 
 
-class StaysStockError(Exception):
-    """The whole pipeline stays as it is, for the reason given."""
+class UnlikeImagesError(Exception):
+    """The images of a batch cannot share one Plan, for the reason given."""
 
 
-class UnlikeViewsError(UsageError, StaysStockError):
-    """The images of one batch do not all get the same number of views at once."""
+class MissingImageError(UsageError, KeyError):
+    """A step needs an image that is packed already. Stock's error there is a KeyError."""
+
+    __str__ = UsageError.__str__
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -58,3 +60,11 @@ def describe(sample: Any) -> str:
     path, index = sample.get('img_path'), sample.get('sample_idx')
     name = 'a sample' if index is None else f'sample {index}'
     return f'{name} ({printable(path)})' if path else name
+
+
+def type_name(step: Any) -> str:
+    """The bare name of a config's type, of a function, or of an object's class."""
+    kind = step.get('type') if isinstance(step, Mapping) else step
+    if isinstance(kind, str):
+        return kind.rpartition(':')[2].rpartition('.')[2]
+    return getattr(kind, '__name__', type(kind).__name__)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import io
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from mmengine.logging import print_log
 from rich.box import Box
 from rich.console import Console
 from rich.table import Table
@@ -16,6 +15,13 @@ from .errors import printable
 
 _said: set[str] = set()
 _RULE_UNDER_THE_HEADER = Box('    \n' * 2 + ' -  \n' + '    \n' * 5, ascii=True)
+_write: Callable[[int, str], None] = logging.getLogger('mmgpuaug').log
+
+
+def write_with(write: Callable[[int, str], None]) -> None:
+    """Send each level and line to ``write``, in place of the standard library's logger."""
+    global _write
+    _write = write
 
 
 def info(message: str) -> None:
@@ -27,7 +33,7 @@ def warn(message: str) -> None:
 
 
 def _log(message: str, level: int) -> None:
-    print_log('mmgpuaug: ' + '\n'.join(map(printable, message.split('\n'))), 'current', level)
+    _write(level, 'mmgpuaug: ' + '\n'.join(map(printable, message.split('\n'))))
 
 
 def warn_once(message: str) -> None:

@@ -19,12 +19,12 @@ from matplotlib.font_manager import FontProperties, findfont, fontManager, get_f
 from matplotlib.patches import Rectangle
 from mmengine.model import ImgDataPreprocessor
 
-from . import compat
+from .compat import openmmlab
 from .errors import UsageError, printable
 from .networks import ModelCrop, ViewingStep
 from .networks.segmenting import Segmenting
+from .plan import Pixel, Planning, Stream
 from .preprocessor.barriers import Job
-from .structures import Pixel, Planning, Stream
 from .targets import move_targets
 
 _LONGEST_SIDE = 480  # of a cell's bitmap
@@ -119,7 +119,7 @@ def model_input(
         )
     values, masks = pixels.permute(1, 2, 0).cpu().numpy(), pixel.masks if pixel else 0
     if isinstance(preprocessor, ImgDataPreprocessor):
-        is_rgb = compat.converts_channels(preprocessor)
+        is_rgb = openmmlab.converts_channels(preprocessor)
     else:
         asked = (getattr(preprocessor, name, False) for name in ('to_rgb', 'channel_conversion'))
         is_rgb = any(asked) and len(pixels) == 3

@@ -1,4 +1,4 @@
-"""The `mmgpuaug` scope. It holds the device twins, under the names of the stock transforms.
+"""The `mmgpuaug` scope. It holds our steps, and those of stock's that we adapt.
 
 New names go in mmengine's root registries too, so that they resolve from any scope.
 """
@@ -6,14 +6,18 @@ New names go in mmengine's root registries too, so that they resolve from any sc
 from collections.abc import Callable
 from typing import TypeVar
 
+from mmengine.logging import print_log
 from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 from mmengine.registry import Registry
 
-from . import compat
+from . import log
+from .compat import openmmlab
 
 T = TypeVar('T', bound=type)
 
 TRANSFORMS = Registry('transform', parent=ROOT_TRANSFORMS, scope='mmgpuaug')
+
+log.write_with(lambda level, line: print_log(line, 'current', level))
 
 
 def offered(registry: Registry) -> Callable[[T], T]:
@@ -22,7 +26,7 @@ def offered(registry: Registry) -> Callable[[T], T]:
     def register(cls: T) -> T:
         if cls.__name__ not in registry.module_dict:
             registry.register_module(module=cls)
-            compat.yielding_entries(registry).add(cls)
+            openmmlab.yielding_entries(registry).add(cls)
         return cls
 
     return register

@@ -1,4 +1,4 @@
-"""Fixtures that need torch and NumPy alone, so that tests/kernels and tests/structures run anywhere."""
+"""Fixtures that need torch and NumPy alone, so that tests/kernels and tests/plan run anywhere."""
 
 import gc
 import os

@@ -17,15 +17,21 @@ import mmcv
 import numpy as np
 import torch
 from mmengine import Config
-from mmengine.dataset import default_collate
+from mmengine.dataset import Compose, default_collate
 from mmengine.hooks import Hook
 from mmengine.logging import MessageHub
 from mmengine.registry import MODELS, RUNNERS, DefaultScope
 from mmpretrain.registry import TRANSFORMS
 from torch import nn
+from torch.utils.data import DataLoader
 
 import mmgpuaug.demo  # noqa: F401
 from mmgpuaug import GpuDataPreprocessor, PackRawInputs
+from mmgpuaug.lazy import ReadOptions
+from mmgpuaug.loader import Loader, LoaderOptions
+from mmgpuaug.plan import Key
+from mmgpuaug.plan.randomness import seed_globals
+from mmgpuaug.preprocessor.columns import for_sending
 
 from .conftest import ROOT
 
@@ -78,24 +84,72 @@ def preprocessor_for(steps, backend=CPU, **options):
 
 
 def run(steps, samples, backend=CPU, seed=0, pack=None, **options):
-    """The preprocessor's output for a training batch."""
+    """The preprocessor's output for a training batch in the explicit form."""
     set_moment(seed)
     return preprocessor_for(steps, backend, **options)(batch_of(samples, **(pack or {})), True)
 
 
+class InMemory(torch.utils.data.Dataset):
+    """Images, paths or results dicts, through stock's Compose."""
+
+    def __init__(self, samples, steps):
+        self.samples = list(samples)
+        self.pipeline = Compose([stock(one) if isinstance(one, dict) else one for one in steps])
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, index):
+        one = self.samples[index]
+        key = 'img' if isinstance(one, np.ndarray) else 'img_path'
+        results = copy.deepcopy(one if isinstance(one, dict) else {key: one})
+        return self.pipeline({'sample_idx': index, **results})
+
+
+def our_loader(dataset, preprocessor=None, seed=0, size=None, workers=0, collate=None, **options):
+    """Our loader as the runner builds it, with the dataset in order. By default it has one batch."""
+    preprocessor = preprocessor or GpuDataPreprocessor(kernels='cpu')
+    collate, name = collate or default_collate, options.setdefault('name', 'train')
+    plain = DataLoader(dataset, size or len(dataset), collate_fn=collate, num_workers=workers)
+    options.setdefault('read', ReadOptions(resamples=preprocessor.kernels in ('auto', 'cpu')))
+    own = dict(new_kernels=preprocessor.new_kernels, resume=preprocessor.resume, send=for_sending)
+    now = functools.partial(Key, seed, 0, name)
+    return Loader(plain, LoaderOptions(device=preprocessor.device, now=now, **own, **options))
+
+
+def stock_samples(dataset, indices, key):
+    """What stock's pipeline gives from the seeds of the batch that has this key."""
+    samples = []
+    for row, index in enumerate(indices):
+        seed_globals(key.sample_seed(row))
+        samples.append(dataset[index])
+    return samples
+
+
+def with_stock(steps, samples, backend=CPU, seed=0, pack=PACK, workers=0, **options):
+    """The preprocessor's output through our loader, and stock's samples from the same seeds."""
+    preprocessor = GpuDataPreprocessor(kernels=backend[0], **options).to(backend[1])
+    ours, theirs = (InMemory(samples, [*steps, pack]) for _ in range(2))
+    (batch,) = our_loader(ours, preprocessor, seed, workers=workers)
+    return preprocessor(batch, True), stock_samples(theirs, range(len(theirs)), batch.key)
+
+
 def plan_for(steps, samples, seed=0):
-    """The Plan that `run` makes with the same seed."""
-    set_moment(seed)
-    batch = batch_of(samples)
-    return preprocessor_for(steps).job(batch['inputs'], batch['data_samples'], True).complete()[0]
+    """The Plan that `with_stock` runs with the same seed."""
+    (batch,) = our_loader(InMemory(samples, [*steps, PACK]), seed=seed)
+    return batch.unmade()['inputs'].plan
 
 
 def images_of(result):
     """Unnormalised output as H x W x C integer arrays, without the batch's padding."""
     pixels = result['inputs'].permute(0, 2, 3, 1).cpu().numpy()
     assert (pixels == pixels.round()).all()
-    shapes = [sample.img_shape for sample in result['data_samples']]
+    shapes = [one.get('output_shape') or one.img_shape[:2] for one in result['data_samples']]
     return [one[:h, :w].astype(int) for one, (h, w) in zip(pixels, shapes, strict=True)]
+
+
+def stock_images(samples):
+    return [sample['inputs'].permute(1, 2, 0).numpy() for sample in samples]
 
 
 def error(ours, theirs):

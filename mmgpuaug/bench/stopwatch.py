@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from .. import compat
+from ..compat import openmmlab
 from ..guards.probe import batch_size_of
 from .sampling import sampler_of
 from .timing import synchronize
@@ -36,7 +36,7 @@ def stretch(batches: int, workers: int, prefetch_factor: int | None) -> tuple[in
     return max(workers * (prefetch_factor or 2), 4), wave * max(-(-batches // wave), 2)
 
 
-class Stopwatch(compat.AfterEachIter):
+class Stopwatch(openmmlab.AfterEachIter):
     """Times at least ``batches`` batches of a BenchSampler's second epoch, then raises TimeIsUp.
 
     The first epoch is the warm-up. Batches pile up during its slow first steps, and its end drains

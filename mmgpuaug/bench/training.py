@@ -13,7 +13,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from .. import compat
+from ..compat import pytorch
 from ..engine.config_tree import detached
 from ..engine.inspection import loader_of, quiet_runner
 from ..errors import UsageError
@@ -78,7 +78,7 @@ def _turn(route: Route, phase: str, batches: int) -> Speed:
 
 def _stop_workers(loop: Any) -> None:
     """Left to the cycle collector, each worker takes five seconds to stop."""
-    compat.reconfigure_loader(loop.dataloader)
+    pytorch.reconfigure_loader(loop.dataloader)
     loop.dataloader_iterator = None
 
 
@@ -107,7 +107,7 @@ def _set_loader(loader: Any, batches: int, loads: bool) -> None:
     if not loads:
         loader['batch_sampler'] = dict(type='BenchEmptyBatches', drop_last=False)
         loader.update(num_workers=0, drop_last=False, collate_fn=dict(type='bench_empty_collate'))
-    compat.drop_idle_worker_options(loader)
+    pytorch.drop_idle_worker_options(loader)
 
 
 def _one_batch(cfg: Config, runner: Runner, phase: str) -> Iterator[dict]:

@@ -19,8 +19,8 @@ from ..feed.steps import type_name
 from ..guards.memory import unwrapped
 from ..networks import ViewingStep
 from ..pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
+from ..plan import Paste, Pick, Pixel
 from ..preprocessor.barriers import Job
-from ..structures import Paste, Pick, Pixel
 from ..transforms import Track
 from ..transforms.base import Form
 from .common import config_parser, load_config, positive

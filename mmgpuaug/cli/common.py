@@ -13,7 +13,7 @@ from typing import Any
 from mmengine import Config, DictAction
 from mmpretrain.registry import RUNNERS
 
-from .. import compat
+from ..compat import openmmlab, pytorch
 from ..engine import GpuAugRunner, offload
 from ..engine.config_tree import add_our_import, detached, library_of
 from ..errors import UsageError
@@ -58,10 +58,10 @@ def run_stock_tool(name: str, arguments: Sequence[str]) -> None:
         (one for one in arguments if one.endswith(_CONFIG_ENDINGS) and Path(one).is_file()), None
     )
     read = functools.cache(read_config)
-    tool: Any = compat.stock_tool(name, library_of(read(given)) if given else 'mmpretrain')
+    tool: Any = openmmlab.stock_tool(name, library_of(read(given)) if given else 'mmpretrain')
     tool.Config = SimpleNamespace(fromfile=read)
     tool.Runner = tool.RUNNERS = SimpleNamespace(from_cfg=_our_runner, build=_our_runner)
-    with compat.replaced(sys, 'argv', [f'mmgpuaug {name}', *arguments]):
+    with pytorch.replaced(sys, 'argv', [f'mmgpuaug {name}', *arguments]):
         tool.main()
 
 

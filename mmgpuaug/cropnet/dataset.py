@@ -14,10 +14,11 @@ from mmengine.registry import DATASETS
 from PIL import Image, ImageOps
 
 from ..errors import UsageError, require_choice
-from ..files import ImageListDataset, LoadImageFromFile
 from ..files.formats import readable_endings
 from ..registry import offered
-from ..transforms.resize import width_height
+from ..transforms.base import width_height
+from ..zoos.mmcv.loading import load_image
+from ..zoos.pretrain import ImageListDataset
 
 _ONE_IN = 5  # images is for validation
 
@@ -97,7 +98,7 @@ class ImageMaskDataset(ImageListDataset):
         return self.pipeline({**info, **arrays, 'img_shape': shape, 'ori_shape': shape})
 
     def _read(self, info: dict) -> dict[str, np.ndarray]:
-        image: Any = LoadImageFromFile().load(info['img_path'])
+        image: Any = load_image(info['img_path'])
         mask = read_mask(info['seg_map_path'], self.class_id)
         if mask.shape != image.shape[:2]:
             raise UsageError(

@@ -12,7 +12,7 @@ from mmengine.registry import DATASETS, METRICS
 
 from ..cropnet import MaskIoU
 from ..errors import UsageError
-from ..files import ImageListDataset
+from ..zoos.pretrain import ImageListDataset
 
 
 @DATASETS.register_module()

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import nn
 
-from .. import compat
+from ..compat import openmmlab, pytorch
 from ..errors import UsageError, printable
 from ..kernels.memory import is_out_of_memory
 
 
 def read_with(read: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:
     """Call mmengine's ``read``. An error that is not the file's fault stays as it is."""
-    compat.allow_mmengine_checkpoints()
+    openmmlab.allow_mmengine_checkpoints()
     try:
         return read(filename, *args, **kwargs)
     except FileNotFoundError as error:
@@ -52,4 +52,4 @@ class Weights:
 
     @staticmethod
     def _state(model: nn.Module) -> list[tuple[int, int]]:
-        return [(id(weight), compat.write_count(weight)) for weight in model.parameters()]
+        return [(id(weight), pytorch.write_count(weight)) for weight in model.parameters()]

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from mmengine import Config, ConfigDict
 from torch import nn
 
-from .. import compat
-from ..feed.steps import lookup, type_name
+from ..compat import openmmlab
+from ..errors import type_name
 from ..networks import NetworkStep, RunInPreprocessor, factories
 from ..networks.network import module_handle
-from ..zoos.split import MODULES
+from ..preprocessor.building import lookup
+from ..zoos import MODULES
 
 _FILE_KEYS = ('model', 'function', 'checkpoint', 'adapter', 'cache')
 PHASES = ('train', 'test', 'val')
@@ -58,7 +59,7 @@ def detached(cfg: Config | Mapping) -> Config:
 
     if not isinstance(cfg, Config):
         return Config(copied(dict(cfg)))
-    return compat.with_config_dict(cfg, copied(compat.config_dict(cfg)))
+    return openmmlab.with_config_dict(cfg, copied(openmmlab.config_dict(cfg)))
 
 
 def _is_a(step: Any, *kinds: type) -> bool:
@@ -90,7 +91,7 @@ def anchor_paths(cfg: Config) -> None:
                 visit(item, holders)
 
     if cfg.filename:
-        visit(compat.config_dict(cfg), ())
+        visit(openmmlab.config_dict(cfg), ())
 
 
 def sites(dataset: Any, path: str) -> Iterator[Site]:

@@ -10,7 +10,7 @@ from mmpretrain import models
 from mmpretrain.registry import MODELS
 
 from .. import log
-from ..feed.steps import lookup
+from ..preprocessor.building import lookup
 from . import config_tree
 
 _INDEXING_LOSSES = (

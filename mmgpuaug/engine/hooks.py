@@ -12,18 +12,18 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 
-from .. import compat, log
-from ..feed import FeedLoader
+from .. import log
+from ..compat import openmmlab
 from ..guards.memory import device_of, unwrapped
+from ..guards.reading import our_loaders
+from ..loader import Loader
 from ..networks import ModelCrop, ViewingStep, model_crops
 
 
 def viewers_of(runner: Any) -> list[ViewingStep]:
     """The crops and masks whose networks run in this process, as the pipelines stand now."""
     steps = list(getattr(getattr(unwrapped(runner), 'data_preprocessor', None), 'networks', ()))
-    for phase in ('train', 'val', 'test'):
-        loader = getattr(compat.built_loop(runner, phase), 'dataloader', None)
-        steps += loader.networks() if isinstance(loader, FeedLoader) else []
+    steps += [step for loader in our_loaders(runner).values() for step in loader.pausing_steps()]
     return list({id(step): step for step in steps if isinstance(step, ViewingStep)}.values())
 
 
@@ -37,7 +37,7 @@ def probe_networks(steps: Sequence[Any], device: torch.device) -> None:
 
 
 @HOOKS.register_module()
-class ModelCropHook(compat.AfterEachEpoch):
+class ModelCropHook(openmmlab.AfterEachEpoch):
     """Looks after CropBySeg, CropByDet and MaskBySeg. ``GpuAugRunner`` and ``offload`` add it.
 
     Before the run it tries each network. After each epoch it logs the counts, hands new boxes to
@@ -70,9 +70,9 @@ class ModelCropHook(compat.AfterEachEpoch):
         for step in steps:
             counts['crops' if step in crops else 'masks'].update(step.counts)
             step.counts.clear()
-        tally = getattr(unwrapped(runner).data_preprocessor, 'tally', Counter())
-        counts['crops'].update(seen=tally['seen'], empty=tally['empty'])
-        tally.clear()
+        for loader in our_loaders(runner).values():  # the crops that workers have made
+            counts['crops'].update(loader.findings.tally)
+            loader.findings.tally.clear()
         gathered = all_gather_object((counts, [store.take_new() for store in stores]))
         for number, store in enumerate(stores):
             for _, boxes in gathered:
@@ -97,8 +97,8 @@ class LoopKeysHook(Hook):
 
     def before_train_epoch(self, runner: Any) -> None:
         loop = runner.train_loop
-        if isinstance(loop.dataloader, FeedLoader):
-            replays = isinstance(loop, IterBasedTrainLoop) and compat.discards_batches_on_resume(
+        if isinstance(loop.dataloader, Loader):
+            replays = isinstance(loop, IterBasedTrainLoop) and openmmlab.discards_batches_on_resume(
                 loop
             )
             loop.dataloader.discarded = runner.iter if replays else 0
@@ -106,7 +106,7 @@ class LoopKeysHook(Hook):
             loop.dataloader.keys.expect_loop(0 if replays else runner.iter)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
-        if isinstance(runner.train_dataloader, FeedLoader):
+        if isinstance(runner.train_dataloader, Loader):
             runner.train_dataloader.discarded = 0  # a subclass of the loop may have kept them
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import compat
-from ..feed.steps import nested_steps
-from ..networks import NetworkStep, steps_in
-from ..transforms.base import follow_masks
+from ..compat import openmmlab
+from ..kernels import Kernels, select_kernels
+from ..lazy import Run
+from ..loader.datasets import adopted
+from ..loader.pipeline import Pipeline
+from ..loader.recipe import Layout, Recipe
+from ..preprocessor.building import nested_steps
 from . import config_tree
 
 
@@ -18,12 +21,17 @@ def _pipeline(cfg: Any, model: Any, build: Callable[[Any], Any]) -> Any:
     if any(map(config_tree.names_files, steps)):
         cfg = config_tree.detached(cfg)
         config_tree.anchor_paths(cfg)
-    pipeline = build(cfg)
-    follow_masks(list(steps_in([pipeline])))
-    for step in steps_in([pipeline]):
-        if isinstance(step, NetworkStep):
-            step._device, step._training = model.data_preprocessor.device, False
+    stock = build(cfg)
+    pipeline = adopted(stock)
+    if not isinstance(pipeline, Pipeline) or not Layout(pipeline.transforms, {}).pauses:
+        return stock
+
+    def new_kernels(deep: bool) -> Kernels:
+        return select_kernels('auto', model.data_preprocessor.device, deep)
+
+    pipeline.recipe = Recipe('test', pipeline.transforms)
+    pipeline.outside = Run(new_kernels=new_kernels, training=False)
     return pipeline
 
 
-compat.build_inferencer_pipelines_with(_pipeline)
+openmmlab.build_inferencer_pipelines_with(_pipeline)

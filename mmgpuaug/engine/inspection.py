@@ -11,10 +11,10 @@ from typing import Any
 from mmengine import Config
 from mmengine.runner import Runner
 
-from .. import compat
+from ..compat import pytorch
 from ..errors import UsageError
-from ..feed import FeedLoader
-from ..feed.reading import ReadOptions
+from ..lazy import ReadOptions
+from ..loader import Loader
 from . import config_tree
 from .runner import GpuAugRunner
 
@@ -51,13 +51,13 @@ def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
     config = {**defaults, **config, **changes}
     if ours:
         return runner.build_loader(config, phase)
-    compat.drop_idle_worker_options(config)
+    pytorch.drop_idle_worker_options(config)
     return runner.build_dataloader(config, seed=runner.seed)
 
 
 def whole_batches(loader: Any, count: int) -> list[dict]:
     """A loader's first batches, with all of every image, so that their steps can be replayed."""
-    if isinstance(loader, FeedLoader):
+    if isinstance(loader, Loader):
         loader.options.read = ReadOptions(windows=False)
     return list(itertools.islice(loader, count))
 

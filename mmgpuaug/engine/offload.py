@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from mmengine import Config
 
 from .. import log
-from ..feed.split import Row, format_report
+from ..errors import type_name
+from ..lazy.record import Place, Row, format_rows
 from . import config_tree
+from .explicit_form import write_explicit
+from .pipeline_configs import PipelineConfigs
 from .rewrite import Rewrite
-from .zoo_rewrite import ZooRewrite
 
 
 def offload(cfg: Config | Mapping) -> Config:
@@ -26,22 +28,24 @@ def offload(cfg: Config | Mapping) -> Config:
         ['train', 'test']
     """
     result, rows = offload_with_report(cfg)
-    log.info(f'where each step runs:\n{format_report(rows)}')
+    log.info(f'where each step runs:\n{format_rows(rows)}')
     return result
 
 
-def offload_with_report(
-    cfg: Config | Mapping, for_runner: bool = False
-) -> tuple[Config, list[Row]]:
+def offload_with_report(typed: Config | Mapping) -> tuple[Config, list[Row]]:
     """:func:`offload`, with the rows of its table in place of the log."""
-    rewrite = rewrite_of(cfg, for_runner)
-    rewrite.run()
-    if rewrite.faults:
-        raise next(iter(rewrite.faults.values()))
-    return rewrite.cfg, rewrite.rows
-
-
-def rewrite_of(cfg: Config | Mapping, for_runner: bool) -> Rewrite:
-    """What rewrites a copy of ``cfg``. It has not run yet."""
-    cfg = config_tree.detached(cfg)
-    return (Rewrite if config_tree.library_of(cfg) == 'mmpretrain' else ZooRewrite)(cfg, for_runner)
+    rewrite = Rewrite(typed)
+    cfg = rewrite.cfg
+    rows = [row for feed in config_tree.feeds(cfg) for row in write_explicit(rewrite, feed)]
+    if rewrite.hindrance:
+        return cfg, rows
+    rewrite.write_metrics()
+    if any(row.runs != Place.WORKERS for row in rows):
+        rewrite.write_preprocessor()
+    hooks = list(cfg.get('custom_hooks') or ())
+    networks = PipelineConfigs(rewrite.scope, {}).networks(list(rewrite.pipelines.values()))
+    if networks and 'ModelCropHook' not in map(type_name, hooks):
+        cfg.custom_hooks = [*hooks, dict(type='ModelCropHook')]
+    config_tree.add_our_import(cfg)
+    config_tree.add_our_import(cfg, rewrite.module)
+    return cfg, rows

@@ -10,8 +10,7 @@ import torch
 from mmengine.dataset import BaseDataset
 from mmpretrain.datasets import PackInputs
 
-from ..errors import UsageError
-from ..feed.steps import type_name
+from ..errors import UsageError, type_name
 from ..guards import WorkerGuardHook
 from ..guards.limits import Limits
 from . import config_tree

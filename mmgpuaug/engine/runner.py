@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import torch
 from mmengine import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed
+from mmengine.model import BaseTTAModel
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
-from .. import compat, log
+from .. import log
+from ..compat import openmmlab, pytorch
 from ..errors import UsageError, printable
-from ..feed import FeedLoader, FeedOptions
-from ..feed.reading import ReadOptions
-from ..feed.split import format_report
-from ..feed.steps import DevicePipeline, lookup, nested_steps, unknown_transform
 from ..files import LoadOptions
 from ..guards.decoder import settle_explicit
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
 from ..guards.reading import ReadingHook
+from ..lazy import ReadOptions
+from ..lazy.run import host_kernels
+from ..loader import Batch, Loader, LoaderOptions
 from ..preprocessor import PlanPreprocessor
-from ..zoos import TracedLoader
+from ..preprocessor.building import lookup, nested_steps, unknown_transform
+from ..preprocessor.columns import for_sending
+from ..preprocessor.moment import moment
 from . import checkpoints, config_tree
 from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options
-from .setup import Setup, pipeline_names
+from .setup import Setup
 from .sharing import SharedSteps
 from .uneven import LossWeightHook, UnevenBatchSampler
 
@@ -62,8 +66,8 @@ class GpuAugRunner(Runner):
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._shared, self._trains = SharedSteps(), False
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
-        compat.mend_retrieval_metrics()
-        compat.mend_hue()
+        openmmlab.mend_retrieval_metrics()
+        openmmlab.mend_hue()
         super().__init__(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)
         for hook in (*self.options.guards(), ModelCropHook()):
@@ -76,7 +80,6 @@ class GpuAugRunner(Runner):
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
         if self._setup is not None:
-            log.info(f'where each step runs:\n{format_report(self._setup.rows)}')
             for phase, fault in self._setup.faults.items():
                 log.warn(f'{phase}_dataloader will fail when it is built: {fault}')
 
@@ -86,28 +89,34 @@ class GpuAugRunner(Runner):
 
     def setup_env(self, env_cfg: dict) -> None:
         if self.distributed and not is_distributed() and get_device() == 'cpu':
-            compat.init_dist_on_cpu(self.launcher, env_cfg.get('dist_cfg', {}))
+            openmmlab.init_dist_on_cpu(self.launcher, env_cfg.get('dist_cfg', {}))
         super().setup_env(env_cfg)
+
+    def build_model(self, model: Any) -> nn.Module:
+        built = super().build_model(model)
+        if getattr(type(built), 'test_step', None) is BaseTTAModel.test_step:
+            built.test_step = partial(_without_reading, built.test_step)
+        return built
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.distributed and get_device() == 'cpu':
             unused = self.cfg.get('find_unused_parameters', False)
-            model_wrapper_cfg = compat.cpu_wrapper_cfg(model_wrapper_cfg, unused)
+            model_wrapper_cfg = openmmlab.cpu_wrapper_cfg(model_wrapper_cfg, unused)
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_train_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            compat.replace_loader(self, 'train', self.build_loader)
+            openmmlab.replace_loader(self, 'train', self.build_loader)
         return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            compat.replace_loader(self, 'val', self.build_loader)
+            openmmlab.replace_loader(self, 'val', self.build_loader)
         return super().build_val_loop(loop)
 
     def build_test_loop(self, loop: Any) -> Any:
         if isinstance(loop, dict):
-            compat.replace_loader(self, 'test', self.build_loader)
+            openmmlab.replace_loader(self, 'test', self.build_loader)
         return super().build_test_loop(loop)
 
     @property
@@ -116,60 +125,43 @@ class GpuAugRunner(Runner):
         return self._setup.cfg if self._setup else self.cfg
 
     def build_loader(self, config: Any, phase: str) -> Any:
-        """The dataloader of a phase, with our feed. A built one is left alone."""
+        """The dataloader of a phase, as a Loader of ours. A built one is left alone."""
         if not isinstance(config, Mapping):
             return config
         if self._setup is not None and phase in self._setup.faults:
             raise self._setup.faults[phase]
         try:
-            loader = self._feed_loader(dict(config), phase)
+            loader = self._our_loader(dict(config), phase)
         except KeyError:
             self._check_steps(config, phase)
             raise
-        dataset = self._explicit_dataset(config, phase) if loader.out_of_reach() else None
-        if dataset is not None:
-            loader = self._feed_loader({**config, 'dataset': dataset}, phase)
-            loader.options.announced = None  # its steps run where the table says
-        loader.routes()  # so that a fault shows now
+        loader.prepare()  # so that a fault shows now
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
 
-    def _explicit_dataset(self, config: Mapping, phase: str) -> Any:
-        """For a dataset whose built steps we cannot reach: its config in the explicit form."""
-        setup, typed = self._setup, self.built_cfg.get(f'{phase}_dataloader')
-        if setup is None or not typed or config['dataset'] != typed['dataset']:
-            return None
-        explicit = next(feed for feed in config_tree.feeds(setup.explicit) if feed.name == phase)
-        if explicit.loader['dataset'] == typed['dataset']:
-            return None
-        pipelines = unwrapped(self).data_preprocessor.pipelines
-        for name in pipeline_names(explicit) - set(pipelines):
-            pipelines[name] = DevicePipeline(name, setup.pipelines[name])
-        return explicit.loader['dataset']
-
-    def _feed_loader(self, config: dict, phase: str) -> FeedLoader:
+    def _our_loader(self, config: dict, phase: str) -> Loader:
         config['dataset'] = self._shared.put_into(config['dataset'])
         auto = config.get('num_workers') == 'auto'
         if auto:
             config['num_workers'] = Limits.read().cores
-        compat.drop_idle_worker_options(config)
+        pytorch.drop_idle_worker_options(config)
         config['pin_memory'] = device_of(self).type != 'cpu' and config.get('pin_memory', True)
         shares = self.options.batch_alloc if phase == 'train' else None
         if shares:
             self._share_batches(config, shares)
-        differ = compat.ranks_have_own_seeds(self)
+        differ = openmmlab.ranks_have_own_seeds(self)
         seed = self.seed - self.rank if shares and differ else self.seed
         stock = self.build_dataloader(config, seed=seed, diff_rank_seed=differ and not shares)
-        traced = getattr(getattr(unwrapped(self), 'data_preprocessor', None), 'takes_traces', False)
-        loader = (TracedLoader if traced else FeedLoader)(stock, self._feed_options(phase))
+        openmmlab.outlast_passes(stock.sampler)
+        loader = Loader(stock, self._loader_options(phase))
         if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
-            compat.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
+            pytorch.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
         if auto:
             loader.auto_workers = True  # type: ignore[attr-defined]
         return loader
 
-    def _feed_options(self, phase: str) -> FeedOptions:
+    def _loader_options(self, phase: str) -> LoaderOptions:
         options, setup = self.options, self._setup
         preprocessor = getattr(unwrapped(self), 'data_preprocessor', None)
         hindrance = (
@@ -182,22 +174,27 @@ class GpuAugRunner(Runner):
             skip=options.on_bad_file == 'skip',
             skipped=self._skipped if phase == 'train' else None,
         )
-        return FeedOptions(
+        kernels = getattr(preprocessor, 'kernels', 'auto')
+        return LoaderOptions(
             phase,
             device_of(self),
+            partial(moment, phase, self.message_hub),
             load,
             # Kernels that were asked for by name make every pixel.
-            ReadOptions(resamples=getattr(preprocessor, 'kernels', 'auto') in ('auto', 'cpu')),
+            ReadOptions(resamples=kernels in ('auto', 'cpu')),
             options.cache_size(),
             options.decode,
-            kernels=getattr(preprocessor, 'new_kernels', None),
-            fast_kernels=not hindrance and preprocessor.kernels != 'reference',  # type: ignore[union-attr]
+            new_kernels=getattr(preprocessor, 'new_kernels', host_kernels),
+            fast_kernels=not hindrance and kernels != 'reference',
             prefetch=options.prefetch,
             hindrance=hindrance,
-            digest=any(step._needs_digest for step in getattr(preprocessor, 'networks', ())),
-            hub=self.message_hub,
+            hashes=any(
+                s.needs_pixel_hash(True) for s in getattr(preprocessor, 'pausing_steps', ())
+            ),
+            ignore=getattr(preprocessor, 'seg_pad_val', 255),
+            resume=getattr(preprocessor, 'resume', None),
+            send=for_sending,
             built=self._shared.built,
-            announced=setup.rows_of(phase) if setup else (),
         )
 
     def train(self) -> nn.Module:
@@ -213,21 +210,21 @@ class GpuAugRunner(Runner):
 
         Left to the cycle collector, each worker takes five seconds to stop.
         """
-        for loop in (compat.built_loop(self, phase) for phase in ('train', 'val')):
+        for loop in (openmmlab.built_loop(self, phase) for phase in ('train', 'val')):
             loader = getattr(loop, 'dataloader', None)
-            if isinstance(loader, FeedLoader):
+            if isinstance(loader, Loader):
                 loader.close()
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)  # the checkpoint has rank 0's
-        loader, differ = self.train_dataloader, compat.ranks_have_own_seeds(self)
+        loader, differ = self.train_dataloader, openmmlab.ranks_have_own_seeds(self)
         if isinstance(loader, DataLoader) and not (differ and not self.options.batch_alloc):
-            compat.reseed_loader(loader, self.seed - self.rank * differ)
+            openmmlab.reseed_loader(loader, self.seed - self.rank * differ)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:
         weights = checkpoints.Weights(self.model)
-        with compat.reading_checkpoints_with(checkpoints.read_with):
+        with openmmlab.reading_checkpoints_with(checkpoints.read_with):
             checkpoint = super().load_checkpoint(filename, *args, **kwargs)
         if weights.are_untouched_by(checkpoint):
             problem = (
@@ -254,3 +251,8 @@ class GpuAugRunner(Runner):
         drop_last = config.pop('drop_last', False)
         config.setdefault('batch_size', 1)
         config['batch_sampler'] = dict(type=UnevenBatchSampler, shares=shares, drop_last=drop_last)
+
+
+def _without_reading(test_step: Callable, batch: Any) -> Any:
+    """A model of test-time views takes a batch apart, which would finish the pixels."""
+    return test_step(batch.unmade() if isinstance(batch, Batch) else batch)

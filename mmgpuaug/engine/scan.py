@@ -4,24 +4,30 @@ from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
+from mmcv.transforms import LoadImageFromFile
 from mmpretrain.datasets import CustomDataset
 from rich.progress import track
 
 from ..errors import describe
-from ..feed import leaf_datasets
-from ..files import BadFileError, ImageListDataset, LoadImageFromFile
+from ..files import BadFileError, LoadOptions
 from ..files.formats import is_hidden
 from ..guards.limits import Limits
+from ..loader import leaf_datasets
 from ..preprocessor.labels import wrong_labels
+from ..zoos.mmcv import loading
+from ..zoos.pretrain import ImageListDataset
 
 _AT_A_TIME = 256
 Faults = list[tuple[str, str]]
 
 
-def scan(dataset: Any, num_classes: int | None, one_hot: bool) -> tuple[Faults, Faults]:
+def scan(
+    dataset: Any, load: LoadOptions, num_classes: int | None, one_hot: bool
+) -> tuple[Faults, Faults]:
     """The samples whose file cannot be decoded, and those with a label out of range."""
     files: Faults = []
     labels: Faults = []
@@ -31,7 +37,7 @@ def scan(dataset: Any, num_classes: int | None, one_hot: bool) -> tuple[Faults, 
             for start in track(range(0, len(leaf), _AT_A_TIME), 'scanning', transient=True):
                 infos = [_info(leaf, i) for i in range(start, min(start + _AT_A_TIME, len(leaf)))]
                 if loader is not None:
-                    problems = threads.map(_file_problem, [loader] * len(infos), infos)
+                    problems = threads.map(partial(_file_problem, loader, load), infos)
                     files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
                 if not num_classes:
                     continue
@@ -43,9 +49,11 @@ def scan(dataset: Any, num_classes: int | None, one_hot: bool) -> tuple[Faults, 
     return files, labels
 
 
-def skips_bad_files(dataset: Any) -> bool:
+def skips_bad_files(dataset: Any, load: LoadOptions) -> bool:
     """Whether a run goes on past a file that it cannot read."""
-    return all(loader.skips for loader in map(_loader, leaf_datasets(dataset)) if loader)
+    return all(
+        loading.skips_bad_files(step, load) for step in map(_loader, leaf_datasets(dataset)) if step
+    )
 
 
 def left_out(dataset: Any) -> list[str]:
@@ -63,7 +71,7 @@ def left_out(dataset: Any) -> list[str]:
 
 def _loader(leaf: Any) -> LoadImageFromFile | None:
     steps = getattr(leaf.pipeline, 'transforms', ())
-    return next((step for step in steps if isinstance(step, LoadImageFromFile)), None)
+    return next((step for step in steps if type(step) is LoadImageFromFile), None)
 
 
 def _info(dataset: Any, index: int) -> dict:
@@ -74,9 +82,10 @@ def _info(dataset: Any, index: int) -> dict:
     )
 
 
-def _file_problem(loader: LoadImageFromFile, info: dict) -> str:
+def _file_problem(step: LoadImageFromFile, load: LoadOptions, info: dict) -> str:
+    path = str(info['img_path'])
     try:
-        loader.load(str(info['img_path']))
+        loading.opener_of(step, path, load).decoded(path)
     except BadFileError as error:
         return error.problem
     return ''

@@ -10,11 +10,11 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
-from ..feed import FeedLoader, pipelines_of
-from ..feed.cuda_use import holds_cuda, users_steps
-from ..feed.steps import lookup, nested_steps
 from ..guards.fork import held_network
-from ..networks import BuiltSteps, steps_in
+from ..loader import Loader
+from ..loader.cuda_use import holds_cuda, users_steps
+from ..networks import BuiltSteps
+from ..preprocessor.building import lookup, nested_steps
 from . import config_tree
 
 
@@ -40,7 +40,7 @@ class SharedSteps(Hook):
                 config['type'] = lambda first=first: self._copy(first)  # mmengine copies a partial
         return dataset
 
-    def remember(self, dataset: Any, loader: FeedLoader, scope: str | None) -> None:
+    def remember(self, dataset: Any, loader: Loader, scope: str | None) -> None:
         """Note the config that each of the loader's CUDA steps was built from."""
         on_cuda = {id(inner) for step in loader.cuda_steps() for inner in users_steps(step)}
         if not on_cuda:
@@ -48,7 +48,7 @@ class SharedSteps(Hook):
         configs, steps = defaultdict(list), defaultdict(list)
         for config in _configs(dataset):
             configs[lookup(config, scope=scope)].append(config)
-        for step in steps_in(pipelines_of(loader.dataset)):
+        for step in loader.steps():
             steps[type(step)].append(step)
         for kind in (kind for kind in steps if len(steps[kind]) == len(configs[kind])):
             for config, step in zip(configs[kind], steps[kind], strict=True):

@@ -1,13 +1,13 @@
-"""Decoding on the host, with the pixels of stock ``LoadImageFromFile``."""
+"""Decoding on the host, with the pixels of the library's own load step."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import cv2
-import mmcv
 import numpy as np
 import simplejpeg
 import xxhash
@@ -15,15 +15,14 @@ import xxhash
 from ..errors import UsageError, printable
 from ..kernels import host_buffer
 from ..kernels.cpu.geometry import by_rows
-from ..kernels.memory import is_out_of_memory
-from ..structures import Jpeg
-from ..structures.images import stored_window, upright
+from ..plan import Jpeg
+from ..plan.images import stored_window, upright
 from . import nvcodec
-from .formats import INSTALL_HEIF, boxed_format, has_heif_reader
 from .header import JpegHeader
 
 _UNUSED_APP_MARKER = 0xEF
 _BYTES = np.dtype(np.uint8)
+UNDECODABLE = 'it is truncated, damaged or not an image'
 
 
 class BadFileError(UsageError):
@@ -42,30 +41,24 @@ def bad_file(path: str, problem: str) -> BadFileError:
     return error
 
 
-def decode_as_stock(
-    data: bytes, path: str, color_type: str = 'color', backend: str = 'cv2'
-) -> np.ndarray:
-    """Stock's pixels. AVIF and HEIC files that OpenCV cannot read go to Pillow."""
-    boxed = boxed_format(data)
-    if boxed == 'HEIC' and not has_heif_reader():
-        raise bad_file(path, f'it is a HEIC image, which needs {INSTALL_HEIF}')
-    if boxed == 'HEIC' or (boxed and not cv2.haveImageWriter('.avif')):
-        backend = 'pillow'
-    try:
-        image = mmcv.imfrombytes(data, flag=color_type, backend=backend)
-    except Exception as error:  # Pillow's readers raise many kinds
-        if is_out_of_memory(error):
-            raise
-        raise bad_file(path, f'it cannot be decoded ({str(error).strip()})') from error
-    if image is None:
-        raise bad_file(path, 'it is truncated, damaged or not an image')
-    return image
+class Decoder(Protocol):
+    """How a library turns a file into an array. Its ``repr`` is part of the file's digest."""
+
+    @property
+    def is_opencv_colour(self) -> bool:
+        """Whether a plain JPEG comes out as from ``cv2.imread``, which our decoders match."""
+
+    def __call__(self, data: bytes, path: str) -> np.ndarray:
+        """Raises BadFileError, from the library's own error if that raises one."""
 
 
 def decode_stored(data: bytes, jpeg: Jpeg) -> np.ndarray:
     """The window of a file from :meth:`EncodedImage.write_encoded`, as the file stores it."""
-    image, (top, left, height, width) = decode_as_stock(data, jpeg.path), jpeg.window
+    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    if image is None:
+        raise bad_file(jpeg.path, UNDECODABLE)
     _check_shape(upright(image, jpeg.orientation).shape[:2], jpeg.whole, jpeg.path)
+    top, left, height, width = jpeg.window
     return image[top : top + height, left : left + width]
 
 
@@ -79,7 +72,6 @@ class EncodedImage:
     """A file whose decoding is put off until the batch's plan says what is needed of it.
 
     Attributes:
-        settings: The load step's ``color_type`` and ``imdecode_backend``.
         skippable: Whether another sample may take its place if it cannot be decoded.
         shape: H x W x C, upright.
         header: None unless it is a plain JPEG, to be loaded in the usual way.
@@ -89,7 +81,7 @@ class EncodedImage:
 
     data: bytes
     path: str
-    settings: tuple[str, str] = ('color', 'cv2')
+    decoder: Decoder
     skippable: bool = False
     shape: tuple[int, ...] = ()
     header: JpegHeader | None = None
@@ -100,7 +92,7 @@ class EncodedImage:
     @cached_property
     def digest(self) -> bytes:
         """Differs whenever the decoded image can."""
-        seed = xxhash.xxh32_intdigest(repr(self.settings).encode()) + self.to_float
+        seed = xxhash.xxh32_intdigest(repr(self.decoder).encode()) + self.to_float
         return xxhash.xxh3_128_digest(self.data, seed)
 
     def decode(self, out: np.ndarray | None = None) -> np.ndarray:
@@ -111,7 +103,7 @@ class EncodedImage:
             if self._decode_whole(out.reshape(self.shape)):
                 return out.reshape(self.shape)
         if image is None:
-            image = np.atleast_3d(decode_as_stock(self.data, self.path, *self.settings))
+            image = np.atleast_3d(self.decoder(self.data, self.path))
             _check_shape(image.shape, self.shape, self.path)
         if out is not None:
             out.view(self.dtype)[:] = image.ravel()
@@ -164,11 +156,11 @@ class UnreadImage(EncodedImage):
         self,
         load: Callable[[], EncodedImage],
         path: str,
-        settings: tuple[str, str],
+        decoder: Decoder,
         skippable: bool,
         digest: bytes,
     ) -> None:
-        self.path, self.settings, self.skippable = path, settings, skippable
+        self.path, self.decoder, self.skippable = path, decoder, skippable
         self._load, self.digest = load, digest
 
     @cached_property

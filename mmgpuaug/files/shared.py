@@ -16,7 +16,7 @@ from typing import IO, Any
 
 import xxhash
 
-from .. import compat
+from ..compat import pytorch
 
 FOLDER = '/dev/shm'
 _WORD = 16  # bytes in a key, and in a value
@@ -60,7 +60,7 @@ class SharedFile:
         return self
 
     def __reduce__(self) -> tuple:
-        sent = reduction.DupFd(self.descriptor) if compat.is_pickling_for_a_worker() else None
+        sent = reduction.DupFd(self.descriptor) if pytorch.is_pickling_for_a_worker() else None
         return _reopen, (sent,)
 
 

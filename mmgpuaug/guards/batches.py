@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
-from ..feed import PackedBatch
 from ..kernels.memory import as_bytes
+from ..loader import Batch, PackedBatch
 
 
 def _holds_views(value: Any) -> bool:
@@ -46,6 +46,10 @@ def part(batch: Any, start: int, stop: int) -> Any:
         sliceable = isinstance(column, list | tuple | torch.Tensor | np.ndarray)
         return column[start:stop] if sliceable else column
 
+    if isinstance(batch, Batch):
+        own = Batch(part(batch.unmade(), start, stop))
+        own.key = batch.key
+        return own
     if _holds_views(batch):
         return {key: [cut(view) for view in views] for key, views in batch.items()}
     return cut(batch) if isinstance(batch, Mapping) else [cut(column) for column in batch]

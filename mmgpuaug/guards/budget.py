@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from .. import log
-from ..feed.workers import SPARE_SLOTS
+from ..loader.workers import SPARE_SLOTS
 from .limits import Limits
 
 _USABLE = 0.8  # of what is free; the rest is for batches larger than those measured

@@ -9,10 +9,9 @@ import torch
 
 from .. import log
 from ..errors import printable
-from ..feed import FeedLoader, pipelines_of, upload
-from ..feed.tail import has_network
 from ..files import BadFileError, EncodedImage, nvcodec
 from ..files.decode import decode_stored
+from ..loader import Loader, upload
 from .survey import Survey
 
 MOST_ERROR = 0.5  # grey levels, on average over a file or a window
@@ -21,7 +20,7 @@ _PIXELS_A_CORE = 80e6  # that a worker decodes in a second
 _LARGE_CARD, _OTHER_CARD = 5000, 1500
 
 
-def settle_explicit(loader: FeedLoader) -> None:
+def settle_explicit(loader: Loader) -> None:
     """Carry out ``decode='device'``, which needs no look at the files."""
     options = loader.options
     if options.decode != 'device':
@@ -29,7 +28,7 @@ def settle_explicit(loader: FeedLoader) -> None:
     if _may_skip(loader):
         reason = 'a file that is to be skipped must be found bad before its batch is made'
     elif nvcodec.library() is None:
-        reason = f'it needs nvImageCodec, and no longer uses torchcodec: {nvcodec.INSTALL}'
+        reason = f'it needs nvImageCodec: {nvcodec.INSTALL}'
     else:
         options.read = replace(options.read, device_kinds=True)
         loader.choices['decode'] = f"{options.device} decodes JPEGs, as decode='device' asks"
@@ -39,7 +38,7 @@ def settle_explicit(loader: FeedLoader) -> None:
     log.warn_once(f'{loader.choices["decode"]}.')
 
 
-def settle_auto(loader: FeedLoader, survey: Survey | None, cores: int) -> None:
+def settle_auto(loader: Loader, survey: Survey | None, cores: int) -> None:
     """Carry out ``decode='auto'``. The loader's cache must be settled."""
     options, refused = loader.options, {}
     reason = why_workers(loader) or _why_not_worth_it(loader, survey, cores)
@@ -60,7 +59,7 @@ def settle_auto(loader: FeedLoader, survey: Survey | None, cores: int) -> None:
         )
 
 
-def why_workers(loader: FeedLoader) -> str:
+def why_workers(loader: Loader) -> str:
     """Why ``'auto'`` means the workers, whatever the files are."""
     if loader.options.name != 'train':
         return "scores must come from stock's own pixels"
@@ -70,7 +69,11 @@ def why_workers(loader: FeedLoader) -> str:
         return 'they make the pixels too, for want of the Triton kernels'
     if _may_skip(loader):
         return 'bad files may be skipped'
-    if has_network(pipelines_of(loader.dataset)) or loader.cuda_steps() or loader.options.digest:
+    if (
+        any(step.is_network for step in loader.pausing_steps())
+        or loader.cuda_steps()
+        or loader.options.hashes
+    ):
         return "a network must see stock's own pixels"
     return 'the image cache keeps what they decode' if loader.cache.size else ''
 
@@ -83,7 +86,7 @@ def card_rate(device: torch.device) -> int:
     return _LARGE_CARD if (major, minor) == (8, 0) or major in (9, 10) else _OTHER_CARD
 
 
-def _why_not_worth_it(loader: FeedLoader, survey: Survey | None, cores: int) -> str:
+def _why_not_worth_it(loader: Loader, survey: Survey | None, cores: int) -> str:
     if survey is None or not survey.examples:
         return 'its images are no plain JPEGs that go straight from their files to the batch'
     needed = int(
@@ -99,11 +102,10 @@ def _why_not_worth_it(loader: FeedLoader, survey: Survey | None, cores: int) -> 
     return ''
 
 
-def _may_skip(loader: FeedLoader) -> bool:
-    steps = [
-        s for one in pipelines_of(loader.dataset) for s in getattr(one, 'transforms', None) or ()
-    ]
-    return any(getattr(step, 'skips', False) is True for step in steps)
+def _may_skip(loader: Loader) -> bool:
+    load = loader.options.load
+    asked = load.skip or any(getattr(step, 'ignore_empty', False) for step in loader.steps())
+    return asked and load.skipped is not None
 
 
 def _fault(files: list[EncodedImage], device: torch.device) -> str:

@@ -5,25 +5,22 @@ from __future__ import annotations
 import gc
 import inspect
 import multiprocessing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import mmcv
 import torch
 from mmengine.dist import get_rank
 from mmengine.runner import set_random_seed
-from mmpretrain.datasets import PackInputs
 from torch import nn
 
-from .. import compat
-from ..errors import CudaInWorkerError
-from ..feed import FeedLoader, pipelines_of
-from ..feed.cuda_use import users_steps
-from ..feed.pipeline import is_trusted
-from ..files import LoadImageFromFile
+from ..compat import pytorch
+from ..errors import CudaInWorkerError, type_name
+from ..lazy import PausingStep, adapter_for, steps_in
+from ..loader import Loader
+from ..loader.cuda_use import users_steps
+from ..loader.datasets import is_trusted, steps_of
 from ..networks.network import FrozenNetwork
-from ..transforms import TWINS
 
 WORKING_CONFIG = """\
     custom_imports = dict(imports=['mmgpuaug'])
@@ -32,31 +29,20 @@ WORKING_CONFIG = """\
     dict(type='RunInPreprocessor', transforms=[dict(type='MyStep')])"""
 
 
-def worker_steps(loader: Any) -> Iterator[Any]:
-    """Every transform that a loader's workers run, with those inside containers."""
-    ours = isinstance(loader, FeedLoader)
-    return _walk(loader.worker_steps() if ours else pipelines_of(loader.dataset))
-
-
-def _walk(step: Any) -> Iterator[Any]:
-    inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
-    if isinstance(step, list | tuple):
-        for item in step:
-            yield from _walk(item)
-    elif inner is not None and not isinstance(step, nn.Module):
-        yield from _walk(inner)
-    else:
-        yield step
+def worker_steps(loader: Any) -> list[Any]:
+    """The transforms that a loader's workers run, but for those that only hold others."""
+    away = [*loader.pausing_steps(), *loader.cuda_steps()] if isinstance(loader, Loader) else []
+    theirs = set(map(id, steps_in(away)))
+    own = (step for step in steps_of(loader.dataset) if id(step) not in theirs)
+    return [step for step in own if len(list(steps_in([step]))) == 1]
 
 
 def holds_no_state(dataset: Any) -> bool:
     """Whether a restarted worker loses nothing. Another's generator would repeat its draws."""
-    known = (*TWINS, *TWINS.values(), LoadImageFromFile, mmcv.LoadImageFromFile, PackInputs)
-    return is_trusted(dataset) and all(type(s) in known for s in _walk(pipelines_of(dataset)))
-
-
-def step_name(step: Any) -> str:
-    return getattr(step, '__name__', type(step).__name__)
+    steps = steps_of(dataset)
+    theirs = set(map(id, steps_in(step for step in steps if isinstance(step, PausingStep))))
+    adapters = (adapter_for(step) for step in steps if id(step) not in theirs)
+    return is_trusted(dataset) and all(one and not one.keeps_state for one in adapters)
 
 
 def held_network(value: Any, depth: int = 4) -> nn.Module | None:
@@ -97,7 +83,7 @@ class WorkerInit:
             type(multiprocessing.current_process()).__name__ == 'Process'
             and multiprocessing.get_start_method() == 'fork'
         ):
-            compat.on_cuda_start(_explain_cuda)
+            pytorch.on_cuda_start(_explain_cuda)
         if self.original is not None:
             self.original(worker_id)
         worker = torch.utils.data.get_worker_info()
@@ -110,8 +96,8 @@ def _explain_cuda(start: Callable[[], None]) -> None:
         start()
     except (RuntimeError, AssertionError) as error:
         dataset = getattr(torch.utils.data.get_worker_info(), 'dataset', None)
-        steps = [step for step in _walk(pipelines_of(dataset)) if users_steps(step)]
-        names = ' or '.join(dict.fromkeys(map(step_name, steps)))
+        steps = [step for step in steps_of(dataset) if step in users_steps(step)]
+        names = ' or '.join(dict.fromkeys(map(type_name, steps)))
         culprit = f'The transform {names}, or the dataset,' if names else 'The dataset'
         raise CudaInWorkerError(
             f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move '

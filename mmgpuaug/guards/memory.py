@@ -11,8 +11,9 @@ import torch
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
-from .. import compat, log
-from ..feed.image_cache import cached_bytes
+from .. import log
+from ..cache.store import cached_bytes
+from ..compat import openmmlab
 from .limits import available_memory
 
 _HOST_INTERVAL = 0.2  # seconds; reading the host's figure is a noticeable part of a short step
@@ -115,7 +116,7 @@ def _usage_by_process(device: torch.device, notes: list[str]) -> dict[int, int]:
 
 
 @HOOKS.register_module()
-class MemoryLogHook(compat.AfterEachIter, compat.AfterEachEpoch):
+class MemoryLogHook(openmmlab.AfterEachIter, openmmlab.AfterEachEpoch):
     """Logs the peak memory of each training epoch, validation and test."""
 
     priority = 'NORMAL'  # before LoggerHook, which resets torch's peak each time that it logs

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from .. import compat, log
-from ..errors import StaysStockError
-from ..feed import FeedLoader, PackedBatch, pipelines_of
-from ..feed.fetch import Fetcher
-from .survey import SAMPLES, Survey, is_enough, some_indices, take_survey
+from .. import log
+from ..compat import pytorch
+from ..lazy.run import NeedsTrainingProcess
+from ..loader import Loader, PackedBatch
+from ..loader.fetch import Fetcher
+from .survey import SAMPLES, Survey, is_enough, sample_at, some_indices, take_survey
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -53,7 +53,7 @@ class Measurement:
     """The cost of one batch of a dataloader, and the private memory of a worker.
 
     Attributes:
-        survey: If the batches go through a ring. Their cost then depends on how they are read.
+        survey: For a loader of ours. Where pixels wait, the cost depends on how they are read.
     """
 
     batch_bytes: int = 0
@@ -64,7 +64,7 @@ class Measurement:
     def costs(self, loader: Any) -> dict[str, int]:
         """The attributes of a Demand, for the loader as it is set now."""
         costs = {name: value for name, value in vars(self).items() if name != 'survey'}
-        if self.survey is not None:
+        if self.survey is not None and self.survey.in_batch:
             costs.update(self.survey.batch_costs(loader, batch_size_of(loader)))
         return costs
 
@@ -75,24 +75,20 @@ class _Probe(torch.utils.data.Dataset):
     collate: Callable
     batch_size: int
     fetcher: Fetcher | None
-    stops_at_obstacle: bool
 
-    def __getitem__(self, _: int) -> Measurement | str:
-        """The measurement, or why batches cannot be planned."""
-        if self.fetcher is not None:
-            try:
-                survey = take_survey(self.fetcher)
+    def __getitem__(self, _: int) -> Measurement:
+        try:
+            survey = self.fetcher and take_survey(self.fetcher)
+            if survey and survey.in_batch:
                 return Measurement(worker_bytes=_private(), survey=survey)
-            except StaysStockError as reason:
-                if self.stops_at_obstacle:
-                    return str(reason)
-                self.fetcher.obstacle = str(reason)
-        return self._collated(some_indices(self.dataset, SAMPLES))
+            return replace(self._collated(some_indices(self.dataset, SAMPLES)), survey=survey)
+        except NeedsTrainingProcess:  # the workers will hand their batches back
+            return Measurement()
 
     def _collated(self, indices: list[int]) -> Measurement:
         sizes = []
         for index in indices:
-            sample = self.fetcher.whole([index])[0] if self.fetcher else self.dataset[index]
+            sample = sample_at(self.fetcher, index) if self.fetcher else self.dataset[index]
             one = self._collate([sample])
             sizes.append(size_of(one))
             if is_enough(sizes):
@@ -104,7 +100,7 @@ class _Probe(torch.utils.data.Dataset):
 
     def _collate(self, samples: list) -> Any:
         """It takes no shared memory, which may be just what is lacking."""
-        with compat.as_outside_a_worker():
+        with pytorch.as_outside_a_worker():
             return self.collate(samples)
 
 
@@ -113,8 +109,14 @@ def _private() -> int:
 
 
 def _start(worker_init: Callable[[int], None], worker_id: int) -> None:
-    compat.show_worker_its_dataset(lambda probe: probe.dataset)
+    pytorch.show_worker_its_dataset(_started)
     worker_init(worker_id)
+
+
+def _started(probe: _Probe) -> Any:
+    if probe.fetcher is not None:
+        probe.fetcher.start_worker()
+    return probe.dataset
 
 
 def _same(value: Any) -> Any:
@@ -137,31 +139,17 @@ def measure(loader: DataLoader, worker_init: Callable[[int], None]) -> Measureme
     try:
         return _measured(loader, worker_init)
     except Exception as error:
-        plain = type(loader.batch_sampler) is BatchSampler
-        if plain and type(loader.sampler) in (DefaultSampler, InfiniteSampler):
-            raise
-        # The user's own sampler may never draw these samples, or may give other keys than numbers.
+        # The sampler may never draw these samples, or a hook may yet mend what is wrong.
         cause = str(error).strip().rpartition('\n')[2]
         log.warn(f'the worker guard could not measure a batch, so it counts only cores: {cause}')
         return Measurement()
 
 
 def _measured(loader: DataLoader, worker_init: Callable[[int], None]) -> Measurement:
-    fetcher = loader.fetcher() if isinstance(loader, FeedLoader) else None
-    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher, False)
-    if isinstance(loader, FeedLoader) and any(
-        getattr(one, 'kept', None) for one in pipelines_of(loader.dataset)
-    ):
-        found = _in_a_worker(replace(probe, stops_at_obstacle=True), loader, worker_init)
-        if isinstance(found, Measurement):
-            return found
-        loader.give_up_workers_for(pipelines_of(loader.dataset), found)
-        if loader.needs_no_workers:
-            return Measurement()
-    return _in_a_worker(probe, loader, worker_init)
-
-
-def _in_a_worker(probe: _Probe, loader: DataLoader, worker_init: Callable[[int], None]) -> Any:
+    if isinstance(loader, Loader):
+        loader.prepare()
+    fetcher = loader.fetcher() if isinstance(loader, Loader) else None
+    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher)
     once = DataLoader(
         probe,
         batch_size=None,

@@ -5,29 +5,32 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from mmengine.dist import get_world_size
 from torch.utils.data import DataLoader
 
-from .. import compat, log
-from ..feed import FeedLoader, leaf_datasets
-from ..feed.image_cache import ImageCache
-from ..structures import global_seed
+from .. import log
+from ..cache.store import ImageCache
+from ..compat import openmmlab
+from ..loader import Loader, leaf_datasets
 from . import decoder
 from .budget import room_left
 from .fork import WorkerInit
 from .limits import Limits
 from .probe import Measurement, measure
-from .survey import Survey, take_survey
+from .survey import Survey
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
 
 
 def loaders_of(runner: Any) -> dict[str, DataLoader]:
     """The dataloaders of the loops that are built, by phase."""
-    loops = {name: compat.built_loop(runner, name) for name in ('train', 'val', 'test')}
+    loops = {name: openmmlab.built_loop(runner, name) for name in ('train', 'val', 'test')}
     found = {name: getattr(loop, 'dataloader', None) for name, loop in loops.items()}
     return {name: loader for name, loader in found.items() if isinstance(loader, DataLoader)}
+
+
+def our_loaders(runner: Any) -> dict[str, Loader]:
+    return {name: one for name, one in loaders_of(runner).items() if isinstance(one, Loader)}
 
 
 def settle(
@@ -35,7 +38,7 @@ def settle(
     measured: Mapping[str, Measurement],
     limits: Limits,
     repeated: bool = False,
-) -> list[FeedLoader]:
+) -> list[Loader]:
     """Give the loaders that are not settled yet their cache and decoder, and return them.
 
     Neither depends on the number of workers. :func:`trim_caches` then makes room for those.
@@ -44,11 +47,9 @@ def settle(
         repeated: Whether validation will run many times, though there is no training.
     """
     ours = [
-        one
-        for one in loaders.values()
-        if isinstance(one, FeedLoader) and 'cache' not in one.choices
+        one for one in loaders.values() if isinstance(one, Loader) and 'cache' not in one.choices
     ]
-    surveys: dict[FeedLoader, Survey | None] = {}
+    surveys: dict[Loader, Survey | None] = {}
     for loader in ours:
         name, reason = loader.options.name, _why_no_cache(loader, repeated or 'train' in loaders)
         loader.choices['cache'] = f'no image cache, since {reason}' if reason else ''
@@ -64,7 +65,7 @@ def settle(
     return ours
 
 
-def trim_caches(loaders: Sequence[FeedLoader], room: int) -> None:
+def trim_caches(loaders: Sequence[Loader], room: int) -> None:
     """Fit their caches into the room that the workers leave."""
     total = sum(ImageCache.bytes_for(one.cache.size, one.cache.entries) for one in loaders)
     for loader in (one for one in loaders if one.cache.size and total > room):
@@ -75,7 +76,7 @@ def trim_caches(loaders: Sequence[FeedLoader], room: int) -> None:
         )
 
 
-def report(loaders: Sequence[FeedLoader]) -> None:
+def report(loaders: Sequence[Loader]) -> None:
     """Log the room of each loader that could use a cache."""
     for loader in (one for one in loaders if one.cache.entries):
         log.info(
@@ -84,7 +85,7 @@ def report(loaders: Sequence[FeedLoader]) -> None:
         )
 
 
-def _why_no_cache(loader: FeedLoader, trains: bool) -> str:
+def _why_no_cache(loader: Loader, trains: bool) -> str:
     if not loader.options.cache:
         return 'gpuaug.cache is False'
     if loader.options.decode == 'device':
@@ -92,18 +93,11 @@ def _why_no_cache(loader: FeedLoader, trains: bool) -> str:
     return '' if trains and loader.options.name != 'test' else 'each image is read once'
 
 
-def _survey(loader: FeedLoader) -> Survey | None:
-    if loader.num_workers:
-        return measure(loader, WorkerInit(loader.worker_init_fn)).survey
-    fetcher = loader.fetcher()
-    try:
-        with global_seed(0, torch.device('cpu')):
-            return None if fetcher is None else take_survey(fetcher)
-    except Exception:  # it shows in its turn, if the sampler draws that sample at all
-        return None
+def _survey(loader: Loader) -> Survey | None:
+    return measure(loader, WorkerInit(loader.worker_init_fn)).survey
 
 
-def _share_cache(surveys: Mapping[FeedLoader, Survey | None], limits: Limits) -> None:
+def _share_cache(surveys: Mapping[Loader, Survey | None], limits: Limits) -> None:
     """The smallest set is served first, and last those whose crops have no known size yet."""
     needs = {}
     for loader, survey in surveys.items():
@@ -137,14 +131,14 @@ def _share_cache(surveys: Mapping[FeedLoader, Survey | None], limits: Limits) ->
             )
 
 
-def _distinct_images(loader: FeedLoader) -> int:
+def _distinct_images(loader: Loader) -> int:
     """A wrapper may repeat its dataset, or take a part. Each rank validates its own share."""
     dataset: Any = loader.dataset
     images = min(len(dataset), sum(map(len, leaf_datasets(dataset))))
     return images if loader.options.name == 'train' else -(-images // get_world_size())
 
 
-class ReadingHook(compat.AfterEachEpoch):
+class ReadingHook(openmmlab.AfterEachEpoch):
     """Settles the loaders that no worker guard has, and logs the image cache after each epoch."""
 
     priority = 'ABOVE_NORMAL'  # after the worker guard

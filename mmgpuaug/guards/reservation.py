@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from mmengine.registry import HOOKS
 
-from .. import compat, log
+from .. import log
+from ..compat import openmmlab
 from ..errors import UsageError
 from .memory import device_of, memory_report
 
@@ -18,7 +19,7 @@ _CHECK_INTERVAL = 0.5  # seconds
 
 
 @HOOKS.register_module()
-class ReserveMemoryHook(compat.AfterEachIter, compat.AfterEachEpoch):
+class ReserveMemoryHook(openmmlab.AfterEachIter, openmmlab.AfterEachEpoch):
     """Takes device memory into torch's cache, where this run's tensors can use it and others can't.
 
     Args:

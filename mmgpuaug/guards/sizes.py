@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..feed import leaf_datasets
+from ..loader import leaf_datasets
 from .survey import some_indices
 
 _PAGE = 4096

@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from ..feed import FeedLoader
-from ..feed.fetch import Fetcher
-from ..feed.image_cache import ImageCache
+from ..cache.store import ImageCache
 from ..files import BadFileError, EncodedImage
-from ..structures import Key
+from ..lazy import ReadOptions
+from ..lazy.run import DecodeFailed
+from ..loader import Loader
+from ..loader.collating import Column, Packing, columns_of
+from ..loader.fetch import Fetcher
+from ..loader.parcel import Ticket
+from ..loader.pipeline import paused_of
+from ..plan import Key
 
 SAMPLES = 8
 _ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tell as much
@@ -32,6 +37,7 @@ class Survey:
     Attributes:
         length: That of the dataset.
         in_batch: Each sample's bytes in a batch: if ``decoded``, ``cached``, or left ``encoded``.
+            It is empty if no pixels wait.
         in_cache: Each sample's bytes in the image cache.
         cold: Whether boxes are not known yet. All sizes are then those of whole images.
         pixels: Those of each JPEG that the device could decode, and 0 for any other image.
@@ -45,7 +51,7 @@ class Survey:
     pixels: list[int] = field(default_factory=list)
     examples: dict[str, list[EncodedImage]] = field(default_factory=dict)
 
-    def batch_costs(self, loader: FeedLoader, batch_size: int) -> dict[str, int]:
+    def batch_costs(self, loader: Loader, batch_size: int) -> dict[str, int]:
         """The mean batch, the slot that nearly all fit in, and a cold batch that does not."""
         kinds, room = loader.options.read.device_kinds, loader.cache.size
         sizes = np.array(self.in_batch['cached' if room else 'encoded' if kinds else 'decoded'])
@@ -62,29 +68,41 @@ class Survey:
         spread = np.std(sizes) * (n + unseen * n * n / len(sizes)) ** 0.5
         return int(np.mean(sizes) * n + _DEVIATIONS * spread)
 
-    def add(self, fetcher: Fetcher, samples: list[dict]) -> None:
-        """Take in samples that could share a batch."""
-        ways = dict(decoded=(False, False), encoded=(True, False), cached=(False, True))
-        for way, (on_device, caching) in ways.items():
-            kinds = {image.header.kind for image in _files(samples) if image.header and on_device}
-            asked = fetcher.read.device_kinds if on_device else False
-            read = replace(fetcher.read, device_kinds=asked or frozenset(kinds))
-            planned = fetcher.plan(samples, Key(), read, caching)
-            reading, self.cold = planned.reading, self.cold or planned.cold
-            lengths = np.diff(reading.starts)
-            self.in_batch[way] += [
-                int(lengths[rows].sum()) for rows in planned.owned or ()
-            ] or lengths.tolist()
-            if on_device:
-                self.pixels += (reading.sizes.prod(axis=1) * reading.encoded).tolist()
-                self._keep_examples(
-                    [reading.samples[i].image for i in np.flatnonzero(reading.encoded).tolist()]
-                )
+    def add(self, sample: Any, read: ReadOptions, meter: _Meter) -> int:
+        """Take in a sample. Returns the bytes of its decoded sources, or 0 if no pixels wait."""
+        paused, kept = paused_of(sample), meter.take()
+        if paused is None:
+            columns = (columns_of([sample]) or [[]])[0]
+        else:
+            columns = [Column([paused.image], hashed=[False])] if paused.image else []
+        if not columns:
+            self.in_cache.append(kept)
+            return 0
+        cold, read = bool(paused and paused.cold), replace(read, finishes=False)
+        files = [
+            root.loaded.image for one in columns for image in one.images for root in image.roots()
+        ]
+        kinds = frozenset(file.header.kind for file in files if getattr(file, 'header', None))
+        ways = dict(
+            decoded=replace(read, device_kinds=False, cache=None),
+            encoded=replace(read, device_kinds=read.device_kinds or kinds, cache=None),
+            cached=replace(read, device_kinds=False, cache=meter),
+        )
+        readings: dict[str, Any] = {}
+        for way, options in ways.items():
+            packing = Packing(columns, options, cacheable=not cold)
+            self.in_batch[way] += packing.lengths()
+            readings[way] = packing.planned.reading
+        encoded, cached = readings['encoded'], readings['cached']
+        self.pixels.append(int((encoded.sizes.prod(axis=1) * encoded.encoded).sum()))
+        self._keep_examples([encoded.samples[i].image for i in np.flatnonzero(encoded.encoded)])
         # A transform's cached result has its sample's other values with it.
-        unknown = np.diff(reading.starts) + _LIKELY_FIELDS
-        self.in_cache += ImageCache.room_for(
-            unknown if planned.cold else reading.kept_lengths
-        ).tolist()
+        lengths = cached.lengths + _LIKELY_FIELDS if cold else cached.kept_lengths
+        self.in_cache.append(
+            kept + meter.take() // len(ways) + int(ImageCache.room_for(lengths).sum())
+        )
+        self.cold |= cold
+        return int(cached.sizes.prod(axis=1).sum()) * cached.pixel.nbytes
 
     def _keep_examples(self, images: list[Any]) -> None:
         for image in images:
@@ -101,39 +119,42 @@ def is_enough(sizes: list[int]) -> bool:
     return len(sizes) >= SAMPLES or (len(sizes) > 1 and sum(sizes) > _ENOUGH_BYTES)
 
 
+class _Meter:
+    """Stands for the image cache, and counts what steps that read the pixels would put in it."""
+
+    _bytes = 0
+
+    def get(self, key: bytes) -> None:
+        return None
+
+    def put(self, key: bytes, image: np.ndarray) -> None:
+        self._bytes += ImageCache.room_for(image.nbytes)
+
+    def take(self) -> int:
+        taken, self._bytes = self._bytes, 0
+        return taken
+
+
+def sample_at(fetcher: Fetcher, index: int, cache: Any = None) -> Any:
+    """A sample as a worker fetches it. A bad file is counted only when its batch meets it."""
+    ticket = Ticket([index], Key(batch=index))
+    run = fetcher.new_run(ticket, defers=True)
+    skipped = run.load.skipped
+    run.load = replace(run.load, skipped=None if skipped is None else skipped.clone())
+    run.read = replace(run.read, cache=cache)
+    with run.active():
+        return fetcher.samples(ticket, run, [0])[0]
+
+
 def take_survey(fetcher: Fetcher) -> Survey | None:
-    """None if no sample can be loaded. Raises StaysStockError if batches cannot be planned."""
-    groups, sizes, held = collections.defaultdict(list), [], 0
-    deadline, skipped = time.monotonic() + _HEADER_SECONDS, fetcher.load.skipped
-    fetcher.load.skipped = None  # a bad file is reported, or counted, when its batch meets it
-    try:
-        for index in some_indices(fetcher.dataset, _MOST_HEADERS):
-            try:
-                sample = fetcher.deferred([index])[0]
-            except BadFileError:
-                continue
-            image = _image(sample)
-            groups[_raw(sample).loaded.kind].append(sample)
-            sizes.append(int(np.prod(image.shape)) * image.dtype.itemsize)
-            held += len(image.data) if getattr(image, 'header', None) else sizes[-1]
-            if is_enough(sizes) and (held > 2 * _ENOUGH_BYTES or time.monotonic() > deadline):
-                break
-    finally:
-        fetcher.load.skipped = skipped
-    survey = Survey(len(fetcher.dataset))
-    for samples in groups.values():
-        survey.add(fetcher, samples)
-    return survey if groups else None
-
-
-def _raw(sample: dict) -> Any:
-    inputs = sample['inputs']
-    return inputs[0] if isinstance(inputs, list) else inputs
-
-
-def _image(sample: dict) -> Any:
-    return _raw(sample).loaded.image
-
-
-def _files(samples: list[dict]) -> list[EncodedImage]:
-    return [image for image in map(_image, samples) if isinstance(image, EncodedImage)]
+    """None if no sample can be loaded."""
+    survey, meter, sizes = Survey(len(fetcher.dataset)), _Meter(), []
+    deadline = time.monotonic() + _HEADER_SECONDS
+    for index in some_indices(fetcher.dataset, _MOST_HEADERS):
+        try:
+            sizes.append(survey.add(sample_at(fetcher, index, meter), fetcher.run.read, meter))
+        except (BadFileError, DecodeFailed):
+            continue
+        if is_enough(sizes) and time.monotonic() > deadline:
+            break
+    return survey if sizes else None

@@ -15,23 +15,23 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 
-from .. import compat, log
+from .. import log
+from ..cache.store import cached_bytes
+from ..compat import openmmlab
 from ..errors import describe
-from ..feed import FeedLoader
-from ..feed.image_cache import cached_bytes
 from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_host_buffers
 from . import batches
 from .forecast import forecast, holdings
 from .limits import available_memory
 from .memory import device_of, memory_report
-from .reading import loaders_of
+from .reading import our_loaders
 from .reservation import ReserveMemoryHook
 
 _SHARDING = re.compile(r'\.fsdp\.|deepspeed|colossalai|\.DTensor$')
 
 
 @HOOKS.register_module()
-class ValidationGuardHook(compat.AfterEachIter):
+class ValidationGuardHook(openmmlab.AfterEachIter):
     """Keeps validation and test from dying of memory, with any loop that calls the model's step.
 
     Args:
@@ -174,7 +174,7 @@ class ValidationGuardHook(compat.AfterEachIter):
 
     def _stop_prefetching(self, runner: Any, phase: str) -> bool:
         """Take whole batches off the device, the training's too. False if that was done before."""
-        loaders = {k: one for k, one in loaders_of(runner).items() if isinstance(one, FeedLoader)}
+        loaders = our_loaders(runner)
         for loader in loaders.values():
             loader.unstage()
         if phase not in loaders or not loaders[phase].options.prefetch:

@@ -11,11 +11,12 @@ from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
-from .. import compat, log
-from ..errors import UsageError, require_choice
-from ..feed import FeedLoader
+from .. import log
+from ..compat import openmmlab, pytorch
+from ..errors import UsageError, require_choice, type_name
+from ..loader import Loader
 from .budget import Demand, fit, room_left
-from .fork import WORKING_CONFIG, WorkerInit, held_network, holds_no_state, step_name, worker_steps
+from .fork import WORKING_CONFIG, WorkerInit, held_network, holds_no_state, worker_steps
 from .limits import Limits
 from .probe import measure
 from .reading import loaders_of, report, settle, trim_caches
@@ -49,7 +50,7 @@ class WorkerGuardHook(Hook):
             for name, loader in loaders_of(runner).items()
             if not isinstance(loader.worker_init_fn, WorkerInit)  # done in an earlier run
         }
-        loop: Any = compat.built_loop(runner, 'train')
+        loop: Any = openmmlab.built_loop(runner, 'train')
         by_iteration = isinstance(loop, IterBasedTrainLoop) and 'train' in loaders
         self.guard(loaders, Limits.read(), by_iteration)
         if by_iteration:  # that loop made its iterator when it was built
@@ -63,12 +64,9 @@ class WorkerGuardHook(Hook):
         for name, loader in loaders.items():
             auto[name] = self.auto or hasattr(loader, 'auto_workers')
             workers = limits.cores if auto[name] else loader.num_workers
-            if workers and not getattr(loader, 'needs_no_workers', False):
+            if workers:
                 self._report_networks(name, loader, workers)
                 measured[name] = measure(loader, WorkerInit(loader.worker_init_fn))
-            if getattr(loader, 'needs_no_workers', False):
-                workers, auto[name] = 0, False
-                measured.pop(name, None)
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
             demand.stays = by_iteration and name == 'train'
             demand.restartable = holds_no_state(loader.dataset)
@@ -130,7 +128,7 @@ class WorkerGuardHook(Hook):
             if network is not None:
                 size = log.amount(sum(weight.nbytes for weight in network.parameters()))
                 message = (
-                    f'{step_name(step)} in {name}_dataloader holds a network '
+                    f'{type_name(step)} in {name}_dataloader holds a network '
                     f'({type(network).__name__}, {size}). Each of {workers} worker(s) would run '
                     f'its own copy, and none can use CUDA. This runs one copy, which may:\n'
                     f'{WORKING_CONFIG}'
@@ -149,7 +147,7 @@ _OPTIONS = {
 
 def _configure(loader: DataLoader, demand: Demand) -> None:
     reseed = loader.persistent_workers and not demand.persistent
-    compat.reconfigure_loader(
+    pytorch.reconfigure_loader(
         loader,
         num_workers=demand.workers,
         prefetch_factor=demand.prefetch if demand.workers else None,
@@ -157,5 +155,5 @@ def _configure(loader: DataLoader, demand: Demand) -> None:
         timeout=loader.timeout if demand.workers else 0,
         worker_init_fn=WorkerInit(loader.worker_init_fn, reseed),
     )
-    if isinstance(loader, FeedLoader):
+    if isinstance(loader, Loader):
         loader.ring.slot_bytes, loader.ring.lasting = demand.slot_bytes, demand.keeps_ring

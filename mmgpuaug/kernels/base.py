@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..errors import UsageError
-from ..structures import (
+from ..plan import (
     Clahe,
     Colour,
     Fill,

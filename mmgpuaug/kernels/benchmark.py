@@ -17,7 +17,7 @@ from time import perf_counter
 import numpy as np
 import torch
 
-from ..structures import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Pixel, Plan
+from ..plan import PALETTE_SIZE, ColourKind, Finish, Images, Interp, Mix, Pixel, Plan
 from . import KERNEL_SETS, Execution, Kernels, select_kernels
 
 SIDE, SOURCE = 224, (375, 500)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..structures import Blank, Images, Masked
+from ..plan import Blank, Images, Masked
 from .memory import upload
 
 

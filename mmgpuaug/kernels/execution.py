@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..structures import (
+from ..plan import (
     Attach,
     Blank,
     Call,
@@ -28,16 +28,15 @@ from ..structures import (
     Shortcut,
     Stage,
     Tint,
-    Views,
     Warp,
 )
-from ..structures.pixel import movable
+from ..plan.pixel import movable
 from .base import Kernels
 from .blank import blank, shares
 from .memory import upload
 
 # These treat a mask's channel as any other. The rest of the stages leave it as it is.
-_REACH_MASKS = (Resample, Warp, Fill, Views, Attach)
+_REACH_MASKS = (Resample, Warp, Fill, Pick, Attach)
 
 
 class Execution:
@@ -62,20 +61,6 @@ class Execution:
         self.done += len(stages)
         return self.run([op for op in left if op is not None])
 
-    def preview(
-        self, plan: Plan, index: np.ndarray, size: Sequence[int], interp: Interp
-    ) -> Execution:
-        """The images ``index`` as a sealed ``plan`` leaves them, at ``size`` and with no mask."""
-        images = self.follow(plan, plan.sealed).result().take(index).first_channels(plan.channels)
-        op: Stage | None = Resample(plan.sizes)
-        if plan.sealed < len(plan.stages):
-            op = self._left_of(plan.stages[-1], plan.sealed)
-        assert isinstance(op, Resample)
-        op = op.take(index)
-        op.scale(slice(None), np.asarray(size), interp)
-        # New kernels: a preview that fails must leave nothing queued on the batch's own.
-        return Execution(type(self.kernels)(self.kernels.device), images).run([op])
-
     def stacked(self, plan: Plan, index: np.ndarray) -> torch.Tensor:
         """Run and close all of ``plan``. Returns the like-sized images ``index``, with no mask."""
         plan.sealed = len(plan.stages)
@@ -88,7 +73,7 @@ class Execution:
         return pixels.view(self.images.dtype).narrow(3, 0, plan.channels)
 
     def views(self, count: int) -> list[Images]:
-        """After a stage of ``count`` views: all first views, all second ones, and so on."""
+        """Of a plan with ``count`` views: all first views, all second ones, and so on."""
         n = len(self.images) // count
         return [self.images.take(slice(start, start + n)) for start in range(0, n * count, n)]
 
@@ -99,9 +84,6 @@ class Execution:
                 self._beside_masks(op)
             elif isinstance(op, Resample):
                 self._resample_before(op, stages[position + 1 :])
-            elif isinstance(op, Views):
-                self.images = self.images.take(np.tile(np.arange(len(self.images)), op.count))
-                self.run(op.plan.stages)
             elif isinstance(op, Narrow):
                 self.images = self.images.first_channels(1)
             elif isinstance(op, Pick):
@@ -156,7 +138,7 @@ class Execution:
         self.images = out
 
     def _resample_before(self, op: Resample, later: Sequence[Stage]) -> None:
-        if later and isinstance(later[0], Views) and op.is_view() and not op.to_float:
+        if later and isinstance(later[0], Pick) and op.is_view() and not op.to_float:
             op = op.take(np.arange(len(op.size)))  # the views can read through the crop or flip
             op.scale(slice(None), op.size, Interp.CV2_NEAREST)
             self.images = self.images.window(op)
@@ -208,10 +190,9 @@ class Execution:
 
     def _attach(self, op: Attach) -> None:
         pixels, pixel = self._pixels(), self.images.pixel
-        if op.slot == pixel.masks:
-            self._append_masks(pixels.new_zeros((len(pixels), 1), dtype=torch.uint8))
+        self._append_masks(pixels.new_zeros((len(pixels), 1), dtype=torch.uint8))
         for i, share in zip(op.index, shares(self.images, op), strict=True):
-            self.images.tensor(i).select(2, pixel.channels + op.slot).copy_((255 * share).round())
+            self.images.tensor(i).select(2, pixel.depth).copy_((255 * share).round())
 
     def _beside_masks(self, op: Stage) -> None:
         pixel = self.images.pixel

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ..structures import (
+from ..plan import (
     PALETTE_SIZE,
     Clahe,
     ColourKind,

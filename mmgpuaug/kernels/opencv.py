@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ..structures import Interp, Pixel
+from ..plan import Interp, Pixel
 
 FIXED_POINT = 1024  # parts of a pixel in which each term is counted
 FILTER_PARTS = 32  # and those to which a filter's position is then rounded

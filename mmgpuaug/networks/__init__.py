@@ -4,9 +4,9 @@ from .apply_to_batch import ApplyToBatch
 from .crop_by_det import CropByDet
 from .crop_by_seg import CropBySeg
 from .mask_by_seg import MaskBySeg
-from .model_crop import ModelCrop, UnknownBoxError, model_crops
-from .ordinary import BuiltSteps, HostStep, RunInPreprocessor
-from .step import NetworkStep, steps_in
+from .model_crop import ModelCrop, model_crops
+from .ordinary import BuiltSteps, RunInPreprocessor
+from .step import NetworkStep
 from .viewing import ViewingStep
 
 __all__ = [
@@ -14,13 +14,10 @@ __all__ = [
     'BuiltSteps',
     'CropByDet',
     'CropBySeg',
-    'HostStep',
     'MaskBySeg',
     'ModelCrop',
     'NetworkStep',
     'RunInPreprocessor',
-    'UnknownBoxError',
     'ViewingStep',
     'model_crops',
-    'steps_in',
 ]

@@ -13,9 +13,9 @@ import torch
 from .. import log
 from ..errors import UsageError
 from ..kernels import upload
+from ..plan import Plan, global_seed
+from ..plan.pixel import movable
 from ..registry import new_transform
-from ..structures import Plan, global_seed
-from ..structures.pixel import movable
 from .network import FrozenNetwork, Function
 from .step import NetworkStep
 
@@ -65,12 +65,12 @@ class ApplyToBatch(NetworkStep):
         if not (callable(self.model) or isinstance(self.model, str | Mapping)):
             raise UsageError(f'ApplyToBatch: function={given!r} is not callable.')
         self.keeps_geometry, self.frozen = keeps_geometry, frozen
-        self._is_network = model is not None or checkpoint is not None
+        self.is_network = model is not None or checkpoint is not None
         self._range_checked = False
 
     @cached_property
     def network(self) -> FrozenNetwork:
-        network = FrozenNetwork.shared(self.model, self.checkpoint, not self._is_network)
+        network = FrozenNetwork.shared(self.model, self.checkpoint, not self.is_network)
         function = _unwrapped(network.module)
         self.name = f'ApplyToBatch({getattr(function, "__name__", type(function).__name__)})'
         return network
@@ -81,7 +81,7 @@ class ApplyToBatch(NetworkStep):
 
     def arguments(self) -> dict[str, Any]:
         shown = super().arguments()
-        del shown['function' if self._is_network else 'model']
+        del shown['function' if self.is_network else 'model']
         return shown
 
     def plan(self, plan: Plan, index: np.ndarray) -> None:
@@ -90,7 +90,7 @@ class ApplyToBatch(NetworkStep):
             raise UsageError(
                 f'{self.name} needs images of one size. Put a resize or crop before it.'
             )
-        targets = [*plan.planning.facts.target_keys, *["MaskBySeg's channel"] * plan.pixel.masks]
+        targets = [*plan.target_keys, *["MaskBySeg's channel"] * plan.pixel.masks]
         if targets and not self.keeps_geometry:
             raise UsageError(
                 f'{targets} cannot follow the image through {self.name}. If it moves no '
@@ -101,7 +101,7 @@ class ApplyToBatch(NetworkStep):
             return
         # It runs now, since the size of its result is known only then.
         pixels = plan.planning.pixels.stacked(plan, index)
-        training = plan.planning.facts.training and not (self.frozen and self.network.has_weights)
+        training = plan.planning.training and not (self.frozen and self.network.has_weights)
         with global_seed(int(plan.rng.integers(1 << 32)), pixels.device):
             parts = self.in_chunks(
                 len(index), pixels.device, lambda rows: self._call(pixels[rows], training)

@@ -93,7 +93,7 @@ def anchored(name: str, folder: Path) -> str:
 
 
 def users_scope() -> str:
-    """The scope of the user's config. Ours is in force only while twins are being built."""
+    """The scope of the user's config. Ours is in force only where a step has named it."""
     scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
     return 'mmpretrain' if scope in (None, 'mmgpuaug') else scope
 

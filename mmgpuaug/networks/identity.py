@@ -19,7 +19,7 @@ import torch
 import xxhash
 from torch import nn
 
-from .. import compat
+from ..compat import pytorch
 from ..kernels.memory import as_bytes
 from . import factories
 
@@ -111,7 +111,7 @@ def _own_state(layer: nn.Module) -> dict[str, Any]:
         text, constants = layer.code_with_constants
         read = [getattr(layer, name, None) for name in re.findall(r'= self\.(\w+)', text)]
         state = dict(code=text, constants=constants.const_mapping, read=read)
-    return {**state, 'hooks': compat.forward_hooks(layer)}
+    return {**state, 'hooks': pytorch.forward_hooks(layer)}
 
 
 def _enclosed(function: Any) -> Iterator[Any]:

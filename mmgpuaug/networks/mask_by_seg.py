@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Sequence
-from operator import methodcaller
+from dataclasses import dataclass
 from typing import Any
 
 import cv2
 import numpy as np
 
 from .. import log
-from ..errors import UsageError, require_choice
+from ..errors import UsageError, describe, require_choice
+from ..lazy import LazyImage
+from ..lazy.bases import Origin
+from ..lazy.ops import fill_value
+from ..lazy.results import MASK_CHANNELS
+from ..lazy.run import NewKernels
+from ..lazy.steps import Call
+from ..plan import Attach, Blank, Plan
+from ..plan.pixel import MOST_CHANNELS
 from ..registry import new_transform
-from ..structures import Attach, Blank, Pixel, Plan
-from ..structures.pixel import MOST_CHANNELS
-from ..transforms.base import checked_fill, colour
+from ..transforms.base import checked_fill
 from .segmenting import Segmenting
-from .viewing import Look
+from .viewing import Look, cache_key
 
 _FINEST_SIDE = 1024  # a longer image gets its mask's edge worked out at this size
 _MOST_BYTES = 1 << 30  # of compressed masks
@@ -67,7 +73,6 @@ class MaskBySeg(Segmenting):
                 raise UsageError(f'MaskBySeg: {name}={value!r} must be 0 or more pixels.')
         self.mode, self.fill, self.dilate, self.feather = mode, fill, dilate, feather
         checked_fill(fill)
-        self._is_deep = mode == 'channel'
         self._masks: dict[bytes, tuple[tuple[int, ...], bytes]] = {}
         self._bytes = 0
 
@@ -75,35 +80,42 @@ class MaskBySeg(Segmenting):
         fill = self.fill if self.mode == 'blank' else self.mode
         return repr((self._key, fill, self.dilate, self.feather, self.on_empty))
 
-    def uniform_size(self, before: bool) -> bool:
-        return before
+    def needs_pixel_hash(self, has_file: bool) -> bool:
+        return bool(self.cache) and not has_file
 
-    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
-        return pixel._replace(masks=pixel.masks + (self.mode == 'channel'))
-
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        look = self.look(plan, index)
-        masks, wholes = self._find(look, index), look.plan.sizes[index].tolist()
-        empty = [i for i, mask in zip(index.tolist(), masks, strict=True) if not mask.any()]
-        self.counts.update(seen=len(index), empty=len(empty))
+    def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
+        masks, images = self._find(looks, calls[0].walker.run.new_kernels), []
+        empty = [call for call, mask in zip(calls, masks, strict=True) if not mask.any()]
+        self.counts.update(seen=len(calls), empty=len(empty))
         if empty:
-            self._report_empty(plan.describe(empty[0]))
-        shares, corners = list(map(self._share, masks, wholes)), look.corners[index].tolist()
-        found = index.tolist(), shares, wholes, corners, bool(self.feather)
-        if self.mode == 'blank':
-            plan._append(Blank(*found, colour(plan.pixel, self.fill).tolist()))
-        else:
-            plan._append(Attach(*found, _next_slot(plan, index)))
+            self._report_empty(describe(empty[0].results))
+        name = self.signature() if self.cache else None
+        for call, look, mask in zip(calls, looks, masks, strict=True):
+            image, whole = call.results['img'], look.image.size
+            placed = _Placed(self._share(mask, whole), whole, look.corner)
+            if self.mode == 'blank':
+                settings = name, bool(self.feather), fill_value(image.pixel, self.fill)
+                image = image.then(_blank, settings, placed)
+            else:
+                image = _with_channel(image.then(_attach, (name, bool(self.feather)), placed))
+                call.results[MASK_CHANNELS] = image.pixel.depth, image.pixel.masks
+            image.random |= name is None  # nothing then tells this network from another
+            images.append(image)
+        return images
 
-    def _find(self, look: Look, index: np.ndarray) -> list[np.ndarray]:
-        digests = look.plan.planning.facts.digests if self.cache else ()
-        keys = look.keys(self._key if self.cache else '', digests, index, methodcaller('signature'))
+    def _find(self, looks: Sequence[Look], new_kernels: NewKernels) -> list[np.ndarray]:
+        origins = [look.origin if self.cache else Origin() for look in looks]
+        keys: list[Any] = [
+            one.history is not None and cache_key(self._key, one.history, one.file or one.pixels)
+            for one in origins
+        ]
         masks: list[Any] = [_unpacked(*self._masks[k]) if k in self._masks else None for k in keys]
         missing = [k for k, mask in enumerate(masks) if mask is None]
         self.counts.update(predicted=len(missing))
         if missing:
             self._refuse_in_a_worker('needs its network', 'Or set num_workers=0.')
-        for k, reduced in zip(missing, look.reduced(self, index[missing]), strict=True):
+        found = self.reduced([looks[k] for k in missing], new_kernels)
+        for k, reduced in zip(missing, found, strict=True):
             masks[k] = self.mask(reduced)
             if keys[k] and self._bytes < _MOST_BYTES:
                 packed = zlib.compress(np.packbits(masks[k]).data, level=1)
@@ -113,7 +125,7 @@ class MaskBySeg(Segmenting):
                 log.warn_once(f'MaskBySeg keeps no more than {log.amount(_MOST_BYTES)} of masks.')
         return masks
 
-    def _share(self, mask: np.ndarray, size: list[int]) -> np.ndarray:
+    def _share(self, mask: np.ndarray, size: Sequence[int]) -> np.ndarray:
         """How much of each pixel of an image of this size stays, from 0 to 255."""
         zoom = min(max(_FINEST_SIDE, 2 * max(mask.shape)) / max(size), 1)
         height, width = (max(round(side * zoom), 1) for side in size)
@@ -131,18 +143,40 @@ class MaskBySeg(Segmenting):
         return np.rint(255 * kept).astype(np.uint8)
 
 
-def _next_slot(plan: Plan, index: np.ndarray) -> int:
-    """Which mask channel is next for these images. Other pipelines of the batch share it."""
-    if plan.mask_counts is None:
-        plan.mask_counts = np.full(len(plan), plan.pixel.masks)
-    slot = int(plan.mask_counts[index].max(initial=plan.mask_counts.min()))
-    plan.mask_counts[index] = slot + 1
-    plan.pixel, plan.is_deep = plan.pixel._replace(masks=max(plan.pixel.masks, slot + 1)), True
-    if plan.pixel.depth > MOST_CHANNELS:
+@dataclass(repr=False)
+class _Placed:
+    """A mask that spans an image of size ``whole``, of which the part from ``corner`` on is left."""
+
+    share: np.ndarray
+    whole: tuple[int, int]
+    corner: tuple[int, int]
+
+    def __repr__(self) -> str:
+        """Part of an op's signature, whose settings say which network has made the mask."""
+        return f'mask{self.whole}{self.corner}'
+
+
+def _masked(index: np.ndarray, placed: Any, soft: bool) -> tuple:
+    wholes, corners = [list(one.whole) for one in placed], [list(one.corner) for one in placed]
+    return index.tolist(), [one.share for one in placed], wholes, corners, soft
+
+
+def _blank(plan: Plan, index: np.ndarray, _: Any, soft: bool, fill: tuple, placed: Any) -> None:
+    plan.add(Blank(*_masked(index, placed, soft), list(fill)))  # type: ignore[call-arg]
+
+
+def _attach(plan: Plan, index: np.ndarray, _: Any, soft: bool, placed: Any) -> None:
+    op = Attach(*_masked(index, placed, soft))
+    plan.convert(index, op, plan.pixel._replace(masks=plan.pixel.masks + 1))
+    plan.is_deep = True
+
+
+def _with_channel(image: LazyImage) -> LazyImage:
+    if image.pixel.depth == MOST_CHANNELS:
         raise UsageError(
             f"MaskBySeg: mode='channel' would pass the limit of {MOST_CHANNELS} channels. Drop one."
         )
-    return slot
+    return image.but(pixel=image.pixel._replace(masks=image.pixel.masks + 1), flat=False)
 
 
 def _unpacked(shape: tuple[int, ...], packed: bytes) -> np.ndarray:

@@ -2,36 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from .. import compat, log
-from ..errors import UsageError
+from .. import log
+from ..errors import UsageError, describe
 from ..files.shared import SharedTable
-from ..structures import Plan
+from ..lazy import LazyImage, Run, steps_in
+from ..lazy.results import SHOWN_KEYS, frame_of, lift
+from ..lazy.steps import Call
 from ..targets.shapes import corners, mapped
+from . import migration
 from .box_cache import CHECKS, BoxCache, Check
-from .step import steps_in
-from .viewing import Look, ViewingStep
+from .viewing import Look, ViewingStep, cache_key
 
 _SAVE_INTERVAL = 120  # seconds
 _WIDEST_MARGIN = 4.0  # of the box
 _NEARLY_ALL = 0.95
-_signature = methodcaller('signature')
-
-
-class UnknownBoxError(Exception):
-    """A crop that is being planned without pixels needs its network."""
 
 
 class ModelCrop(ViewingStep):
@@ -41,7 +38,7 @@ class ModelCrop(ViewingStep):
 
     Attributes:
         on_boxes: If set, it is called with each sample, its box and its image's size.
-        known: The boxes that workers can read, once :meth:`share` has been called.
+        known: The boxes that workers can read, once :meth:`prepare` has been called.
     """
 
     known: SharedTable | None = None
@@ -82,78 +79,91 @@ class ModelCrop(ViewingStep):
     def signature(self) -> str:
         return repr((self._key, self.margin, self.square, self.on_empty))
 
-    def uniform_size(self, before: bool) -> bool:
-        return False
-
     def load(self) -> None:
         super().load()
         if self.cache:
             self.store.check(self._owner)
 
-    def share(self, loader: str, images: int) -> None:
-        """Before workers start: let them read the boxes of a dataset of this length."""
+    def prepare(self, loader: str, images: int, built: Any) -> None:
+        """Also let the workers read the boxes of a dataset of this length."""
+        self.load()
         if self.cache:
             self.known = self.store.mirror((loader, self._key), images)
 
-    def is_plain_when_known(self) -> bool:
-        """Whether a worker can plan it, for images whose boxes are cached."""
-        return self.known is not None and bool(self.cache) and self.on_boxes is None
-
-    def has_stored_boxes(self) -> bool:
-        """Whether its cache file may let it crop in a worker, as an ordinary transform."""
-        return self.cache_file is not None and self.store.has_boxes_for(self._owner)
+    def for_a_worker(self) -> Any:
+        """One that only looks boxes up."""
+        if self.known is None:
+            return super().for_a_worker()
+        light = copy.copy(self)
+        light.model = light.adapter = None
+        return light
 
     def __getstate__(self) -> dict:
-        state = {k: v for k, v in super().__getstate__().items() if k != 'store'}
-        if self.known is not None and compat.is_pickling_for_a_worker():
-            state['model'] = state['adapter'] = None  # the worker only looks boxes up
-        return state
+        return {key: value for key, value in super().__getstate__().items() if key != 'store'}
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        look, facts = self.look(plan, index), plan.planning.facts
-        if plan.planning.pixels is None:  # in a worker
-            files = look.keys(self._key, facts.files, index, _signature)
-            found = [key and self.known and self.known.get(key) for key in files]
-            if not all(found):
-                raise UnknownBoxError
-            boxes, counts = _unpacked(found), plan.tally
-        else:
-            boxes, counts = self._find(look, index), self.counts
-            self._take_census(boxes, plan.sizes[index])
-        empty = boxes[:, 2] == 0
-        counts.update(seen=len(index), empty=int(empty.sum()))
+    def will_be_known(self, image: LazyImage, following: Any) -> bool:
+        return self._file_key(image, following) is not None
+
+    def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
+        key = self._file_key(results['img'], following)
+        box = key and self.known and self.known.get(key)
+        if not box:
+            return None
+        lift(results, run, carry=True)
+        (results['img'],) = self._cropped([results], _unpacked([box]), run.tally)
+        return results
+
+    def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
+        boxes = self._find(looks, calls)
+        self._take_census(boxes, _sizes(looks))
+        images = self._cropped([call.results for call in calls], boxes, self.counts)
+        for look, corner in zip(looks, self.windows(boxes, _sizes(looks))[0].tolist(), strict=True):
+            look.corner = tuple(corner)
+        return images
+
+    def _file_key(self, image: LazyImage, following: Sequence[Any]) -> bytes | None:
+        """The key under which a worker may find the image's box."""
+        # A mask beside a crop needs the whole image, whether or not the box is known.
+        paired = any(map(self.shares_with, steps_in(following)))
+        if self.known is None or not self.cache or self.on_boxes is not None or paired:
+            return None
+        origin = image.origin()
+        return cache_key(self._key, origin.history, origin.file)
+
+    def _cropped(self, samples: list[dict], boxes: np.ndarray, counts: Counter) -> list[LazyImage]:
+        sizes, empty = np.array([one['img'].size for one in samples]), boxes[:, 2] == 0
+        counts.update(seen=len(samples), empty=int(empty.sum()))
         if self.on_boxes is not None:
-            for i, box in zip(index, boxes, strict=True):
-                self.on_boxes(facts.fields[i], box, plan.sizes[i])
+            for sample, box, size in zip(samples, boxes, sizes, strict=True):
+                self.on_boxes(sample, box, size)
         elif empty.any():
-            self._report_empty(plan.describe(index[empty][0]))
-        look.corners[index], sizes = self.windows(boxes, plan.sizes[index])
-        plan.crop(index, look.corners[index], sizes)
-        _note_source_crops(plan, index)
+            self._report_empty(describe(samples[empty.argmax()]))
+        windows = np.hstack(self.windows(boxes, sizes)).tolist()
+        images = [one['img'].cropped(*window) for one, window in zip(samples, windows, strict=True)]
+        for results, image in zip(samples, images, strict=True):
+            results.update(img_shape=image.size, source_crop=_source_crop(image, results))
+            results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), 'source_crop')
+        return images
 
-    def _find(self, look: Look, index: np.ndarray) -> np.ndarray:
+    def _find(self, looks: Sequence[Look], calls: Sequence[Call]) -> np.ndarray:
         """Boxes from the cache, or else from the network. Each is then kept under both its keys."""
         if not self.cache:
-            return _unpacked(self._new_boxes(look, index))
-        facts, store, owner = look.plan.planning.facts, self.store, self._owner
-        files, pixels = (
-            look.keys(self._key, digests, index, _signature)
-            for digests in (facts.files, facts.digests)
-        )
-        pairs = list(zip(pixels, files, strict=True))
+            return _unpacked(self._new_boxes(looks, calls, range(len(looks))))
+        store, owner, origins = self.store, self._owner, [look.origin for look in looks]
+        pairs = [
+            [cache_key(self._key, o.history, one) for one in (o.pixels, o.file)] for o in origins
+        ]
         found = [store.sure(pixel) or store.sure(file, by_file=True) for pixel, file in pairs]
         if not all(found):
             stored = [
                 store.get(one, owner=owner) or store.get(file, True, owner) for one, file in pairs
             ]
-            self._take_checked(found, stored, store.check(owner), look, index)
+            self._take_checked(found, stored, store.check(owner), looks, calls)
         if not all(found) and self.cache_file:
-            keys = look.keys(self._first_key, facts.digests, index, _first_signature)
-            self._take_checked(
-                found, list(map(store.get, keys)), store.old_check(owner), look, index
-            )
+            older = list(map(migration.older_box, [self] * len(looks), looks, calls))
+            self._take_checked(found, older, store.old_check(owner), looks, calls)
         missing = [k for k, box in enumerate(found) if not box]
-        for k, box in zip(missing, self._new_boxes(look, index[missing]), strict=True):
+        for k, box in zip(missing, self._new_boxes(looks, calls, missing), strict=True):
             found[k] = box
         for keys_of_one, found_box in zip(pairs, found, strict=True):
             for key, by_file in zip(keys_of_one, (False, True), strict=True):
@@ -165,17 +175,17 @@ class ModelCrop(ViewingStep):
         return _unpacked(found)
 
     def _take_checked(
-        self, found: list, stored: list, check: Check, look: Look, index: np.ndarray
+        self, found: list, stored: list, check: Check, looks: Sequence[Look], calls: Sequence[Call]
     ) -> None:
         """Fill gaps in ``found`` from ``stored``, if the network agrees with the first few."""
         rows = [k for k, box in enumerate(stored) if box and not found[k] and not check.failed]
-        tried = rows[: check.left]
+        tried = [looks[k] for k in rows[: check.left]]
         # A forked worker cannot use a network that the training process has put on the GPU.
         if tried and not (_in_worker() and getattr(self.network.device, 'type', '') == 'cuda'):
-            sizes = look.plan.sizes[index[tried]]
-            now = self.pixel_boxes(look.reduced(self, index[tried]), sizes)
+            sizes = _sizes(tried)
+            now = self.pixel_boxes(self.reduced(tried, calls[0].walker.run.new_kernels), sizes)
             slack = np.tile(-(-sizes // self.resize_shape)[:, ::-1], 2)  # a pixel of the view
-            if (abs(now - _unpacked([stored[k] for k in tried])) > slack).any():
+            if (abs(now - _unpacked([stored[k] for k in rows[: len(tried)]])) > slack).any():
                 log.warn(
                     f'{self.name}: the network no longer gives the boxes that {self.cache_file} '
                     'holds for it, so they are found anew.'
@@ -186,18 +196,21 @@ class ModelCrop(ViewingStep):
         for k in rows:
             found[k] = stored[k]
 
-    def _new_boxes(self, look: Look, index: np.ndarray) -> list[bytes]:
-        self.counts.update(predicted=len(index))
-        if not len(index):
+    def _new_boxes(
+        self, looks: Sequence[Look], calls: Sequence[Call], rows: Sequence[int]
+    ) -> list[bytes]:
+        self.counts.update(predicted=len(rows))
+        if not rows:
             return []
         self._refuse_in_a_worker(
-            f'has no box for {look.plan.describe(index[0])}',
+            f'has no box for {describe(calls[rows[0]].results)}',
             "If it must stay in the workers, give it cache='boxes.npz', put no random step before "
             'it, and run `python -m mmgpuaug crop CONFIG` after every change to the images, the '
             'network or the settings.',
         )
-        boxes = self.pixel_boxes(look.reduced(self, index), look.plan.sizes[index])
-        return [box.astype('<i4').tobytes() for box in boxes]
+        chosen = [looks[k] for k in rows]
+        reduced = self.reduced(chosen, calls[0].walker.run.new_kernels)
+        return [box.astype('<i4').tobytes() for box in self.pixel_boxes(reduced, _sizes(chosen))]
 
     def pixel_boxes(self, reduced: list[np.ndarray], sizes: np.ndarray) -> np.ndarray:
         """Whole-pixel boxes in images of ``sizes``, rounded outwards; zeros for nothing found."""
@@ -252,23 +265,17 @@ class ModelCrop(ViewingStep):
         return ''
 
 
-def _note_source_crops(plan: Plan, index: np.ndarray) -> None:
-    """Where the images now lie in their files; unknown if an earlier step has resized those."""
-    if plan.source_crops is None:
-        plan.source_crops = np.full((len(plan), 4), np.nan)
-    sources, sizes = plan.planning.facts.sizes[index].tolist(), plan.sizes[index, ::-1]
-    shown = corners(np.column_stack([0 * sizes, sizes]).astype(np.float64))
-    points = mapped(np.linalg.inv(plan.matrices()[index]), shown)
-    plan.source_crops[index] = np.column_stack([points.min(axis=1), points.max(axis=1)])
-    for i, size in zip(index.tolist(), sources, strict=True):
-        if plan.samples and list(plan.samples[i].get('ori_shape', size)[:2]) != size:
-            plan.source_crops[i] = np.nan
+def _source_crop(image: LazyImage, results: dict) -> tuple[int, ...] | None:
+    """Where the image now lies in its file; unknown if a step that made pixels has resized it."""
+    if tuple(results.get('ori_shape', image.source_size)[:2]) != tuple(image.source_size):
+        return None
+    back = np.linalg.inv(frame_of(image)['homography_matrix'])
+    (points,) = mapped(back, corners(np.array([[0.0, 0.0, *image.size[::-1]]])))
+    return tuple(map(round, (*points.min(axis=0).tolist(), *points.max(axis=0).tolist())))
 
 
-def _first_signature(step: Any) -> str:
-    if isinstance(step, ModelCrop):
-        return repr((step._first_key, step.margin, step.square, step.on_empty))
-    return step.signature()
+def _sizes(looks: Sequence[Look]) -> np.ndarray:
+    return np.array([look.image.size for look in looks])
 
 
 def _in_worker() -> bool:

@@ -16,9 +16,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import compat, log
+from .. import log
+from ..compat import pytorch
 from ..errors import UsageError
-from ..structures import global_seed
+from ..plan import global_seed
 from . import factories, identity
 from .configured import ConfiguredModel, is_config
 from .weights import load_weights
@@ -78,7 +79,7 @@ class FrozenNetwork:
         files = [Path(f) for f in (model, checkpoint) if isinstance(f, str) and os.path.isfile(f)]
         stamps: list = [(f.resolve(), f.stat().st_mtime_ns, f.stat().st_size) for f in files]
         if isinstance(model, nn.Module):  # it may have been trained since it was last used
-            stamps.append(sum(map(compat.write_count, model.parameters())))
+            stamps.append(sum(map(pytorch.write_count, model.parameters())))
         name = sorted(model.items()) if isinstance(model, Mapping) else model
         key = repr((id(model) if callable(model) else name, checkpoint, stamps, functions))
         network = _networks.get(key) or cls(model, checkpoint, functions)

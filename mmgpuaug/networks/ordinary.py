@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import mmcv
 import numpy as np
 import torch
+import xxhash
+from mmcv.transforms import BaseTransform
 from mmengine.registry import DefaultScope
 from mmpretrain.registry import TRANSFORMS
 
-from ..errors import UsageError
+from ..errors import UsageError, type_name
+from ..files import is_packable
+from ..lazy import LazyImage, Run, current_run, peek
+from ..lazy.results import guarded
+from ..lazy.run import NeedsTrainingProcess
+from ..lazy.steps import AbsentStep, OrdinarySteps
+from ..loader import sending
+from ..loader.cuda_use import holds_cuda
 from ..registry import new_transform
-from ..structures import Plan
-from ..transforms import DeviceTransform, Hosting
 from . import factories
 
 
@@ -41,56 +48,12 @@ class BuiltSteps:
         return step if first is None else first
 
 
-class HostStep(DeviceTransform):
-    """Stands for ordinary transforms among device steps. The plan stops before it.
-
-    Attributes:
-        transforms: Those that it runs.
-    """
-
-    _hosting: Hosting
-
-    def __init__(self, transforms: Sequence[Any], hosting: Hosting) -> None:
-        self.transforms, self._hosting = list(transforms), hosting
-        self._is_network = not hosting.portable
-
-    @property
-    def __name__(self) -> str:
-        return ' + '.join(map(_name, self.transforms))
-
-    def __eq__(self, other: object) -> bool:
-        """The steps of a pipeline are wrapped anew each time that it is split."""
-        if type(self) is not HostStep or type(other) is not HostStep:
-            return self is other
-        return list(map(id, self.transforms)) == list(map(id, other.transforms))
-
-    __hash__ = DeviceTransform.__hash__
-
-    def __deepcopy__(self, memo: dict) -> HostStep:
-        return self
-
-    def uniform_size(self, before: bool) -> bool:
-        return True  # it may be so, and images of several sizes are padded
-
-    def load(self, built: BuiltSteps) -> None:
-        """Build its transforms."""
-
-    def transform(self, results: dict) -> dict | None:
-        return mmcv.Compose(self.transforms)(results)
-
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        raise UsageError(
-            f'{self.__name__} takes one image at a time, so it cannot be planned inside another '
-            'step. Give it a place of its own in the pipeline.'
-        )
-
-
 @new_transform
-class RunInPreprocessor(HostStep):
+class RunInPreprocessor(OrdinarySteps, BaseTransform):
     """Run ordinary transforms in the training process, where they may use CUDA.
 
-    They get the usual ``results`` dict, with the global generators seeded from the batch's random
-    key. The steps after them are still device steps, and the keys that they add go on the sample.
+    They get the usual ``results`` dict, and the sample's own random state. The pixels of the steps
+    after them wait as ever, and the keys that they add go on the data sample.
 
     Args:
         transforms: Configs or callables. A ``type`` may be ``'file.py:Class'``. Equal configs are
@@ -114,13 +77,15 @@ class RunInPreprocessor(HostStep):
                 f'RunInPreprocessor: cache={cache!r} must be True or False. gpuaug.cache sets the '
                 'room for it.'
             )
-        super().__init__(transforms, Hosting(cache_token=uuid.uuid4().bytes if cache else None))
+        super().__init__(transforms)
         self.cache, self._scope = cache, factories.users_scope()
+        self._results = _CachedResults(self.__name__, uuid.uuid4().bytes if cache else None)
 
-    def arguments(self) -> dict[str, Any]:
-        return dict(transforms=self.transforms, cache=self.cache)
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}(transforms={self.transforms!r}, cache={self.cache})'
 
-    def load(self, built: BuiltSteps) -> None:
+    def prepare(self, loader: str, images: int, built: BuiltSteps | None) -> None:
+        built = built or BuiltSteps()
         for position, config in enumerate(self.transforms):
             if isinstance(config, Mapping):
                 step = built.find(config)
@@ -128,14 +93,37 @@ class RunInPreprocessor(HostStep):
                     built.share(config, self._build(config)) if step is None else step
                 )
 
+    def for_a_worker(self) -> Any:
+        return self._results
+
+    def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
+        return self._results.look_up(results, run, following)
+
+    def will_be_known(self, image: LazyImage, following: Any) -> bool:
+        return self._results.will_be_known(image, following)
+
+    def needs_pixel_hash(self, has_file: bool) -> bool:
+        return self._results.needs_pixel_hash(has_file)
+
+    def __call__(self, results: Any) -> Any:
+        return self.transform(results)
+
     def transform(self, results: dict) -> dict | None:
+        run = current_run()
+        if run.hands_back:
+            raise NeedsTrainingProcess(f'a sample cannot pause for {self.__name__}')
         if torch.utils.data.get_worker_info() is not None:
             raise UsageError(
                 f'RunInPreprocessor({self.__name__}) was called in a dataloader worker. Add '
                 "runner_type = 'GpuAugRunner' to the config, or set num_workers=0."
             )
-        self.load(BuiltSteps())
-        return super().transform(results)
+        self.prepare('', 0, None)
+        key = self._results.key(results, run)
+        known = self._results.get(key, run)
+        if known is None:
+            known = super().__call__(results)
+            self._results.put(key, known, run)
+        return known
 
     def _build(self, config: Mapping) -> Any:
         with DefaultScope.overwrite_default_scope(self._scope):
@@ -147,16 +135,61 @@ class RunInPreprocessor(HostStep):
                 if 'registry' not in str(error):
                     raise
                 raise UsageError(
-                    f'RunInPreprocessor: {_name(config)!r} is not a registered transform. List its '
-                    f"module in custom_imports, or write type='file.py:{_name(config)}'."
+                    f'RunInPreprocessor: {type_name(config)!r} is not a registered transform. List its '
+                    f"module in custom_imports, or write type='file.py:{type_name(config)}'."
                 ) from error
 
 
-def _name(step: Any) -> str:
-    kind = step.get('type') if isinstance(step, Mapping) else step
-    if isinstance(kind, str):
-        return kind.rpartition(':')[2].rpartition('.')[2]
-    return getattr(kind, '__name__', type(kind).__name__)
+class _CachedResults(AbsentStep):
+    """The results of a RunInPreprocessor in the image cache. It is all that a worker needs of one."""
+
+    def __init__(self, name: str, token: bytes | None) -> None:
+        super().__init__(name)
+        self._token = token
+
+    def will_be_known(self, image: LazyImage, following: Any) -> bool:
+        return self._token is not None and not image.random
+
+    def needs_pixel_hash(self, has_file: bool) -> bool:
+        return self._token is not None and not has_file
+
+    def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
+        return self.get(self.key(guarded(results), run), run, counts_a_miss=False)
+
+    def key(self, results: dict, run: Run) -> bytes | None:
+        """None if the result cannot be kept."""
+        if self._token is None or run.read.cache is None:
+            return None
+        image, rest = peek(results, 'img'), [key for key in results if key != 'img']
+        image = LazyImage.of(image) if is_packable(image) else image
+        if isinstance(image, LazyImage):
+            origin = image.origin(hash_pixels=image.origin().file is None)
+            image = origin.history is not None and (origin.file or origin.pixels, origin.history)
+        # A pickle also shows which equal values are one object, which a journey may change.
+        values = [_pickled((key, results[key])) for key in sorted(rest, key=str)]
+        if image is False or not all(values):
+            return None
+        return xxhash.xxh3_128_digest(b''.join([self._token, _pickled(image), *values]))
+
+    def get(self, key: bytes | None, run: Run, counts_a_miss: bool = True) -> dict | None:
+        kept = run.read.cache.get(key) if key and run.read.cache else None
+        if key and (kept is not None or counts_a_miss):
+            run.read.use.update(images=1, hits=kept is not None)
+        return None if kept is None else sending.loads(kept.tobytes())
+
+    def put(self, key: bytes | None, results: Any, run: Run) -> None:
+        if key and run.read.cache and isinstance(results, dict):
+            content = _pickled(dict(results))
+            if content:
+                run.read.cache.put(key, np.frombuffer(content, np.uint8).reshape(1, -1, 1))
+
+
+def _pickled(value: Any) -> bytes:
+    """Empty if a worker could not read it."""
+    try:
+        return b'' if holds_cuda(value) else sending.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return b''
 
 
 def _typed(value: Any) -> Any:

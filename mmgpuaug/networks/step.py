@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -25,7 +25,7 @@ _DEFAULT_CHUNK = {'cuda': 32, 'cpu': 2}
 class NetworkStep(DeviceTransform):
     """See ``CropBySeg`` for the arguments."""
 
-    _is_network = True
+    is_network = keeps_state = True
 
     def __init__(
         self,
@@ -73,8 +73,8 @@ class NetworkStep(DeviceTransform):
         """Load what it needs now, so that a fault shows early."""
         _ = self.network, self._adapt
 
-    def release_network(self) -> None:
-        self.__dict__.pop('network', None)
+    def prepare(self, loader: str, images: int, built: Any) -> None:
+        self.load()
 
     def call(self, batch: torch.Tensor, training: bool = False) -> Any:
         """The network's adapted output. A network of a fixed batch size gets blanks after these."""
@@ -122,11 +122,3 @@ class NetworkStep(DeviceTransform):
     def arguments(self) -> dict[str, Any]:
         model = type(self.model).__name__ if isinstance(self.model, torch.nn.Module) else self.model
         return {**super().arguments(), 'model': model}
-
-
-def steps_in(steps: Iterable[Any]) -> Iterator[Any]:
-    """Built steps, and all the steps inside them."""
-    for step in steps:
-        yield step
-        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', ())
-        yield from steps_in(inner if isinstance(inner, Iterable) else ())

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import copy
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -18,14 +17,20 @@ import xxhash
 from .. import log
 from ..errors import UsageError, require_choice
 from ..kernels.memory import may_be_out_of_memory
-from ..structures import Finish, Note, Plan
-from ..structures.pixel import MOST_CHANNELS
-from ..transforms.resize import Scaling, width_height
+from ..lazy import LazyImage, peek, run_alone
+from ..lazy.bases import Origin
+from ..lazy.making import executed
+from ..lazy.run import NewKernels
+from ..lazy.steps import Call
+from ..plan import Finish
+from ..plan.pixel import MOST_CHANNELS
+from ..transforms.base import Scaling, width_height
 from . import identity
 from .step import NetworkStep
 
-# After a step has run on one image: its Look, by the id of the array that it returned.
+# After a step has run as an ordinary transform: its Look, by the id of the array that it returned.
 _last_alone = contextvars.ContextVar[dict[int, Any]]('look')
+_LOOK = '_look'  # holds that in the results dict, while the next step runs
 
 
 class Reduced(NamedTuple):
@@ -35,46 +40,33 @@ class Reduced(NamedTuple):
     doubtful: torch.Tensor | None = None
 
 
+@dataclass
 class Look:
-    """Some images of a batch as a step found them. The step beside it may ask about the same.
+    """An image as a step found it. The step beside that one may ask about the same.
 
     Attributes:
-        plan: The steps so far, which no later one changes.
-        corners: Where in each of these images the step has cropped it.
+        corner: Where the step has cropped it.
+        found: By :meth:`ViewingStep.reduction`, what the network has given for it.
     """
 
-    def __init__(self, step: ViewingStep, plan: Plan, index: np.ndarray) -> None:
-        self.step, self.index, self.corners = step, index, np.zeros_like(plan.sizes)
-        self.plan = copy.copy(plan)
-        self.plan.sizes, self.plan.planning = plan.sizes.copy(), replace(plan.planning, note=Note())
-        self.plan.stages = plan.stages[: plan.sealed] + copy.deepcopy(plan.stages[plan.sealed :])
-        if plan.planning.pixels is not None:
-            self.plan.planning.pixels = copy.copy(plan.planning.pixels.follow(plan, plan.sealed))
-        self._found: dict[tuple, np.ndarray] = {}
+    step: ViewingStep
+    image: LazyImage
+    origin: Origin
+    corner: tuple[int, int] = (0, 0)
+    found: dict[tuple, np.ndarray] = field(default_factory=dict)
 
-    def reduced(self, step: ViewingStep, index: np.ndarray) -> list[np.ndarray]:
-        """:meth:`ViewingStep.predict`, for only those images that have not had it."""
-        keys = [(step.reduction(), i) for i in index.tolist()]
-        missing = [key for key in keys if key not in self._found]
-        if missing:
-            rows = np.array([i for _, i in missing])
-            self._found.update(zip(missing, step.predict(self.plan, rows), strict=True))
-        return [self._found[key] for key in keys]
 
-    def keys(
-        self, network: str, digests: Sequence[Any], index: np.ndarray, signed: Callable
-    ) -> list:
-        """For each image, a hash of its digest, the steps so far and the ``network``; or None."""
-        history = self.plan.planning.history
-        if history is None or not digests:
-            return [None] * len(index)
-        prefix = xxhash.xxh3_128_digest(repr([network, *map(signed, history)]).encode())
-        chosen = (digests[i] for i in index.tolist())
-        return [digest and xxhash.xxh3_128_digest(prefix + digest) for digest in chosen]
+def cache_key(network: str, history: Sequence[str] | None, digest: bytes | None) -> bytes | None:
+    """A hash of a source's ``digest``, what has happened to it since, and the ``network``."""
+    if history is None or digest is None:
+        return None
+    return xxhash.xxh3_128_digest(
+        xxhash.xxh3_128_digest(repr([network, *history]).encode()) + digest
+    )
 
 
 class ViewingStep(NetworkStep, Scaling):
-    """Subclasses write :meth:`reduce`, :meth:`reduction` and :meth:`settings`.
+    """Subclasses write :meth:`changed`, :meth:`reduce`, :meth:`reduction` and :meth:`settings`.
 
     Attributes:
         counts: Images since the last report: ``seen``, ``predicted`` and ``empty``.
@@ -141,8 +133,7 @@ class ViewingStep(NetworkStep, Scaling):
         super().load()
         _ = self.cache and self._key
 
-    @property
-    def _needs_digest(self) -> bool:  # type: ignore[override]
+    def needs_pixel_hash(self, has_file: bool) -> bool:
         return bool(self.cache)
 
     def shares_with(self, other: Any) -> bool:
@@ -152,26 +143,50 @@ class ViewingStep(NetworkStep, Scaling):
         mine, theirs = ((s.model, s.checkpoint, s.adapter, s.amp, s._view) for s in (self, other))
         return mine == theirs
 
-    def look(self, plan: Plan, index: np.ndarray) -> Look:
-        """What the network is to see: these images now, or as the step beside it saw them."""
-        plan.seal()  # on a hit too, so that the cache changes no stage
-        note = plan.planning.note
-        left = note.value
-        if left is not None and self.shares_with(left.step) and np.isin(index, left.index).all():
-            return left
-        note.value = Look(self, plan, index)
-        return note.value
+    @torch.no_grad()
+    def run_batch(self, calls: Sequence[Call], seed: int | None) -> None:
+        looks = [self._look(call.results) for call in calls]
+        for call, look, image in zip(calls, looks, self.changed(calls, looks), strict=True):
+            image.note = look if look.step is self else None
+            call.results['img'] = image
+            if _LOOK in call.results:
+                call.results[_LOOK] = image.note
+
+    def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
+        """The image of each call after this step."""
+        raise NotImplementedError
+
+    def reduced(self, looks: Sequence[Look], new_kernels: NewKernels) -> list[np.ndarray]:
+        """:meth:`predict`, for only those images that have not had it."""
+        missing = [look for look in looks if self.reduction() not in look.found]
+        for pixel in {look.image.pixel for look in missing}:
+            alike = [look for look in missing if look.image.pixel == pixel]
+            found = self.predict([look.image for look in alike], new_kernels)
+            for look, row in zip(alike, found, strict=True):
+                look.found[self.reduction()] = row
+        return [look.found[self.reduction()] for look in looks]
 
     def transform(self, results: dict) -> dict | None:
-        note = Note(_last_alone.get({}).get(id(results.get('img'))))
-        done, looks = self._run_alone(results, note), {}
-        if done and note.value:  # it is kept for as long as that array, and must not hold it
-            planning = note.value.plan.planning
-            planning.facts = planning.facts._replace(fields=())
-            looks[id(done['img'])] = note.value
-            weakref.finalize(done['img'], looks.clear)
+        results[_LOOK] = _last_alone.get({}).get(id(peek(results, 'img')))
+        try:
+            done = run_alone(self, results)
+        finally:
+            look = results.pop(_LOOK)
+        looks = {id(done['img']): look} if look else {}
+        weakref.finalize(done['img'], looks.clear)  # it is kept for as long as that array
         _last_alone.set(looks)
         return done
+
+    def _look(self, results: dict) -> Look:
+        """What the network is to see: the image now, or as the step beside this one saw it."""
+        image = results['img']
+        left = image.note or results.get(_LOOK)
+        if left is not None and self.shares_with(left.step):
+            return left
+        origin = image.origin()
+        if self.needs_pixel_hash(origin.file is not None):
+            origin = image.origin(hash_pixels=True)
+        return Look(self, image.but(followers=None, note=None), origin)
 
     def probe(self, device: torch.device) -> None:
         """Run the network on a blank image, so that a wrong output shows before training."""
@@ -187,24 +202,20 @@ class ViewingStep(NetworkStep, Scaling):
                     raise
         raise errors[0]
 
-    def predict(self, plan: Plan, index: np.ndarray) -> list[np.ndarray]:
-        """Run the network on the images of a sealed ``plan``, in chunks.
-
-        Its reduced output comes to the host in one copy.
-        """
-        self.require_channels(plan.channels)
-        pixels = plan.planning.pixels
-        gain, bias = (
-            np.broadcast_to(v, plan.channels) for v in (1 / self.std, -self.mean / self.std)
-        )
+    def predict(self, images: Sequence[LazyImage], new_kernels: NewKernels) -> list[np.ndarray]:
+        """Run the network on images of one kind, in chunks. The result comes in one copy."""
+        channels = images[0].pixel.channels
+        self.require_channels(channels)
+        gain, bias = (np.broadcast_to(v, channels) for v in (1 / self.std, -self.mean / self.std))
         finish = Finish(self.resize_shape, gain, bias)
 
         def work(chunk: slice) -> Reduced:
-            preview = pixels.preview(plan, index[chunk], self.resize_shape, self.interp)
-            return self._reduced(preview.finish(finish, self.to_rgb))
+            views = [image.resized(self.resize_shape, self.interp) for image in images[chunk]]
+            execution = executed(views, new_kernels)
+            execution.images = execution.images.first_channels(channels)
+            return self._reduced(execution.finish(finish, self.to_rgb))
 
-        pixels.follow(plan, plan.sealed).result()  # for all chunks, so a smaller one is no help
-        chunks = self.in_chunks(len(index), pixels.kernels.device, work)
+        chunks = self.in_chunks(len(images), new_kernels(False).device, work)
         doubts = [chunk.doubtful for chunk in chunks if chunk.doubtful is not None]
         parts = [chunk.rows for chunk in chunks] + doubts
         flat = torch.cat([part.flatten() for part in parts]).cpu()

@@ -11,7 +11,7 @@ import torch
 from mmengine.runner import CheckpointLoader
 from torch import nn
 
-from .. import compat
+from ..compat import openmmlab
 from ..errors import UsageError
 
 _WRAPPERS = ('state_dict', 'model_state_dict', 'model', 'net')
@@ -58,7 +58,7 @@ def _unwrapped(state: Mapping, wanted: Mapping) -> Mapping:
 
 
 def _read(checkpoint: str) -> Any:
-    compat.allow_mmengine_checkpoints()
+    openmmlab.allow_mmengine_checkpoints()
     if '://' in checkpoint:
         return CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu')
     path = Path(checkpoint).expanduser()

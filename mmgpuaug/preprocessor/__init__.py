@@ -1,6 +1,6 @@
-"""Batch in, model input out: the steps after a barrier, labels, mixing and targets."""
+"""Batch in, model input out: the explicit form's steps, labels, mixing and targets."""
 
-from .base import OUTPUT_DTYPES, Norm, PlanPreprocessor
+from .base import OUTPUT_DTYPES, Made, Norm, PlanPreprocessor
 from .module import GpuDataPreprocessor
 
-__all__ = ['OUTPUT_DTYPES', 'GpuDataPreprocessor', 'Norm', 'PlanPreprocessor']
+__all__ = ['OUTPUT_DTYPES', 'GpuDataPreprocessor', 'Made', 'Norm', 'PlanPreprocessor']

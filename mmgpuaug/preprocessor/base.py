@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,27 +10,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from mmengine.model import BaseDataPreprocessor
-from mmpretrain.structures import DataSample, MultiTaskDataSample
+from mmpretrain.structures import DataSample
 from torch.utils.data import default_collate
 
-from .. import compat, log
+from .. import log
+from ..compat import openmmlab
 from ..errors import UsageError, require_choice
-from ..feed import Keys, PackedBatch
-from ..feed.claims import require_no_placeholders, require_unchanged
-from ..feed.columns import set_columns
-from ..feed.host import HostRun
-from ..feed.pack import RawImage, pack_images
-from ..feed.steps import DevicePipeline
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
-from ..networks import BuiltSteps, HostStep, ModelCrop, NetworkStep, model_crops, steps_in
-from ..structures import Finish, Mix, Pixel, Plan
-from ..targets import metainfo, move_targets, moving_keys
-from ..targets.kinds import MIRROR_KEYS
-from .barriers import Job
+from ..lazy import PausingStep, Run, steps_in
+from ..loader import Batch, Keys, PackedBatch
+from ..loader.collating import Uncollated, pack_uncollated, unequal_sizes
+from ..networks import BuiltSteps, ModelCrop, NetworkStep, model_crops
+from ..plan import Finish, Key, Mix, Pixel
+from . import explicit, targets
+from .building import build_pipeline
 from .findings import Findings
 from .mixing import paste_targets
+from .moment import moment
 
-_HOST = torch.device('cpu')
 OUTPUT_DTYPES = ('float32', 'float16', 'bfloat16', 'autocast')
 
 
@@ -48,16 +44,28 @@ class Norm(NamedTuple):
         return cls(tuple(gain.tolist()), tuple(bias.tolist()))
 
 
+class Made(NamedTuple):
+    """A batch whose plan is queued on the device.
+
+    Attributes:
+        samples: Its data samples. None if it came without any.
+    """
+
+    batch: PackedBatch
+    execution: Execution
+    samples: Any
+    key: Key
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return self.batch.plan.sizes
+
+
 class PlanPreprocessor(BaseDataPreprocessor):
     """Comes before a stock preprocessor among the bases. Subclasses write :meth:`_run`.
 
     See ``GpuDataPreprocessor`` for the arguments.
-
-    Attributes:
-        takes_traces: Whether its batches come from mmseg's or mmdet's steps.
     """
-
-    takes_traces = False
 
     def __init__(
         self,
@@ -79,23 +87,24 @@ class PlanPreprocessor(BaseDataPreprocessor):
         self.kernels, self.seg_pad_val = kernels, seg_pad_val
         self.channels_last, self.output_dtype = channels_last, output_dtype
         self.pipelines = {
-            name: DevicePipeline(name, steps) for name, steps in (pipelines or {}).items()
+            name: build_pipeline(name, steps) for name, steps in (pipelines or {}).items()
         }
-        self._keys = Keys('train')
-        self.tally: Counter[str] = Counter()  # of the crops that workers have planned
-        self._unnamed_is_expected = not self.pipelines
+        self._keys, self._unnamed_is_expected = Keys(partial(moment, 'train')), not self.pipelines
         self.findings, built = Findings(), BuiltSteps()
-        for step in steps_in(step for one in self.pipelines.values() for step in one.steps):
-            if isinstance(step, HostStep):
-                step.load(built)
-        for network in self.networks:
-            network.load()
+        for step in self._steps():
+            if isinstance(step, NetworkStep):
+                step.load()
+            elif isinstance(step, PausingStep):
+                step.prepare('', 0, built)
+
+    @property
+    def pausing_steps(self) -> list[PausingStep]:
+        return [step for step in self._steps() if isinstance(step, PausingStep)]
 
     @property
     def networks(self) -> list[NetworkStep]:
         """The steps of its own pipelines that run a network."""
-        steps = steps_in(step for one in self.pipelines.values() for step in one.steps)
-        return [step for step in steps if isinstance(step, NetworkStep)]
+        return [step for step in self._steps() if isinstance(step, NetworkStep)]
 
     @property
     def crops(self) -> list[ModelCrop]:
@@ -103,18 +112,27 @@ class PlanPreprocessor(BaseDataPreprocessor):
 
     @torch.compiler.disable
     def forward(self, data: dict, training: bool = False) -> dict:
-        batch, dtype = data['inputs'], self._dtype()
-        if isinstance(batch, list | tuple) and batch and isinstance(batch[0], RawImage):
-            batch = pack_images(batch)
+        key, dtype = getattr(data, 'key', None), self._dtype()
+        is_ours = isinstance(data, Batch)
+        data = data.unmade() if isinstance(data, Batch) else data
+        batch, samples = data['inputs'], data.get('data_samples')
+        if isinstance(batch, list | tuple) and batch and isinstance(batch[0], Uncollated):
+            batch = pack_uncollated(batch, listed=True)
+        if isinstance(batch, PackedBatch) and batch.made is not None:
+            batch = batch.made
+        self._unnamed_is_expected |= is_ours or isinstance(batch, PackedBatch)
         if isinstance(batch, PackedBatch):
-            self._unnamed_is_expected, batch = True, batch.or_plain()
+            key = key or self._keys.for_batch(training)
+        if isinstance(batch, PackedBatch) and batch.remainders:
+            own = batch.resume  # our loader's keeps its record, and has its image cache
+            batch = own(batch) if own else self.resume(samples, key, batch, training)
+        if is_ours and not isinstance(batch, PackedBatch):
+            batch, key = self._repacked(batch), key or self._keys.for_batch(training)
         if isinstance(batch, PackedBatch):
+            self._require_one_each(batch, samples)
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                given = data.get('data_samples')
-                job = self.last_job(batch, self._samples(batch, given), training)
-                if isinstance(job, Job):
-                    return self._run(job, given is not None, training, dtype)
-                batch = self._collated(job)
+                made = Made(batch, batch.execute(self.new_kernels), samples, key or Key())
+                return self._run(made, training, dtype)
         if not self._unnamed_is_expected:
             self._unnamed_is_expected = True
             log.warn(
@@ -122,60 +140,54 @@ class PlanPreprocessor(BaseDataPreprocessor):
                 'named one, so they have not run. To use one, end the dataset pipeline with '
                 "dict(type='PackRawInputs', pipeline=NAME)."
             )
-        require_no_placeholders(data.get('data_samples') or ())
         return self._as_stock({**data, 'inputs': batch}, training, dtype)
 
-    def job(self, batch: PackedBatch, samples: Sequence[Any], training: bool = False) -> Job:
-        """Bring a batch to the device. One that has no random key gets it here."""
-        key = batch.key or self._keys.for_batch(training)
-        self.tally.update(batch.plan.tally)
-        self.findings.note_masks(batch.plan.tally, self.seg_pad_val)
-        kernels = (
-            partial(select_kernels, 'cpu', _HOST) if batch.starts_on_host else self.new_kernels
-        )
-        return Job.of(batch, samples, self.pipelines, key, kernels, training)
-
-    def job_after_host_steps(self, job: Job) -> Job | list[torch.Tensor]:
-        """The job after its next ordinary transforms, or else each sample's finished input."""
-        run = HostRun(job.key, self.device, job.batch.room)
-        result = job.through_host_steps(run)
-        job.batch.note_finished(result)
-        self.findings.note_times(run.seconds)
-        if run.room is not None:
-            run.room.use.update(hits=run.hits, images=run.lookups)
-        if isinstance(result, PackedBatch):
-            return self.job(result, job.facts.fields, job.facts.training)
-        return result
+    def resume(
+        self,
+        samples: Any,
+        key: Key | None,
+        batch: PackedBatch,
+        training: bool,
+        run: Run | None = None,
+    ) -> Any:
+        """In the explicit form: the batch after its pipeline's steps. They run once."""
+        if batch.resumed is None:
+            self._require_one_each(batch, samples)
+            samples = [DataSample() for _ in batch.stubs] if samples is None else samples
+            settings = dict(
+                new_kernels=self.new_kernels, training=training, ignore=self.seg_pad_val
+            )
+            key = key or self._keys.for_batch(training)
+            run = replace(run or Run(), key=key, resumed=True, **settings)  # type: ignore[arg-type]
+            found = explicit.resumed(batch, samples, self.pipelines, run)
+            batch.resumed = found if isinstance(found, PackedBatch) else self._collated(found)
+            if isinstance(found, PackedBatch) and not (found.listed or found.plan.views):
+                run.warnings.add(unequal_sizes(found.plan.sizes))
+            self.findings.warn_once_each(run.warnings)
+        return batch.resumed
 
     def new_kernels(self, deep: bool = False) -> Kernels:
         """An instance of its kernel set, for one batch."""
         return select_kernels(self.kernels, self.device, deep)
 
-    def _samples(self, batch: PackedBatch, given: Any) -> Sequence[Any]:
-        count = len(batch.plan)
-        samples = [DataSample() for _ in range(count)] if given is None else given
-        if len(samples) != count:
-            mend = "drop their inputs too: data_batch['inputs'] = inputs[rows]"
-            if batch.unplanned or moving_keys(batch.sources.extras):
-                mend = "have stock's batches, as this one is not finished: set gpuaug.offload=False"
+    def _steps(self) -> list[Any]:
+        return list(steps_in(step for steps in self.pipelines.values() for step in steps))
+
+    def _require_one_each(self, batch: PackedBatch, samples: Any) -> None:
+        count = len(batch.plan) // (batch.plan.views or 1)
+        if samples is not None and len(samples) != count:
             raise UsageError(
-                f'The batch has {count} images and {len(samples)} data samples. A hook that '
-                f'drops samples must {mend}.'
+                f'The batch has {count} images and {len(samples)} data samples. A hook that drops '
+                "samples must drop their inputs too: data_batch['inputs'] = inputs[rows]."
             )
-        return samples
 
-    def last_job(self, batch: PackedBatch, samples: Sequence[Any], training: bool = False) -> Any:
-        """The job after all ordinary transforms, or else each sample's finished input."""
-        job: Any = self.job(batch, samples, training)
-        while isinstance(job, Job) and job.has_host_steps:
-            job = self.job_after_host_steps(job)
-        if isinstance(job, Job) and isinstance(samples[0], MultiTaskDataSample):
-            job.facts = job.facts._replace(fields=self.cast_data(samples))
-        return job
-
-    def _run(self, job: Job, has_samples: bool, training: bool, dtype: torch.dtype) -> dict:
-        """The result of ``forward``, for a batch that has no ordinary transform left."""
+    def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
+        """The result of ``forward``, for a batch whose pixels have waited."""
         raise NotImplementedError
+
+    def _repacked(self, inputs: Any) -> Any:
+        """For a batch of our loader's whose pixels are made: a PackedBatch, if :meth:`_run` must."""
+        return inputs
 
     def _as_stock(self, data: dict, training: bool, dtype: torch.dtype) -> dict:
         """The result of ``forward``, for a batch of tensors."""
@@ -209,40 +221,20 @@ class PlanPreprocessor(BaseDataPreprocessor):
 
     def _finish_as_mmengine(self, execution: Execution, op: Finish) -> torch.Tensor:
         """For an ``ImgDataPreprocessor``, which turns to RGB by picking channels 2, 1 and 0."""
-        to_rgb = compat.converts_channels(self)
+        to_rgb = openmmlab.converts_channels(self)
         if to_rgb and execution.images.channels > 3:
             execution.images = execution.images.first_channels(3)
         return self._finish(execution, op, to_rgb)
 
-    def _note_plan(self, job: Job, plan: Plan) -> None:
-        """Tell the samples and the hooks of the steps that the workers have not planned."""
-        if plan is not job.batch.plan:
-            set_columns(job.facts.fields, {}, metainfo(plan, job.sources))
-            job.batch.note_finished(plan)
-
-    def _set_targets(
-        self, job: Job, plan: Plan, size: tuple[int, int] | None, mix: Mix | None
-    ) -> None:
-        if not any(job.sources.extras):
-            return
-        targets = move_targets(plan, job.sources, job.kernels, size, self.seg_pad_val)
-        samples, claims, rows = job.facts.fields, job.batch.claims, list(range(len(targets)))
-        if claims is not None:  # a hook may have moved the samples, or put its own targets on them
-            claimed = claims.of(samples, len(targets))
-            if mix is not None or job.batch.unplanned:
-                require_unchanged(claimed, targets, any_order=not job.batch.unplanned)
-            targets = [{key: targets[c.row][c.key] for key, c in one.items()} for one in claimed]
-            rows = [next((c.row for c in one.values()), i) for i, one in enumerate(claimed)]
+    def _set_targets(self, made: Made, size: Sequence[int], mix: Mix | None = None) -> None:
+        """Put masks, boxes and keypoints on the device, with maps padded to the batch's size."""
+        samples = made.samples
+        self.findings.note_masks(samples, self.seg_pad_val)
+        found = targets.on_device(samples, made.sizes, size, self.seg_pad_val, self.device)
         if mix is not None:
-            paste_targets(targets, mix)
-        if claims is not None:
-            claims.note_given(claimed, targets)
-        for sample, found, row in zip(samples, targets, rows, strict=True):
-            sample.set_data(found)
-            extras = job.sources.extras[row]
-            for key in MIRROR_KEYS if extras else ():  # to_source reads them
-                if key in extras and key not in sample:  # type: ignore[operator]
-                    sample.set_field(extras[key], key, field_type='metainfo')  # type: ignore[index]
+            paste_targets(found, mix)
+        for sample, own in zip(samples, found, strict=True):
+            sample.set_data(own)
 
     def _dtype(self) -> torch.dtype:
         if self.output_dtype != 'autocast':

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from statistics import median
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
 
 from .. import log
+from ..loader.receiving import Warnings
 
-_ENOUGH_MASKS = 2
+_ENOUGH_MASKS, _BATCHES = 2, 4
 
 
 class Findings:
@@ -21,13 +24,24 @@ class Findings:
     def __init__(self) -> None:
         self.mask_problem = ''
         self._masks: Counter[str] = Counter()
-        self._timed: set[str] = set()
+        self._batches, self._warned = 0, Warnings('data_preprocessor')
 
-    def note_masks(self, tally: Mapping[str, int], ignore: int) -> None:
-        """Take in a worker's ``mask_census``."""
-        if self.mask_problem or ignore != 255 or not tally:
+    def warn_once_each(self, warnings: Collection[str]) -> None:
+        for warning in filter(None, warnings):
+            self._warned.warn(warning)
+
+    def note_masks(self, samples: Sequence[Any], ignore: int) -> None:
+        """Look at the segmentation maps of a batch, while they are on the host."""
+        self._batches += 1
+        if self.mask_problem or ignore != 255 or self._batches > _BATCHES:
             return
-        self._masks.update(tally)
+        for labels in (vars(sample).get('gt_seg_map') for sample in samples):
+            if not isinstance(labels, np.ndarray):
+                continue
+            if ((labels != 0) & (labels != 255)).any():
+                self._masks['classes'] += 1
+            elif labels.any():
+                self._masks['0 and 255'] += 1
         if self._masks['0 and 255'] >= _ENOUGH_MASKS and not self._masks['classes']:
             self.mask_problem = (
                 'every gt_seg_map so far holds only 0 and 255, and 255 is the value that losses '
@@ -35,13 +49,3 @@ class Findings:
                 'such files as 0 and 1, or save the masks that way.'
             )
             log.warn(self.mask_problem)
-
-    def note_times(self, seconds: Mapping[str, Sequence[float]]) -> None:
-        """Log what each ordinary transform costs. The median leaves out its first, slow call."""
-        for name in seconds.keys() - self._timed:
-            self._timed.add(name)
-            each = max(median(seconds[name]), 1e-6)
-            log.info(
-                f'{name} takes {1e3 * each:.1f} ms an image in the training process. While it runs '
-                f'there, training cannot pass {1 / each:.0f} images a second.'
-            )

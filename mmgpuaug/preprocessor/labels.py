@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import compat
+from ..compat import pytorch
 from ..errors import UsageError, describe
 from ..kernels import upload
-from ..structures import Mix
+from ..plan import Mix
 
 IGNORE_INDEX = -100  # torch's cross entropy skips it
 
@@ -59,7 +59,7 @@ class Labels:
 
     def on(self, device: torch.device) -> Sequence[torch.Tensor]:
         """Each sample's labels, as views of one upload."""
-        return compat.split_untracked(upload(self.flat, device), self.counts)
+        return pytorch.split_untracked(upload(self.flat, device), self.counts)
 
     def one_hot(self, num_classes: int, mix: Mix | None, device: torch.device) -> torch.Tensor:
         """N x num_classes. The mixing is worked out on the few cells that are not zero."""

@@ -12,7 +12,7 @@ from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 from .. import log
 from ..errors import UsageError
 from ..kernels import upload
-from ..structures import Mix
+from ..plan import Mix
 from ..targets import KINDS
 
 _PASTED = [key for key, kind in KINDS.items() if kind.pastes]

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from mmengine.registry import MODELS
 from mmpretrain.models.utils import ClsDataPreprocessor
-from mmpretrain.structures import DataSample
+from mmpretrain.structures import DataSample, MultiTaskDataSample
 
-from .. import compat
+from ..compat import openmmlab
 from ..errors import UsageError
-from ..feed.batch import stock_views
-from ..feed.columns import set_columns
-from ..structures import Finish, Mix, global_seed
-from .barriers import Job
-from .base import Norm, PlanPreprocessor
+from ..loader import PackedBatch
+from ..plan import Finish, Mix, global_seed
+from .base import Made, Norm, PlanPreprocessor
+from .columns import set_columns
 from .labels import Labels, given_scores
 from .mixing import check_mixing, draw_mix, is_mixed
+from .targets import packed_keys
 
 
 @MODELS.register_module()
@@ -32,7 +32,7 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
     Args:
         mean, std, pad_size_divisor, pad_value, to_rgb, to_onehot, num_classes, batch_augments: As
             in ``ClsDataPreprocessor``. One-hot targets are float.
-        pipelines: Lists of steps, by name. Stock names mean their device twins.
+        pipelines: Lists of steps, by name. See docs/moving-a-config.md.
         kernels: ``'auto'``, ``'triton'``, ``'cpu'`` or ``'reference'``.
         mix_per_image: Draw Mixup and CutMix for each image, not once for the batch.
         channels_last: Give the input that memory format.
@@ -65,7 +65,7 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
         seg_pad_val: int = 255,
         check_labels: bool = False,
     ) -> None:
-        augments = compat.unshared_batch_augments(batch_augments)
+        augments = openmmlab.unshared_batch_augments(batch_augments)
         super().__init__(
             mean, std, pad_size_divisor, pad_value, to_rgb, to_onehot, num_classes, augments,
             pipelines=pipelines, kernels=kernels, channels_last=channels_last,
@@ -84,22 +84,26 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
                 sample.gt_score = sample.gt_score.float()
         return result
 
-    def _run(self, job: Job, has_samples: bool, training: bool, dtype: torch.dtype) -> dict:
-        samples = job.facts.fields
-        (plan, execution), targets = job.run(), job.facts.target_keys
-        self._note_plan(job, plan)
+    def _repacked(self, inputs: Any) -> Any:
+        """So a hook that reads the batch changes neither its mixing nor its targets."""
+        return PackedBatch.of_tensors(inputs, self.device) or inputs
+
+    def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
+        plan, execution = made.batch.plan, made.execution
         if plan.views:  # stock takes each view for one image, and only its own code does the same
-            self._set_targets(job, plan, None, None)
-            views = stock_views(execution, plan.views)
-            data = dict(inputs=views, data_samples=samples if has_samples else None)
+            data = dict(inputs=made.batch.tensors(execution), data_samples=made.samples)
             return self._as_stock(data, training, dtype)
+        samples = [DataSample()] * len(plan) if made.samples is None else made.samples
+        if isinstance(samples[0], MultiTaskDataSample):
+            samples = self.cast_data(samples)
+        targets = [] if isinstance(samples[0], MultiTaskDataSample) else packed_keys(samples)
         divisor = self.pad_size_divisor
         height, width = (-(-plan.sizes.max(axis=0) // divisor) * divisor).tolist()
 
         mix = augment = None
         labelled = 'gt_score' in samples[0] or (self.to_onehot and 'gt_label' in samples[0])
         if training and is_mixed(self.batch_augments, labelled, targets):
-            rng = job.key.generator('mixing')
+            rng = made.key.generator('mixing')
             mix, augment = draw_mix(
                 self.batch_augments, rng, len(samples), (height, width), self.mix_per_image
             )
@@ -108,7 +112,7 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
         op = Finish((height, width), *self._norm, self.pad_value, mix, written, self.channels_last)
         inputs = self._finish(execution, op, self.to_rgb)
         if augment is not None:
-            with global_seed(job.key.number('batch augment'), self.device):
+            with global_seed(made.key.number('batch augment'), self.device):
                 inputs, scores = augment(inputs, scores)
             inputs = self._formatted(inputs, dtype)
 
@@ -118,8 +122,9 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
             meta['num_classes'] = [scores.shape[1]] * len(samples)
         if fields or meta:
             set_columns(samples, fields, meta)
-        self._set_targets(job, plan, (height, width), mix)
-        return {'inputs': inputs, 'data_samples': samples if has_samples else None}
+        if targets:
+            self._set_targets(made, (height, width), mix)
+        return {'inputs': inputs, 'data_samples': made.samples and samples}
 
     def _labels(
         self, samples: Sequence[Any], mix: Mix | None, training: bool

@@ -1,21 +1,16 @@
-"""A class for each kind of target, and the collection of a sample's targets."""
+"""A class for each kind of target, and the targets of a sample."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from ..errors import TargetError, describe
-from ..kernels import upload
-from ..structures import Layers, Plan
-from .shapes import Chain, mirror_order, move_boxes, move_keypoints
+from ..plan import Plan
+from .maps import move_maps
+from .shapes import chain_of, mirror_order, move_boxes, move_keypoints
 
-# What earlier steps have done to the image, and what says which keypoints are left and right.
-_CONTEXT_KEYS = ('homography_matrix', 'source_shape', 'scale_factor', 'flip_direction')
 MIRROR_KEYS = ('flip_indices', 'flip_pairs')
 
 
@@ -39,13 +34,9 @@ class Kind:
         """What it must have beside an image of ``size``. A name stands for any length."""
         return None
 
-    def packed(self, value: np.ndarray) -> np.ndarray | Layers:
-        """The form in which a checked value travels."""
+    def move(self, value: np.ndarray, plan: Plan, targets: Targets) -> np.ndarray:
+        """A checked value after the geometry of ``plan``, which has one row."""
         return value
-
-    def move(self, values: Sequence[np.ndarray], chain: Chain, extras: list[dict]) -> Sequence:
-        """The ``values`` of some samples after ``chain``, which has a row for each sample."""
-        return values
 
     def checked(self, value: Any, size: tuple[int, ...], results: dict) -> np.ndarray:
         value = value.to_ndarray() if hasattr(value, 'to_ndarray') else value  # mmdet's masks
@@ -77,12 +68,9 @@ class Boxes(Kind):
     def shape(self, size: tuple[int, ...]) -> tuple[int | str, ...]:
         return 'instances', 4
 
-    def move(self, values: Sequence[np.ndarray], chain: Chain, extras: list[dict]) -> Sequence:
-        counts = [len(boxes) for boxes in values]
-        owner = np.repeat(np.arange(len(values)), counts)
-        boxes = np.concatenate(values, dtype=np.float64)
-        boxes = move_boxes(boxes, [(matrices[owner], cut[owner]) for matrices, cut in chain])
-        return np.split(boxes.astype(np.float32), np.cumsum(counts)[:-1])
+    def move(self, value: np.ndarray, plan: Plan, targets: Targets) -> np.ndarray:
+        chain = [[one.repeat(len(value), axis=0) for one in link] for link in chain_of(plan)]
+        return move_boxes(value.astype(np.float64), chain).astype(np.float32)
 
 
 class Keypoints(Kind):
@@ -93,19 +81,13 @@ class Keypoints(Kind):
     def shape(self, size: tuple[int, ...]) -> tuple[int | str, ...]:
         return 'instances', 'points', 3
 
-    def move(self, values: Sequence[np.ndarray], chain: Chain, extras: list[dict]) -> Sequence:
-        moved = []
-        for i, (points, context) in enumerate(zip(values, extras, strict=True)):
-            own, total = [(matrices[[i]], cut[[i]]) for matrices, cut in chain], np.eye(3)
-            for matrices, _ in own:
-                total = matrices[0] @ total
-            points = move_keypoints(points, own).astype(np.float32)
-            moved.append(points[:, mirror_order(context, points.shape[1], total)])
-        return moved
+    def move(self, value: np.ndarray, plan: Plan, targets: Targets) -> np.ndarray:
+        points = move_keypoints(value, chain_of(plan)).astype(np.float32)
+        return points[:, mirror_order(targets.mirrors, points.shape[1], plan.matrices()[0])]
 
 
 class Map(Kind):
-    """H x W, such as a depth map. It travels in the images' buffer, and the kernels move it.
+    """H x W, such as a depth map.
 
     Attributes:
         ignores: Whether it is padded with the ignore value. If not, it is padded with 0.
@@ -127,16 +109,8 @@ class Map(Kind):
             raise TargetError(f'{self.key} of {describe(results)} has values beyond 32 bits.')
         return value
 
-    def packed(self, value: np.ndarray) -> Layers:
-        wide = 'float32' if value.dtype.kind == 'f' else 'int32'
-        stored = 'uint8' if value.dtype.name in ('uint8', 'bool') else wide
-        # torch can do little with unsigned types wider than a byte.
-        dtype = stored if value.dtype.kind == 'u' else value.dtype.name
-        return Layers(value.astype(stored, copy=False), dtype)
-
-    def relabel(self, maps: torch.Tensor, plan: Plan, owner: np.ndarray) -> torch.Tensor:
-        """The moved ``maps`` of the images ``owner``, with any change to their values."""
-        return maps
+    def move(self, value: np.ndarray, plan: Plan, targets: Targets) -> np.ndarray:
+        return move_maps(value, plan, targets.ignore if self.ignores else None)
 
 
 class SegmentationMap(Map):
@@ -144,17 +118,15 @@ class SegmentationMap(Map):
 
     ignores = True
 
-    def packed(self, value: np.ndarray) -> Layers:
+    def move(self, value: np.ndarray, plan: Plan, targets: Targets) -> np.ndarray:
         wider = {'bool': 'uint8', 'int8': 'int16'}  # these cannot hold the padding's 255
-        return super().packed(value.astype(wider.get(value.dtype.name, value.dtype), copy=False))
-
-    def relabel(self, maps: torch.Tensor, plan: Plan, owner: np.ndarray) -> torch.Tensor:
-        for swapped, pairs in plan.label_swaps:
-            flipped, before = upload(swapped[owner, None, None], maps.device), maps
+        value = value.astype(wider.get(value.dtype.name, value.dtype), copy=False)
+        labels = super().move(value, plan, targets)
+        for pairs in (pairs for swapped, pairs in plan.label_swaps if swapped[0]):
+            before = labels.copy()
             for first, second in pairs:
-                maps = maps.masked_fill(flipped & (before == first), second)
-                maps = maps.masked_fill(flipped & (before == second), first)
-        return maps
+                labels[before == first], labels[before == second] = second, first
+        return labels
 
 
 class InstanceMasks(Map):
@@ -180,40 +152,39 @@ KINDS: dict[str, Kind] = {
     )
 }
 TARGET_KEYS = tuple(KINDS)
-_ALL_KEYS = frozenset(TARGET_KEYS + _CONTEXT_KEYS + MIRROR_KEYS)
+MOVING_KEYS = tuple(key for key, kind in KINDS.items() if kind.moves)
 
 
-def collect_extras(
-    results: dict, size: tuple[int, ...], targets: Collection[str] = TARGET_KEYS
-) -> dict[str, Any] | None:
-    """The checked ``targets`` of a sample whose image is ``size``, or None if it has nothing."""
-    if _ALL_KEYS.isdisjoint(results):
-        return None
-    context = _CONTEXT_KEYS + MIRROR_KEYS
-    extras, counts = {key: results[key] for key in context if results.get(key) is not None}, {}
-    for kind in (KINDS[key] for key in targets if results.get(key) is not None):
-        value = kind.checked(results[kind.key], size, results)
-        extras[kind.key] = kind.packed(value)
-        if kind.per_instance:
-            counts[kind.key] = len(value)
-    if len(set(counts.values())) > 1:
-        raise TargetError(f'{describe(results)} needs one row per instance, but has {counts}.')
-    return extras or None
+class Targets(NamedTuple):
+    """The checked targets of one sample, beside an image of ``size``.
 
+    Attributes:
+        mirrors: The sample's keys that say which keypoints are left and right.
+        ignore: The value of a segmentation map where there is no image.
+    """
 
-def moving_keys(extras: Iterable[Iterable[str] | None]) -> list[str]:
-    """The targets that geometry changes, of those that some sample of a batch has."""
-    present = {key for sample in filter(None, extras) for key in sample}
-    return [key for key, kind in KINDS.items() if kind.moves and key in present]
+    values: dict[str, np.ndarray]
+    size: tuple[int, int]
+    mirrors: dict[str, Any]
+    ignore: int
 
+    @classmethod
+    def of(cls, results: dict, size: tuple[int, int], ignore: int = 255) -> Targets:
+        """Copies, since a step may use its arrays again. Raises TargetError."""
+        kinds = [kind for key, kind in KINDS.items() if results.get(key) is not None]
+        values = {kind.key: kind.checked(results[kind.key], size, results).copy() for kind in kinds}
+        counts = {kind.key: len(values[kind.key]) for kind in kinds if kind.per_instance}
+        if len(set(counts.values())) > 1:
+            raise TargetError(f'{describe(results)} needs one row per instance, but has {counts}.')
+        mirrors = {key: results[key] for key in MIRROR_KEYS if results.get(key) is not None}
+        return cls(values, size, mirrors, ignore)
 
-def mask_census(extras: Iterable[dict | None]) -> Counter[str]:
-    """Counts the segmentation maps that have only ``'0 and 255'``, and those with ``'classes'``."""
-    counts: Counter[str] = Counter()
-    for sample in (sample for sample in extras if sample and 'gt_seg_map' in sample):
-        values = sample['gt_seg_map'].values
-        if ((values != 0) & (values != 255)).any():
-            counts['classes'] += 1
-        elif values.any():
-            counts['0 and 255'] += 1
-    return counts
+    def moved(self, plan: Plan) -> dict[str, np.ndarray]:
+        """The values after a plan of one row. An instance goes if nothing is left of its box."""
+        values = dict(self.values)
+        if BOXES.key in values:
+            boxes = values[BOXES.key] = BOXES.move(values[BOXES.key], plan, self)
+            kept = boxes[:, 2] > boxes[:, 0]
+            values.update({k: value[kept] for k, value in values.items() if KINDS[k].per_instance})
+        others = (KINDS[key] for key in values if key != BOXES.key)
+        return values | {kind.key: kind.move(values[kind.key], plan, self) for kind in others}

@@ -7,10 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import UsageError
+from ..plan import Plan
 
 _SLACK = 1e-6
 # Each item is a stage: (K, 3, 3) matrices, and the (K, 4) rectangles that its output is cut to.
-Chain = Sequence[tuple[np.ndarray, np.ndarray]]
+Chain = Sequence[Sequence[np.ndarray]]
+
+
+def chain_of(plan: Plan) -> Chain:
+    return [(op.matrices(), op.visible()) for op in plan.geometry()]
 
 
 def corners(boxes: np.ndarray) -> np.ndarray:

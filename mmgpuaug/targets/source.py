@@ -20,7 +20,7 @@ def to_source(
 ) -> Any:
     """Map one kind of prediction from the model's input back to the source image.
 
-    The source is the upright image as it reached the first device transform.
+    The source is the upright image as it was loaded, or as a pixel step of your own left it.
 
     Args:
         sample: The data sample, or results dict, that a device pipeline gave.
@@ -50,7 +50,7 @@ def to_source(
     is_tensor = isinstance(given[0], torch.Tensor)
     values = given[0].detach() if is_tensor else torch.from_numpy(np.array(given[0]))
     if masks is not None:
-        shown = sample.get('img_shape', values.shape[-2:])
+        shown = sample.get('output_shape') or sample.get('img_shape', values.shape[-2:])[:2]
         result = _masks(values, matrix, shown, (height, width), fill)
     else:
         array = values.cpu().double().numpy().copy()

@@ -1,20 +1,6 @@
-"""Transforms that draw their parameters into a Plan, a file per family."""
+"""The steps that are ours alone, and the base of a user's own device step."""
 
-from . import (  # noqa: F401
-    affine,
-    colour,
-    crop,
-    flip,
-    intensity,
-    layout,
-    local,
-    pad,
-    pillow,
-    policies,
-    resize,
-    views,
-)
-from .base import TWINS, DeviceTransform, Hosting, as_twin
-from .planner import Track, make_plan
+from . import batch_resize, intensity, layout  # noqa: F401
+from .device import DeviceTransform
 
-__all__ = ['TWINS', 'DeviceTransform', 'Hosting', 'Track', 'as_twin', 'make_plan']
+__all__ = ['DeviceTransform']

@@ -8,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, require_choice
-from ..registry import new_transform
-from ..structures import Clahe, Pixel, Plan, Rescale
-from ..structures.pixel import ITEM_SIZES
-from .base import DeviceTransform, chosen
-from .resize import width_height
+from ..lazy import LazyImage
+from ..plan import Clahe, Pixel, Plan, Rescale
+from ..plan.pixel import ITEM_SIZES
+from .base import OpStep, op_step, width_height
 
 _MOST_TILES = 64  # along a side
 
 
-@new_transform
-class ScaleIntensity(DeviceTransform):
+@op_step
+class ScaleIntensity(OpStep):
     """Map a window of values linearly onto the range ``to``. Give a window or percentiles.
 
     Args:
@@ -36,8 +35,6 @@ class ScaleIntensity(DeviceTransform):
         >>> step(dict(img=np.uint16([[0, 1500, 4000]])))['img'].tolist()
         [[0.0, 0.25, 1.0]]
     """
-
-    random, _is_deep = False, True
 
     def __init__(
         self,
@@ -63,26 +60,30 @@ class ScaleIntensity(DeviceTransform):
         self.window, self.percentiles, self.to = window, percentiles, to
         self.clip, self.per_channel, self.dtype = clip, per_channel, dtype
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        ranked, pixel = self.window is None, self._result(plan.pixel)
+    def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
+        ranked, pixel = self.window is None, self._result(image.pixel)
         window = np.array(self.percentiles if ranked else self.window).reshape(-1, 2).tolist()
-        if len(window) not in (1, plan.channels):
+        if len(window) not in (1, pixel.channels):
             raise UsageError(
-                f'ScaleIntensity has {len(window)} windows, and gets {plan.pixel}. Give one, or '
+                f'ScaleIntensity has {len(window)} windows, and gets {image.pixel}. Give one, or '
                 'one for each channel.'
             )
-        active, (start, end) = np.isin(np.arange(len(plan)), index), self.to
         per_channel = self.per_channel and ranked
-        op = Rescale(active, window, (start, end), pixel.dtype, self.clip, ranked, per_channel)
-        plan._convert(index, op, pixel)
-        plan.is_deep = True
-
-    def _pixel_after(self, pixel: Pixel, alone: bool) -> Pixel | None:
-        return self._result(pixel) if alone or self._result(pixel) == pixel else None
+        settings = tuple(map(tuple, window)), tuple(self.to), pixel.dtype, self.clip, ranked
+        return image.then(rescale, (*settings, per_channel)).but(pixel=pixel)
 
     def _result(self, pixel: Pixel) -> Pixel:
         stays = pixel.dtype == 'uint8' and tuple(self.to) == (0, 255) and self.clip
         return pixel._replace(dtype=self.dtype or ('uint8' if stays else 'float32'))
+
+
+def rescale(plan: Plan, index: np.ndarray, window: tuple, *settings: Any) -> None:
+    op = Rescale(np.isin(np.arange(len(plan)), index), list(map(list, window)), *settings)
+    if op.dtype == plan.pixel.dtype:
+        plan.add(op)
+    else:
+        plan.convert(index, op, plan.pixel._replace(dtype=op.dtype))
+    plan.is_deep = True
 
 
 def _pairs(name: str, value: Any, rising: bool = True, several: bool = False) -> np.ndarray:
@@ -97,8 +98,8 @@ def _pairs(name: str, value: Any, rising: bool = True, several: bool = False) ->
     return pairs
 
 
-@new_transform
-class CLAHE(DeviceTransform):
+@op_step
+class CLAHE(OpStep):
     """Contrast-limited adaptive histogram equalisation, as ``cv2.createCLAHE`` does it.
 
     It equalises a uint8 or uint16 grey image, or the lightness (Lab's L) of a uint8 BGR one.
@@ -115,8 +116,6 @@ class CLAHE(DeviceTransform):
         >>> step(dict(img=np.uint8([[10, 11, 12, 13, 14]])))['img'].tolist()
         [[51, 102, 153, 204, 255]]
     """
-
-    _is_deep = True
 
     def __init__(
         self,
@@ -141,8 +140,8 @@ class CLAHE(DeviceTransform):
     def random(self) -> bool:  # type: ignore[override]
         return self.prob < 1
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        pixel, lightness = plan.pixel, plan.channels > 1 and not self.per_channel
+    def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
+        pixel, lightness = image.pixel, image.pixel.channels > 1 and not self.per_channel
         if pixel.dtype == 'float32':
             raise UsageError(
                 'CLAHE counts whole levels, and gets float32 images. Put it before the step that '
@@ -153,6 +152,11 @@ class CLAHE(DeviceTransform):
                 f'CLAHE knows the lightness only of uint8 BGR, and gets {pixel}. Set '
                 'per_channel=True.'
             )
-        active = np.isin(np.arange(len(plan)), chosen(plan, index, self.prob))
-        plan._append(Clahe(active, self.clip_limit, self.tile_grid_size[::-1], lightness))
-        plan.is_deep = True
+        if self.prob < 1 and np.random.rand() >= self.prob:
+            return image
+        return image.then(clahe, (self.clip_limit, self.tile_grid_size[::-1], lightness))
+
+
+def clahe(plan: Plan, index: np.ndarray, *settings: Any) -> None:
+    plan.add(Clahe(np.isin(np.arange(len(plan)), index), *settings))
+    plan.is_deep = True

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..errors import UsageError, require_choice
-from ..registry import new_transform
-from ..structures import Plan
-from .base import DeviceTransform, checked_fill, colour
-from .resize import Scaling, require_positive, width_height
+from ..errors import UsageError, describe, require_choice
+from ..lazy import LazyImage
+from ..lazy.ops import fill_value
+from .base import (
+    OpStep,
+    Scaling,
+    checked_fill,
+    from_sample,
+    op_step,
+    require_positive,
+    scaled,
+    width_height,
+)
 
 _POSITIONS = {
     f'{row}-{column}'.strip('-') or 'center': (x, y)
@@ -31,37 +38,23 @@ def _fractions(name: str, position: str | Sequence[float]) -> tuple[float, float
     return position[1], position[0]
 
 
-class _Padding(DeviceTransform):
-    pad_val: np.ndarray
-
-    def signature(self) -> str:
-        """Stored box caches know a fill from 0 to 255 by its three nearest bytes."""
-        keyed = copy.copy(self)
-        if 0 <= np.min(self.pad_val) <= np.max(self.pad_val) <= 255:
-            keyed.pad_val = checked_fill(np.rint(self.pad_val))
-        return DeviceTransform.signature(keyed)
-
-
-@new_transform
-class RotateToPortrait(DeviceTransform):
+@op_step
+class RotateToPortrait(OpStep):
     """Give images that are wider than tall a quarter turn.
 
     Args:
         clockwise: The direction of the turn.
     """
 
-    random = False
-
     def __init__(self, clockwise: bool = True) -> None:
         self.clockwise = clockwise
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        height, width = plan.sizes[index].T
-        plan.turn(index[width > height], self.clockwise)
+    def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
+        return image.turned(bool(self.clockwise)) if image.size[1] > image.size[0] else image
 
 
-@new_transform
-class Letterbox(_Padding, Scaling):
+@op_step
+class Letterbox(Scaling, OpStep):
     """Scale to fit inside ``size``, keeping the aspect ratio, then pad to it.
 
     Args:
@@ -74,8 +67,6 @@ class Letterbox(_Padding, Scaling):
     Example:
         >>> step = dict(type='Letterbox', size=(192, 256), pad_val=114)
     """
-
-    random = False
 
     def __init__(
         self,
@@ -93,18 +84,17 @@ class Letterbox(_Padding, Scaling):
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), 'position': self.position[::-1]}
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
+    def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
         require_positive(self, self.size, 'size')
-        sizes, frame = plan.sizes[index], np.array(self.size[::-1])
-        factor = (frame / sizes).min(axis=1, keepdims=True)
-        fitted = (sizes * factor + 0.5).astype(np.int64).clip(1, frame)
+        size, frame = np.array(image.size), np.array(self.size[::-1])
+        fitted = (size * (frame / size).min() + 0.5).astype(np.int64).clip(1, frame)
         before = ((frame - fitted) * self.position).astype(np.int64)
-        plan.scale(index, fitted, self.interp)
-        plan.pad(index, before, frame - fitted - before, colour(plan.pixel, self.pad_val))
+        image = scaled(image, fitted, self.interp, results)
+        return image.padded(before, frame - fitted - before, fill_value(image.pixel, self.pad_val))
 
 
-@new_transform
-class CropWindow(_Padding):
+@op_step
+class CropWindow(OpStep):
     """Cut out a window. What lies outside the image is padding.
 
     Args:
@@ -140,34 +130,29 @@ class CropWindow(_Padding):
         self.anchor, self.relative, self.from_key = tuple(anchor), relative, from_key
         self.align = _fractions('CropWindow: align', align)
         self.pad_val = checked_fill(pad_val)
-        self.random = from_key is not None
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), 'align': self.align[::-1]}
 
-    def plan(self, plan: Plan, index: np.ndarray) -> None:
-        sizes = plan.sizes[index]
-        unit = sizes if self.relative else np.ones_like(sizes)
-        points = np.array([self.anchor])
+    @property
+    def random(self) -> bool:  # type: ignore[override]
+        return self.from_key is not None
+
+    def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
+        unit, points = np.array(image.size if self.relative else (1, 1)), np.array(self.anchor)
         if self.from_key is not None:
-            points = plan.values(self.from_key, index, 2 if self.size else 4)
+            points = from_sample(results, self.from_key, 2 if self.size else 4)
         if self.size is None:
-            corner = np.floor(points[:, 1::-1] * unit + 0.5).astype(np.int64)
-            size = np.floor(points[:, :1:-1] * unit + 0.5).astype(np.int64) - corner
-            empty = index[(size < 1).any(axis=1)]
-            if len(empty):
+            corner = np.floor(points[1::-1] * unit + 0.5).astype(np.int64)
+            size = np.floor(points[:1:-1] * unit + 0.5).astype(np.int64) - corner
+            if (size < 1).any():
                 raise UsageError(
-                    f'CropWindow: {self.from_key!r} of {plan.describe(empty[0])} is an empty box. '
-                    'It must be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
+                    f'CropWindow: {self.from_key!r} of {describe(results)} is an empty box. It must '
+                    'be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
                 )
         else:
             size = np.array(self.size[::-1])
-            corner = np.floor(points[:, ::-1] * unit - size * self.align + 0.5).astype(np.int64)
-        before = np.maximum(-corner, 0)
-        plan.pad(
-            index, before, np.maximum(corner + size - sizes, 0), colour(plan.pixel, self.pad_val)
-        )
-        plan.crop(index, corner + before, size)
-
-    def uniform_size(self, before: bool) -> bool:
-        return self.size is not None
+            corner = np.floor(points[::-1] * unit - size * self.align + 0.5).astype(np.int64)
+        before, after = np.maximum(-corner, 0), np.maximum(corner + size - image.size, 0)
+        image = image.padded(before, after, fill_value(image.pixel, self.pad_val))
+        return image.cropped(*(corner + before).tolist(), *size.tolist())

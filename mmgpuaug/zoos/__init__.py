@@ -1,15 +1,9 @@
-"""What is particular to self-supervised, mmseg and mmdet recipes.
+"""A folder of adapters for each library.
 
 ``seg`` and ``det`` import their libraries, so they are imported only when a config needs them.
 """
 
-from .deferring import DeferPixels
-from .loader import TracedLoader
-from .selfsup import GpuSelfSupDataPreprocessor, GpuTwoNormDataPreprocessor
+from . import mmcv, pretrain  # noqa: F401
 
-__all__ = [
-    'DeferPixels',
-    'GpuSelfSupDataPreprocessor',
-    'GpuTwoNormDataPreprocessor',
-    'TracedLoader',
-]
+# For each optional library, the module that has its adapters. Only that imports the library.
+MODULES = {'mmseg': f'{__name__}.seg', 'mmdet': f'{__name__}.det'}

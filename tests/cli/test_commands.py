@@ -10,8 +10,8 @@ import torch
 from mmengine import Config
 from mmengine.registry import TRANSFORMS
 
-from mmgpuaug import compat
 from mmgpuaug.cli import COMMANDS, browse, main
+from mmgpuaug.compat import openmmlab
 from mmgpuaug.guards.limits import Limits
 
 from ..conftest import ROOT
@@ -51,7 +51,7 @@ val_dataloader = test_dataloader = dict(num_workers=2, dataset=dict(_delete_=Tru
     data_root={str(data / 'flowers/val')!r}, indices=list(range(0, 150, 2)), pipeline={{{{_base_.test_pipeline}}}}))
 train_cfg = dict(max_epochs=1)
 """)
-    folder = ROOT / 'tools' if tools == 'ours' else compat.stock_folder('tools')
+    folder = ROOT / 'tools' if tools == 'ours' else openmmlab.stock_folder('tools')
 
     def run(script, *flags):
         return python(folder / script, 'recipe.py', *flags, cwd=tmp_path).stdout

@@ -8,9 +8,9 @@ import pytest
 import torch
 from mmcv.transforms import BaseTransform
 from mmengine.registry import TRANSFORMS
+from mmgpuaug.feed import stage
 
 from mmgpuaug import DeviceTransform, UsageError
-from mmgpuaug.feed import stage
 from mmgpuaug.guards.batches import part
 
 from ..support import Watch, batch_of, bright_crop, build, noise, plan_for, preprocessor_for

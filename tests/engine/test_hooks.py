@@ -10,11 +10,11 @@ from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
 from mmengine.hooks import Hook
 from mmengine.registry import TRANSFORMS
+from mmgpuaug.feed import PackedBatch
 from mmpretrain.datasets import PackInputs, RandomResizedCrop
 from mmpretrain.structures import DataSample
 
 from mmgpuaug import DeviceTransform, UsageError
-from mmgpuaug.feed import PackedBatch
 
 from ..support import LOAD, PACK, Watch, bright_crop, build, flower_config, log_of
 from .test_runner import INVERT, RESIZE, assert_same_inputs

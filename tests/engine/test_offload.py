@@ -10,7 +10,8 @@ from mmengine.registry import TRANSFORMS, DefaultScope
 from mmpretrain.models import BaseSelfSupervisor, ImageClassifier
 from mmpretrain.registry import MODELS
 
-from mmgpuaug import UsageError, compat, offload
+from mmgpuaug import UsageError, offload
+from mmgpuaug.compat import openmmlab
 from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
@@ -235,7 +236,7 @@ def test_the_result_can_be_written_and_read(tmp_path, suffix):
 def wheel():
     """Every config in mmpretrain's wheel that stock can read, with its offloaded version."""
     configs, quickly = {}, bases_read_once()
-    for path in sorted(compat.stock_folder('configs').rglob('*.py')):
+    for path in sorted(openmmlab.stock_folder('configs').rglob('*.py')):
         try:
             with quickly:
                 cfg = None if '_base_' in path.parts else Config.fromfile(path)

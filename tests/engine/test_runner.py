@@ -12,8 +12,9 @@ from mmengine.hooks import Hook
 from mmengine.runner import CheckpointLoader
 from mmpretrain import ImageClassificationInferencer
 
-from mmgpuaug import GpuAugRunner, UsageError, compat, offload
+from mmgpuaug import GpuAugRunner, UsageError, offload
 from mmgpuaug.cli import main
+from mmgpuaug.compat import openmmlab
 from mmgpuaug.engine.hooks import crops_of
 
 from ..conftest import ROOT
@@ -239,7 +240,7 @@ def test_test_time_augmentation(data, tmp_path, source):
         patch.setattr(
             'sys.argv', ['test.py', str(tmp_path / 'stock.py'), *flags, str(tmp_path / 'stock.pkl')]
         )
-        compat.stock_tool('test').main()
+        openmmlab.stock_tool('test').main()
     assert 'view 2  RandomFlip' in ''.join(path.read_text() for path in tmp_path.glob('*/*.log'))
     ours, theirs = (
         pickle.loads((tmp_path / f'{name}.pkl').read_bytes()) for name in ('ours', 'stock')
@@ -315,7 +316,7 @@ def test_the_dataset_browser_takes_the_config_as_typed(data, tmp_path, monkeypat
     flags = ['--not-show', '-n', '1', '-m', 'original', '-o', str(tmp_path / 'shown')]
     monkeypatch.setattr('sys.argv', ['browse_dataset.py', str(tmp_path / 'typed.py'), *flags])
     seen = BrightNet.seen
-    compat.stock_tool('visualization/browse_dataset').main()
+    openmmlab.stock_tool('visualization/browse_dataset').main()
     assert len(list((tmp_path / 'shown').iterdir())) == 1 and BrightNet.seen > seen
 
 

@@ -13,8 +13,9 @@ from mmengine.dataset import default_collate
 from mmengine.runner import CheckpointLoader
 from mmpretrain import ImageClassificationInferencer, get_model
 
-from mmgpuaug import compat, to_source
+from mmgpuaug import to_source
 from mmgpuaug.cli import main
+from mmgpuaug.compat import openmmlab
 
 from ..support import (
     LOAD,
@@ -47,7 +48,7 @@ def test_the_dumped_and_the_checkpointed_config_are_the_typed_one(data, tmp_path
     )
     cfg.experiment_name = 'typed'
     typed = Config(cfg.to_dict()).to_dict()
-    runner = compat.stock_tool('train').RUNNERS.build(cfg)
+    runner = openmmlab.stock_tool('train').RUNNERS.build(cfg)
     runner.train()
     stored = CheckpointLoader.load_checkpoint(str(tmp_path / 'epoch_1.pth'), 'cpu')
     texts = (
@@ -66,7 +67,7 @@ def test_mmpretrains_tools_do_the_same_with_the_dumped_config(data, tmp_path, mo
     files, weights = trained(cfg, tmp_path), str(tmp_path / 'work/epoch_1.pth')
     photo, results = photo_paths(data, 1)[0], []
     for file in files:
-        browser, shown = compat.stock_tool('visualization/browse_dataset'), []
+        browser, shown = openmmlab.stock_tool('visualization/browse_dataset'), []
         # Its own drawing fails with today's Matplotlib.
         browser.make_grid = lambda images, *_, shown=shown: shown.append(images[-1]) or images[-1]
         flags = ['--not-show', '-n', '1', '-o', str(tmp_path / 'shown')]

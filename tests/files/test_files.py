@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import default_collate
+from mmgpuaug.feed import FeedLoader, FeedOptions
+from mmgpuaug.feed.reading import ReadOptions
 from PIL import Image, ImageFile, PngImagePlugin
 from torch.utils.data import DataLoader
 
 from mmgpuaug import PackRawInputs, UsageError
-from mmgpuaug.feed import FeedLoader, FeedOptions
-from mmgpuaug.feed.reading import ReadOptions
 from mmgpuaug.files import LoadImageFromFile, LoadOptions
 
 from ..feed.support import Files

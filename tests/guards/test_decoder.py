@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import simplejpeg
 import torch
+from mmgpuaug.feed import upload
 
 from mmgpuaug import UsageError
-from mmgpuaug.feed import upload
 from mmgpuaug.files import nvcodec
 from mmgpuaug.files.header import jpeg_header
 from mmgpuaug.guards import decoder

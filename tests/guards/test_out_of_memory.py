@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 import torch
 from mmengine.model import MMDistributedDataParallel, MMFullyShardedDataParallel
+from mmgpuaug.feed import upload
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mmgpuaug import log
-from mmgpuaug.feed import upload
 from mmgpuaug.guards import validation
 from mmgpuaug.kernels.memory import is_out_of_memory
 

@@ -20,7 +20,7 @@ from triton.compiler import ASTSource
 from mmgpuaug.kernels import Execution
 from mmgpuaug.kernels.triton import TritonKernels
 from mmgpuaug.kernels.triton.launch import LaunchQueue
-from mmgpuaug.structures import (
+from mmgpuaug.plan import (
     Clahe,
     ColourKind,
     Finish,

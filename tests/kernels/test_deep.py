@@ -6,7 +6,7 @@ import torch
 
 from mmgpuaug.kernels import select, select_kernels
 from mmgpuaug.kernels.reference import ReferenceKernels
-from mmgpuaug.structures import (
+from mmgpuaug.plan import (
     PALETTE_SIZE,
     Border,
     Clahe,

@@ -13,7 +13,7 @@ import torch
 from mmgpuaug.kernels import Execution, host_buffer, select, select_kernels
 from mmgpuaug.kernels.exercises import plain_exercise
 from mmgpuaug.kernels.reference import ReferenceKernels
-from mmgpuaug.structures import PALETTE_SIZE, Border, ColourKind, Finish, Images, Interp, Mix, Plan
+from mmgpuaug.plan import PALETTE_SIZE, Border, ColourKind, Finish, Images, Interp, Mix, Plan
 
 CPU = torch.device('cpu')
 CANARY, FENCE = 0xAB, 4096

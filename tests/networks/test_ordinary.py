@@ -10,11 +10,11 @@ import pytest
 import torch
 from mmengine.dataset import default_collate
 from mmengine.registry import FUNCTIONS, Registry
+from mmgpuaug.feed.cuda_use import holds_cuda
 from mmpretrain.registry import TRANSFORMS
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mmgpuaug import UsageError, offload, registry
-from mmgpuaug.feed.cuda_use import holds_cuda
 from mmgpuaug.networks import CropBySeg
 
 from ..engine.test_hooks import hook

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import default_collate, pseudo_collate
+from mmgpuaug.feed import PackedBatch, keys
 from mmpretrain.datasets import PackInputs
 from mmpretrain.models import ClsDataPreprocessor
 from mmpretrain.models.losses import CrossEntropyLoss
 
 from mmgpuaug import GpuDataPreprocessor, PackRawInputs, UsageError, log
-from mmgpuaug.feed import PackedBatch, keys
+from mmgpuaug.plan import Mix
 from mmgpuaug.preprocessor import module
-from mmgpuaug.structures import Mix
 
 from ..support import NORM, batch_of, noise, preprocessor_for, run, set_moment
 

@@ -5,9 +5,9 @@ import mmcv
 import numpy as np
 import pytest
 import torch
+from mmgpuaug.feed.steps import build_step
 
 from mmgpuaug import UsageError, log, to_source
-from mmgpuaug.feed.steps import build_step
 
 from ..support import bright_crop, images_of, noise, run, stock
 

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 import torch
 from mmengine.utils import digit_version
-
 from mmgpuaug.feed.steps import build_step, nested_steps
+
+from mmgpuaug.plan import Key
 from mmgpuaug.registry import TRANSFORMS
-from mmgpuaug.structures import Key
 from mmgpuaug.transforms.base import TWINS
 
 from ..support import error, images_of, photos, plan_for, run, stock

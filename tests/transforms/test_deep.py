@@ -3,9 +3,9 @@
 import cv2
 import numpy as np
 import pytest
+from mmgpuaug.feed.steps import build_step
 
 from mmgpuaug import DeviceTransform, UsageError
-from mmgpuaug.feed.steps import build_step
 
 from ..preprocessor.test_device_work import on_fake_cuda
 from ..support import CPU, deepened, noise, photos, plan_for, preprocessor_for, run, stock

@@ -6,12 +6,12 @@ import mmcv
 import numpy as np
 import pytest
 import torch
+from mmgpuaug.feed.steps import build_step
 from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 from scipy import stats
 
-from mmgpuaug.feed.steps import build_step
+from mmgpuaug.plan import ColourKind, Key, Plan
 from mmgpuaug.preprocessor.mixing import draw_mix
-from mmgpuaug.structures import ColourKind, Key, Plan
 
 from ..support import images_of, noise, run, stock
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
 from mmgpuaug.feed.steps import build_step
+
 from mmgpuaug.kernels import Execution, select_kernels
-from mmgpuaug.structures import Facts, Images, Key, Plan, Stage
+from mmgpuaug.plan import Facts, Images, Key, Plan, Stage
 from mmgpuaug.transforms import TWINS, Track, make_plan
 
 from ..support import CPU, noise, stock

@@ -5,7 +5,7 @@ import math
 import pytest
 from mmengine import Config
 
-from mmgpuaug import compat
+from mmgpuaug.compat import openmmlab
 
 from ..support import Watch, build, log_of
 
@@ -35,7 +35,7 @@ FAMILIES = {
 
 
 def small_config(pattern, data, work_dir):
-    cfg = Config.fromfile(min(compat.stock_folder('configs').glob(f'{pattern}.py')))
+    cfg = Config.fromfile(min(openmmlab.stock_folder('configs').glob(f'{pattern}.py')))
     if 'backbone.arch' in FAMILIES[pattern]:
         cfg.model.backbone.arch = {}  # a dict cannot be merged into a name
     cfg.merge_from_dict({f'model.{key}': value for key, value in FAMILIES[pattern].items()})

@@ -5,13 +5,13 @@ from dataclasses import replace
 import cv2
 import numpy as np
 import pytest
+from mmgpuaug.zoos.graph import Graph
+from mmgpuaug.zoos.traced import Tinted, Traced
 
 from mmgpuaug.errors import StaysStockError
 from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.kernels.memory import upload
-from mmgpuaug.structures import Finish, Images, Interp, Pixel, Plan
-from mmgpuaug.zoos.graph import Graph
-from mmgpuaug.zoos.traced import Tinted, Traced
+from mmgpuaug.plan import Finish, Images, Interp, Pixel, Plan
 
 from ..fake_cuda import CUDA, fake_cuda
 from ..kernels.test_primitives import execute, smooth_images

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 from mmengine.hooks import Hook
+from mmgpuaug.feed.steps import build_step
 from mmpretrain.registry import MODELS
 from scipy import stats
 
 from mmgpuaug import UsageError, offload
 from mmgpuaug.cli.browse import sheet_rows
-from mmgpuaug.feed.steps import build_step
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.kernels.reference import ReferenceKernels
-from mmgpuaug.structures import Facts, Key
+from mmgpuaug.plan import Facts, Key
 from mmgpuaug.transforms import Track, make_plan
 from mmgpuaug.zoos import GpuSelfSupDataPreprocessor
 

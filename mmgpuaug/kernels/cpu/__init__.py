@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...structures import (
+from ...plan import (
     Clahe,
     Colour,
     Fill,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...structures import Colour, ColourKind, Filter, Tint
+from ...plan import Colour, ColourKind, Filter, Tint
 from ..base import NUDGE
 from ..reference.colour import adaptive_table
 

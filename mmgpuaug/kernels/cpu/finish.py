@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import torch
 
-from ...structures import Finish, Images, Mix
+from ...plan import Finish, Images, Mix
 from .geometry import by_rows
 from .threads import for_each
 

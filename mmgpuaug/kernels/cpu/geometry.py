@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ...structures import Border, Images, Interp, Paste, Pixel, Resample, Warp
-from ...structures.pixel import DTYPE_NAMES
+from ...plan import Border, Images, Interp, Paste, Pixel, Resample, Warp
+from ...plan.pixel import DTYPE_NAMES
 from ..opencv import MOST_AT_ONCE, source_position
 from ..reference import geometry as reference
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cv2
 import numpy as np
 
-from ...structures import Clahe, Pixel, Rescale
+from ...plan import Clahe, Pixel, Rescale
 
 
 def rescale(image: np.ndarray, op: Rescale, i: int, out: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import (
+from ...plan import (
     Clahe,
     Colour,
     ColourKind,

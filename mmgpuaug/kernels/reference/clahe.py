@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 import torch
 
-from ...structures import Border, Clahe
+from ...plan import Border, Clahe
 from .. import lab
 from ..memory import upload
 from .geometry import fold, rounded

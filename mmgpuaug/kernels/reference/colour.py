@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Colour, ColourKind, Tint
+from ...plan import Colour, ColourKind, Tint
 from ..base import EPSILON, GREY_WEIGHTS, NUDGE
 from ..memory import float64_device, upload
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Border, Images, Interp, Paste, Pixel, Resample, Warp
-from ...structures.geometry import is_smooth_pillow
+from ...plan import Border, Images, Interp, Paste, Pixel, Resample, Warp
+from ...plan.geometry import is_smooth_pillow
 from ..memory import upload
 from ..opencv import source_position
 

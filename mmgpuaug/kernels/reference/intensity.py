@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import Rescale
+from ...plan import Rescale
 from ..memory import float64_device, upload
 from .geometry import rounded
 

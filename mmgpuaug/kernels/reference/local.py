@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from ...structures import PALETTE_SIZE, Border, Fill, Filter
+from ...plan import PALETTE_SIZE, Border, Fill, Filter
 from ..base import HASH, NUDGE
 from ..memory import upload
 from .geometry import fold, rounded

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...structures import (
+from ...plan import (
     PALETTE_SIZE,
     Clahe,
     Colour,
@@ -28,8 +28,8 @@ from ...structures import (
     Tint,
     Warp,
 )
-from ...structures.geometry import is_smooth_pillow
-from ...structures.stages import is_adaptive
+from ...plan.geometry import is_smooth_pillow
+from ...plan.stages import is_adaptive
 from ..base import GREY_WEIGHTS, Kernels
 from ..execution import Execution
 from ..opencv import warp_roundings

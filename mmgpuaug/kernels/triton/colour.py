@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...structures import ColourKind
+from ...plan import ColourKind
 from .. import base
 from .common import field, kernel, load_pixel, store_pixel, truncate
 from .layouts import COLOUR, COLOUR_REALS, TINT, TINT_REALS

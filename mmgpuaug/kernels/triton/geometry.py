@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ...structures import Border, Interp
-from ...structures.geometry import MOST_PIECES
+from ...plan import Border, Interp
+from ...plan.geometry import MOST_PIECES
 from .. import opencv
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel, store_value
 from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PASTE, PIECE, PIXEL_PARTS, RESAMPLE, WARP

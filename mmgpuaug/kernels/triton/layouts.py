@@ -12,7 +12,7 @@ from types import ModuleType
 import numpy as np
 import triton.language as tl
 
-from ...structures.geometry import MOST_PIECES
+from ...plan.geometry import MOST_PIECES
 
 
 def layout(dtype: type[np.generic], /, **widths: int) -> ModuleType:
@@ -44,7 +44,7 @@ def pack(row: ModuleType, /, **columns: np.ndarray) -> np.ndarray:
     return rows
 
 
-# Names are those of the records in structures/. `source`, `out`, `image` and `corner`
+# Names are those of the records in plan/. `source`, `out`, `image` and `corner`
 # are offsets in values, and strides go from one row, column and channel to the next.
 
 PIXEL_PARTS, DEEP_PIXEL_PARTS = 2048, 1 << 24

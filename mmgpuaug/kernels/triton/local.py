@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...structures import PALETTE_SIZE
+from ...plan import PALETTE_SIZE
 from .. import base
 from .common import clamp, field, kernel, reflect, truncate
 from .layouts import FILL, FILTER, FILTER_REALS

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...structures import Images
+from ...plan import Images
 from . import clahe, colour, geometry, intensity, local
 from .launch import Launch
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ...structures import Clahe, Images, Rescale
-from ...structures.pixel import ITEM_SIZES
+from ...plan import Clahe, Images, Rescale
+from ...plan.pixel import ITEM_SIZES
 from .. import lab
 from . import clahe, intensity, layouts
 from .launch import BLOCK, CHUNKS, LaunchQueue

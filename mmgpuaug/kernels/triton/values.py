@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...structures import Images
-from ...structures.pixel import ITEM_SIZES
+from ...plan import Images
+from ...plan.pixel import ITEM_SIZES
 
 
 def in_values(images: Images) -> Images:

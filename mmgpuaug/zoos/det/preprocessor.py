@@ -10,9 +10,9 @@ from mmdet.models import DetDataPreprocessor
 from mmengine.model import ImgDataPreprocessor
 from mmengine.registry import MODELS
 
+from ...plan import Finish
 from ...preprocessor import Norm, PlanPreprocessor
 from ...preprocessor.barriers import Job
-from ...structures import Finish
 
 _MADE = 'made inputs'
 

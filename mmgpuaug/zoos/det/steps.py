@@ -12,7 +12,7 @@ from mmdet.datasets import transforms as stock
 from mmdet.datasets.transforms.transforms import rescale_size
 from mmdet.structures.bbox import autocast_box_type
 
-from ...structures import Interp, Pixel, Plan
+from ...plan import Interp, Pixel, Plan
 from ...transforms.base import colour
 from ..traced import Tinted
 from ..twins import (

@@ -1,10 +1,10 @@
 """The stock recipes with small models and small images, and the two lines."""
 
 from mmengine import Config
+from mmgpuaug.feed.steps import nested_steps
 
 from benchmarks.zoo_recipes import zoo_recipe
-from mmgpuaug import compat
-from mmgpuaug.feed.steps import nested_steps
+from mmgpuaug.compat import openmmlab
 
 TWO_LINES = dict(custom_imports=dict(imports=['mmgpuaug']), runner_type='GpuAugRunner')
 _SIZES = ('scale', 'img_scale', 'size', 'crop_size', 'border', 'random_size_range')
@@ -51,7 +51,7 @@ def small(name, folder, work_dir, workers=0, **changes):
 def fundus_unet(images, maps, work_dir):
     """mmseg's UNet recipe for retinal vessels, narrow, on the optic discs."""
     path = 'unet/unet-s5-d16_fcn_4xb4-40k_drive-64x64.py'
-    cfg = Config.fromfile(compat.stock_folder('configs', 'mmseg') / path)
+    cfg = Config.fromfile(openmmlab.stock_folder('configs', 'mmseg') / path)
     for phase in ('train', 'val', 'test'):
         loader = cfg[f'{phase}_dataloader']
         loader.update(num_workers=0, persistent_workers=False)

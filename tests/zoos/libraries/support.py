@@ -8,12 +8,12 @@ import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 from mmengine.structures import BaseDataElement
+from mmgpuaug.feed import FeedOptions
+from mmgpuaug.feed.fetch import Ticket
 from torch.utils.data import DataLoader
 
 from benchmarks.zoo_recipes import CLASSES
-from mmgpuaug.feed import FeedOptions
-from mmgpuaug.feed.fetch import Ticket
-from mmgpuaug.structures import Key, global_seed
+from mmgpuaug.plan import Key, global_seed
 from mmgpuaug.zoos import TracedLoader, det, seg  # noqa: F401
 
 LOAD = dict(type='LoadImageFromFile')

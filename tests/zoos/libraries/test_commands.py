@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmgpuaug import compat
 from mmgpuaug.cli import main
 from mmgpuaug.cli.browse import sheet_rows
+from mmgpuaug.compat import openmmlab
 from tests.support import python
 
 from .recipes import TWO_LINES, small
@@ -29,7 +29,7 @@ def written(name, collages, folder, two_lines=False, **changes):
 @pytest.mark.parametrize('name, library, last, metric', BOTH)
 def test_the_unchanged_tools(collages, tmp_path, name, library, last, metric):
     config = written(name, collages, tmp_path, two_lines=True, workers=2)
-    tools = compat.stock_folder('tools', library)
+    tools = openmmlab.stock_folder('tools', library)
     trained = python(tools / 'train.py', config).stdout
     assert re.search('train +RandomFlip +device', trained) and 'every step' not in trained
     tested = python(tools / 'test.py', config, tmp_path / f'run/{last}.pth', **TRUSTING).stdout

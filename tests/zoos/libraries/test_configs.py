@@ -6,7 +6,8 @@ import pytest
 from mmengine import Config
 from mmengine.registry import TRANSFORMS
 
-from mmgpuaug import compat, offload
+from mmgpuaug import offload
+from mmgpuaug.compat import openmmlab
 from mmgpuaug.engine.offload import offload_with_report
 from tests.conftest import ROOT
 from tests.support import bases_read_once, python
@@ -27,7 +28,7 @@ def training_rows(path):
 
 @pytest.mark.parametrize('library, least, share', [('mmseg', 650, 0.95), ('mmdet', 750, 0.8)])
 def test_most_training_pipelines_leave_no_pixel_step_in_the_workers(library, least, share):
-    paths = sorted(compat.stock_folder('configs', library).rglob('*.py'))
+    paths = sorted(openmmlab.stock_folder('configs', library).rglob('*.py'))
     with bases_read_once():
         tables = [rows for path in paths if (rows := training_rows(path))]
     reasons = [{row.why for row in rows if row.runs == 'workers'} for rows in tables]

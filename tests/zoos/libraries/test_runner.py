@@ -10,10 +10,10 @@ import torch
 from mmdet.apis import inference_detector, init_detector
 from mmengine import Config
 from mmengine.hooks import Hook
+from mmgpuaug.feed import PackedBatch
 from mmseg.apis import MMSegInferencer
 
 from mmgpuaug import offload
-from mmgpuaug.feed import PackedBatch
 from mmgpuaug.files import EncodedImage
 from tests.support import Watch, bright_crop, build, log_of
 

@@ -11,17 +11,17 @@ import torch
 from mmdet.structures.mask import BitmapMasks
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, TRANSFORMS
+from mmgpuaug.feed import FeedOptions
+from mmgpuaug.feed.steps import nested_steps
+from mmgpuaug.zoos.twins import TRACING_TWINS
 from PIL import Image
 from pycocotools import mask as coco
 from torch.utils.data import DataLoader
 
-from mmgpuaug.feed import FeedOptions
-from mmgpuaug.feed.steps import nested_steps
-from mmgpuaug.structures import global_seed
+from mmgpuaug.plan import global_seed
 from mmgpuaug.zoos import TracedLoader
 from mmgpuaug.zoos.det.masks import SparseMasks
 from mmgpuaug.zoos.det.runs import polygons_patch
-from mmgpuaug.zoos.twins import TRACING_TWINS
 
 from .support import (
     BOXES,

@@ -1,0 +1,1 @@
+"""Upstream's private names and faults: ``pytorch`` for every room, ``openmmlab`` for the upper."""

@@ -1,0 +1,136 @@
+"""Makes the pixels of lazy images: plans them, reads what the plan needs, and runs it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from ..errors import UnlikeImagesError
+from ..files import EncodedImage, Layout, Loaded
+from ..kernels import Execution, host_buffer, upload
+from ..kernels.cpu.geometry import by_rows
+from ..plan import Images, Plan, Sources
+from .bases import Resident, Root, Source
+from .merging import merge
+from .reading import Reading, ReadOptions, cache_levels
+from .run import NewKernels, current_run, host_kernels
+
+if TYPE_CHECKING:
+    from .image import LazyImage
+
+
+class Planned:
+    """Lazy images as plans over their distinct roots, before any pixel is touched.
+
+    Args:
+        columns: Lists of images, each of which gets a plan. Test-time views give several.
+        cacheable: Whether the image cache may keep them.
+
+    Attributes:
+        reading: How the roots are read, if all are Sources.
+    """
+
+    def __init__(
+        self, columns: Sequence[Sequence[LazyImage]], read: ReadOptions, cacheable: bool = True
+    ) -> None:
+        found = (root for images in columns for image in images for root in image.roots())
+        self.roots: list[Root] = list(dict.fromkeys(found))
+        self.reading: Reading | None = None
+        sources = [root for root in self.roots if isinstance(root, Source)]
+        if len(sources) < len(self.roots):
+            self._require_alike(sources)
+            self.plans = [merge(images, self.roots) for images in columns]
+            return
+        loaded, alone = [source.loaded for source in sources], len(columns) == 1
+        sizes, caching = Layout(loaded).sizes, cacheable and read.cache is not None
+        files = np.array([caching and isinstance(one.image, EncodedImage) for one in loaded])
+        cached = np.where(files, 0, -1)
+
+        def keep_after(fixed: Plan) -> None:
+            cached[files] = cache_levels(sizes, fixed, read)[files]
+            fixed.sealed = max(int(cached.max()), 0)
+
+        on_fixed = keep_after if alone and files.any() else None
+        self.plans = [merge(images, self.roots, on_fixed) for images in columns]
+        self.reading = Reading(loaded, self.plans[0] if alone else None, read, cached)
+
+    def sources(self, device: torch.device, buffer: Callable = host_buffer) -> Sources:
+        """Read the roots into a ``buffer``. If kernels have made some, all come to ``device``."""
+        if self.reading is not None:
+            return _written(self.reading, self.roots, buffer)
+        on_host = [root for root in self.roots if isinstance(root, Source)]
+        places = {root: (root.images, root.row) for root in self.roots if type(root) is Resident}
+        if on_host:
+            read = _written(Layout([one.loaded for one in on_host]), on_host, buffer).images
+            places.update({source: (read, row) for row, source in enumerate(on_host)})  # type: ignore[misc]
+        return Sources.held(_joined([places[root] for root in self.roots], device))  # type: ignore[index]
+
+    def _require_alike(self, sources: list[Source]) -> None:
+        floats = any(getattr(one.loaded.image, 'to_float', False) for one in sources)
+        pixels = list(dict.fromkeys(root.pixel for root in self.roots))
+        if len(pixels) > 1 or floats:
+            raise UnlikeImagesError(f'it has {" and ".join(map(str, pixels[:2]))}')
+
+
+def _written(layout: Layout, roots: Sequence[Root], buffer: Callable) -> Sources:
+    return layout.write(
+        buffer(layout.nbytes), lambda row, error: current_run().fail(roots[row], error)
+    )
+
+
+def _joined(places: Sequence[tuple[Images, int]], device: torch.device) -> Images:
+    """Rows of several batches of one kind, as one batch."""
+    batches = list({id(images): images for images, _ in places}.values())
+    firsts = np.cumsum([0, *map(len, batches)]).tolist()
+    first_of = {id(images): first for images, first in zip(batches, firsts, strict=False)}
+    buffers = [upload(images.data, device) for images in batches]
+    starts = np.cumsum([0, *map(len, buffers)])
+    whole = Images(
+        buffers[0] if len(buffers) == 1 else torch.cat(buffers),
+        np.concatenate([one.offsets + start for one, start in zip(batches, starts, strict=False)]),
+        np.concatenate([one.sizes for one in batches]),
+        np.concatenate([one.strides for one in batches]),
+        batches[0].pixel,
+    )
+    return whole.take(np.array([first_of[id(images)] + row for images, row in places]))
+
+
+def executed(images: Sequence[LazyImage], new_kernels: NewKernels, deep: bool = False) -> Execution:
+    """Queue all the work of ``images``. Any files among their roots are decoded on the host."""
+    first = images[0].roots()[0]
+    read = first.read if isinstance(first, Source) else ReadOptions()
+    planned = Planned([images], replace(read, device_kinds=False) if read.device_kinds else read)
+    (plan,) = planned.plans
+    kernels = new_kernels(deep or plan.is_deep)
+    sources = planned.sources(kernels.device)
+    start = replace(sources.images, data=upload(sources.data, kernels.device))
+    return Execution(kernels, start, shortcut=sources.shortcut).follow(plan)
+
+
+@torch.no_grad()
+def rendered(image: LazyImage) -> np.ndarray:
+    """One image as a new H x W x C array. It is made where its root lies."""
+    start, root = time.perf_counter(), image.roots()[0]
+    new_kernels = root.new_kernels if isinstance(root, Resident) else host_kernels
+    execution = executed([image], new_kernels)
+    if execution.kernels.device.type == 'cpu':
+        view = execution.result().arrays()[0]
+    else:
+        view = execution.result().tensor(0).cpu().numpy()
+    pixels = by_rows(view, np.empty(view.shape, view.dtype))
+    current_run().note_made(time.perf_counter() - start)
+    return pixels
+
+
+def made_here(images: Sequence[LazyImage]) -> list[LazyImage]:
+    """The same images, with their ops run on the host now."""
+    made = executed(images, host_kernels).result()
+    return [
+        image.on(Source(Loaded(array, made.pixel.masks)))
+        for image, array in zip(images, made.arrays(), strict=True)
+    ]

@@ -1,0 +1,176 @@
+"""The functions of ops. Each plans one kind of op for all the images of a batch that have it.
+
+Their tables repeat the arithmetic of mmcv and Pillow, rounding included. See ``Op`` for the order
+of the arguments.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from ..errors import UsageError
+from ..kernels.base import GREY_WEIGHTS, NUDGE
+from ..plan import PALETTE_SIZE, Border, ColourKind, Interp, Pixel, Plan
+
+LEVELS = np.arange(256, dtype=np.uint8)
+_SWAP = ((0, 0, 1, 0.5), (0, 1, 0, 0.5), (1, 0, 0, 0.5))
+Array = np.ndarray
+
+
+def fill_value(pixel: Pixel, value: Any, first_only: bool = False) -> tuple:
+    """One such pixel, from a number or a sequence. Grey takes the first of three.
+
+    ``first_only`` is for the stock steps that hand a number to OpenCV, which then fills the first
+    channel with it and the others with 0. It takes up to four numbers in the same way, and repeats
+    those four over any further channels.
+    """
+    plain = isinstance(value, int | float) or type(value) is tuple
+    return _fill_value(pixel, value if plain else tuple(np.ravel(value).tolist()), first_only)
+
+
+@functools.lru_cache(maxsize=256)
+def _fill_value(pixel: Pixel, value: Any, first_only: bool) -> tuple:
+    values, channels = np.ravel(value), pixel.channels
+    if first_only and 1 <= len(values) <= 4:
+        values = np.append(values, (0, 0, 0))[:4]
+    elif len(values) not in (1, channels) and not (
+        len(values) == 3 and (channels == 1 or (values == values[0]).all())
+    ):
+        raise UsageError(
+            f'A fill value for {pixel} must be one number, or one for each channel, and not '
+            f'{value!r}.'
+        )
+    return tuple(pixel.saturated(np.resize(values, channels)).tolist())
+
+
+def scale(plan: Plan, index: Array, interp: Interp, mask_interp: Interp, size: Array) -> None:
+    plan.scale(index, size, interp, mask_interp)
+
+
+def pad(
+    plan: Plan, index: Array, fill: tuple, border: Border, ignore: Any, before: Array, after: Array
+) -> None:
+    plan.pad(index, before, after, fill, border, np.nan if ignore is None else ignore)
+
+
+def turn(plan: Plan, index: Array, clockwise: bool) -> None:
+    plan.turn(index, clockwise)
+
+
+def warp(
+    plan: Plan, index: Array, interp: Interp, fill: tuple, matrix: Array, *size: Array
+) -> None:
+    plan.warp(index, matrix.reshape(-1, 2, 3), interp, fill, *size)
+
+
+def swap_labels(plan: Plan, index: Array, pairs: Sequence[Sequence[int]]) -> None:
+    """It changes a segmentation map, and no pixel."""
+    plan.label_swaps.append((np.isin(np.arange(len(plan)), index), pairs))
+
+
+def table(plan: Plan, index: Array, tables: Array) -> None:
+    """Each image has one table of 256 for all its channels."""
+    plan.table(index, tables[:, None])
+
+
+def invert(plan: Plan, index: Array) -> None:
+    plan.table(index, 255 - LEVELS)
+
+
+def solarize(plan: Plan, index: Array, threshold: Array) -> None:
+    plan.table(index, np.where(threshold[:, None, None] > LEVELS, LEVELS, 255 - LEVELS))
+
+
+def solarize_add(plan: Plan, index: Array, threshold: float, added: Array) -> None:
+    plan.table(index, LEVELS + added[:, None, None] * (threshold > LEVELS))
+
+
+def posterize(plan: Plan, index: Array, bits: Array) -> None:
+    plan.table(index, LEVELS & (0xFF00 >> bits.clip(0, 8)).astype(np.uint8)[:, None, None])
+
+
+def from_histogram(plan: Plan, index: Array, kind: ColourKind) -> None:
+    plan.adjust(index, kind)
+
+
+def brightness(plan: Plan, index: Array, factor: Array) -> None:
+    plan.table(index, LEVELS * factor.astype(np.float32)[:, None, None])
+
+
+def contrast(plan: Plan, index: Array, pillow: bool, factor: Array) -> None:
+    plan.adjust(index, ColourKind.CONTRAST, factor, pillow)
+
+
+def saturation(plan: Plan, index: Array, pillow: bool, factor: Array) -> None:
+    grey = np.array([*GREY_WEIGHTS[pillow], 0]) / 65536
+    matrix = grey + factor[:, None, None] * (np.eye(3, 4) - grey)
+    matrix[..., 3] = NUDGE if pillow else 0.5  # Pillow truncates, and OpenCV rounds
+    plan.mix_channels(index, matrix)
+
+
+def hue(plan: Plan, index: Array, pillow: bool, turns: Array) -> None:
+    plan.adjust(index, ColourKind.HUE, np.trunc(turns * 255), pillow)
+
+
+def swap_channels(plan: Plan, index: Array) -> None:
+    """Between BGR and RGB."""
+    plan.mix_channels(index, _SWAP)
+
+
+def shift_colours(plan: Plan, index: Array, shift: Array) -> None:
+    """Add a colour to every pixel. A grey image gets its mean."""
+    shift = shift.mean(axis=1, keepdims=True) if plan.channels == 1 else shift
+    plan.table(index, LEVELS + np.floor(shift.clip(-255, 255)).astype(np.int16)[..., None])
+
+
+def grey(plan: Plan, index: Array, weights: tuple) -> None:
+    plan.grey(index, np.divide(weights, sum(weights)))
+
+
+def sharpness(plan: Plan, index: Array, factor: Array) -> None:
+    plan.filter(index, 1, centre=4, factor=factor, reflect=True)
+
+
+def blur(plan: Plan, index: Array, sigma: Array) -> None:
+    """As in Pillow: three box filters each way, whose fractional radius gives the variance.
+
+    See Gwosdek et al., "Theoretical foundations of Gaussian convolution by extended box filtering".
+    """
+    variance = sigma**2 / 3
+    whole = np.floor((np.sqrt(12 * variance + 1) - 1) / 2)
+    edge = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance)
+    edge /= 6 * (variance - (whole + 1) ** 2)
+    for axis in ((0, 1),) * 3 + ((1, 0),) * 3:
+        plan.filter(index, (whole[:, None] + 1) * axis, edge=edge)
+
+
+def paint(plan: Plan, index: Array, fill: tuple, corner: Array, size: Array) -> None:
+    plan.fill(index, corner, size, fill)
+
+
+def paint_noise(
+    plan: Plan, index: Array, mean: tuple, std: Any, corner: Array, size: Array, seed: Array
+) -> None:
+    plan.fill(index, corner, size, 0, _palette(mean, std, plan.pixel), seed)
+
+
+@functools.lru_cache(maxsize=16)
+def _palette(mean: tuple[float, ...], std: tuple[float, ...] | None, pixel: Pixel) -> Array:
+    """Evenly spaced quantiles of the noise: normal, or without ``std`` uniform.
+
+    Stock's noise is bytes, whatever the image. Where stock fails, on other than three channels, a
+    mean that no byte holds lifts that limit.
+    """
+    shares = (np.arange(PALETTE_SIZE) + 0.5) / PALETTE_SIZE
+    if std is None:
+        return np.tile(shares * 256, (pixel.channels, 1)).astype(np.uint8)
+    normal = np.array([NormalDist().inv_cdf(share) for share in shares])
+    means, stds = (np.resize(one, pixel.channels)[:, None] for one in (mean, std))
+    noise = np.trunc(means + stds * normal)
+    as_bytes = pixel.channels == 3 or (min(mean) >= 0 and max(mean) < 256)
+    return pixel.saturated(noise.clip(0, 255) if as_bytes else noise)

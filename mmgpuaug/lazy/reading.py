@@ -1,0 +1,197 @@
+"""Reads only what a batch's plan needs: a window, a cached result, or an image that is shrunk here.
+
+Which way an image takes depends on the image and the plan alone, and on the ``cpu`` kernels no way
+changes a pixel.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+import xxhash
+
+from ..files import EncodedImage, Layout, Loaded, nvcodec
+from ..kernels import Execution, select_kernels
+from ..plan import Images, Jpeg, Plan, Resample, Shortcut
+
+LARGE_PIXELS = 1 << 20  # a window of this size is resampled in the worker,
+_SHRINKS = 4  # if that leaves at most this share of it
+_HOST = torch.device('cpu')
+
+
+class Cache(Protocol):
+    """Keeps H x W x C arrays by key."""
+
+    def get(self, key: bytes) -> np.ndarray | None: ...
+
+    def put(self, key: bytes, image: np.ndarray) -> None: ...
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """The ways that one loader's images may take.
+
+    Attributes:
+        windows: Whether a part of an image may stand for all of it.
+        resamples: Whether a worker may scale images, on the ``cpu`` kernels.
+        device_kinds: The kinds of JPEG that the device decodes; True for all, even large ones.
+        finishes: Whether a worker runs all of a plan, for want of quick kernels on the device.
+        use: Counts the ``images`` that could have come from the cache, and the ``hits``.
+    """
+
+    windows: bool = True
+    resamples: bool = True
+    cache: Cache | None = None
+    device_kinds: frozenset[str] | bool = False
+    finishes: bool = False
+    use: Counter[str] = field(default_factory=Counter, compare=False)
+
+
+class Reading(Layout):
+    """The layout of a batch of which only what ``plan`` reads is held.
+
+    Args:
+        plan: None if all of every image is needed.
+        cached: For each image, after how many stages the image cache keeps it; -1 for not at all.
+
+    Attributes:
+        kept_lengths: The bytes that each image takes in the cache.
+    """
+
+    def __init__(
+        self,
+        samples: Sequence[Loaded],
+        plan: Plan | None,
+        options: ReadOptions,
+        cached: np.ndarray,
+    ) -> None:
+        super().__init__(samples)
+        self._cached, self._cache, self._use = cached, options.cache, options.use
+        self._stages = plan.leading_resamples() if plan and options.windows else []
+        headers = [  # a file that the cache may serve is not read for its header
+            getattr(sample.image, 'header', None) if level < 0 else None
+            for sample, level in zip(samples, cached.tolist(), strict=True)
+        ]
+        plain, rows = np.array([header is not None for header in headers]), np.arange(len(samples))
+
+        # By the number of stages done: an image's size, and the window that is read of it next.
+        wholes = np.array([self.sizes, *(op.size for op in self._stages)])
+        corners, sizes = np.zeros_like(wholes), wholes.copy()
+        for number, op in enumerate(self._stages):
+            corners[number], sizes[number] = _widened(*op.window(), wholes[number])
+        self._first = corners[0].copy(), sizes[0].copy()
+
+        done = np.maximum(cached, 0)
+        self.kept_lengths = wholes[done, rows].prod(axis=1) * self.pixel.nbytes * (cached >= 0)
+        if options.resamples and options.device_kinds is not True and not self.to_float:
+            done = _after_shrinking(done, sizes, wholes)
+        self._straight = plain & (done == 0)  # from the file to the buffer
+        if options.device_kinds is True:
+            self.encoded = self._straight
+        elif options.device_kinds:
+            kinds = [header and header.kind for header in headers]
+            self.encoded = self._straight & [kind in options.device_kinds for kind in kinds]
+        whole = self._straight & ~self.encoded & ~_is_worth_cutting(sizes[0], self.sizes)
+        corners[0, whole], sizes[0, whole] = 0, self.sizes[whole]
+        self.turns[self._straight] = [headers[i].orientation for i in rows[self._straight]]  # type: ignore[union-attr]
+
+        self._done, self._corners, self.held = done, corners[done, rows], sizes[done, rows]
+        if done.any() or (self.held != self.sizes).any():
+            self.shortcut = Shortcut(done, self._corners, self.held)
+        self._steps = [op.signatures() for op in self._stages[: max(cached.max(), 0)]]
+
+    def write_image(self, row: int, space: np.ndarray) -> Jpeg | None:
+        image, corner, size = self.samples[row].image, self._corners[row], self.held[row]
+        if self._straight[row]:
+            assert isinstance(image, EncodedImage)
+            if self.encoded[row]:
+                return image.write_encoded(corner, size, space)
+            image.decode_window(corner, size, space)
+            return None
+        done, level = int(self._done[row]), int(self._cached[row])
+        if level >= 0:
+            pixels, at = self._through_cache(row, level), np.zeros(2, dtype=np.int64)
+        else:
+            (pixels, at), level = self._read(row), 0
+        if level < done:
+            pixels = self._resampled(row, pixels, at, level, done)
+        else:
+            corner = corner - at
+        (top, left), (height, width) = corner.tolist(), size.tolist()
+        window = pixels[top : top + height, left : left + width]
+        space.view(pixels.dtype).reshape(window.shape)[...] = window
+        return None
+
+    def _through_cache(self, row: int, level: int) -> np.ndarray:
+        """The image after ``level`` stages. Its key holds the file's bytes and their parameters."""
+        image = self.samples[row].image
+        assert self._cache is not None and isinstance(image, EncodedImage)
+        steps = b''.join([signatures[row] for signatures in self._steps[:level]])
+        key = xxhash.xxh3_128_digest(b'pixels' + image.digest + steps)
+        pixels = self._cache.get(key)
+        self._use['images'] += 1
+        self._use['hits'] += pixels is not None
+        if pixels is None:
+            pixels = self._resampled(row, *self._read(row), 0, level) if level else image.decode()
+            self._cache.put(key, pixels)
+        return pixels
+
+    def _read(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """At least what the first stage reads of the source, and where that lies in it."""
+        image, (corner, size) = self.samples[row].image, (one[row] for one in self._first)
+        if not isinstance(image, EncodedImage):
+            return image, np.zeros_like(corner)
+        if image.header is None or not _is_worth_cutting(size, self.sizes[row]):
+            return image.decode(), np.zeros_like(corner)
+        return image.window(corner, size), corner
+
+    def _resampled(
+        self, row: int, pixels: np.ndarray, corner: np.ndarray, start: int, stop: int
+    ) -> np.ndarray:
+        stages = [op.take(np.array([row])) for op in self._stages[start:stop]]
+        stages[0] = stages[0].within(corner[None])
+        execution = Execution(select_kernels('cpu', _HOST), Images.over(pixels))
+        return execution.run(stages).result().arrays()[0]
+
+
+def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.ndarray:
+    """After how many stages to keep each image, given the plan of the ops before a random one.
+
+    Only resamples count, and none if the first makes floats. An image that they make over twice as
+    large is kept as it was decoded.
+    """
+    stages: list[Resample] = fixed.leading_resamples()
+    copies = all((op.scaled == op.length).all() for op in stages)
+    if not (stages and options.windows and (options.resamples or copies)) or stages[0].to_float:
+        return np.zeros(len(sizes), dtype=np.int64)
+    return len(stages) * (stages[-1].size.prod(axis=1) <= 2 * sizes.prod(axis=1))
+
+
+def _widened(corner: np.ndarray, size: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, ...]:
+    start = np.maximum(corner - nvcodec.WINDOW_MARGIN, 0)
+    return start, np.minimum(corner + size + nvcodec.WINDOW_MARGIN, whole) - start
+
+
+def _is_worth_cutting(window: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    """Whether to keep the window alone.
+
+    Its decoder is the slower one, and must still read the rows above. It gains on half of a
+    photograph or less, but not on a small one, where its fixed cost shows. With no such decoder, a
+    window is copied out only of an image that is too large to send.
+    """
+    part, total = window.prod(axis=-1), whole.prod(axis=-1)
+    small = (2 * part <= total) & (total - part >= 60_000) & (window.min(axis=-1) >= 8)
+    return small & ((total >= LARGE_PIXELS) | bool(small.any() and nvcodec.window_decoder()))
+
+
+def _after_shrinking(done: np.ndarray, windows: np.ndarray, wholes: np.ndarray) -> np.ndarray:
+    """For a large image, the stages up to the first that leaves a small share of it."""
+    read = windows[done, np.arange(len(done))].prod(axis=1)
+    after = np.arange(len(wholes))[:, None] > done
+    small = after & (_SHRINKS * windows.prod(axis=2) <= read) & (read >= LARGE_PIXELS)
+    return np.where(small.any(axis=0), small.argmax(axis=0), done)

@@ -1,0 +1,112 @@
+"""What the steps of one batch share while they run."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+
+from ..files import BadFileError, LoadOptions
+from ..kernels import Kernels, select_kernels
+from ..plan import Key
+from .reading import ReadOptions
+from .record import Line, Outcome, Record
+
+# Gives a kernel set for one batch. It is told whether the Plan is deep.
+NewKernels = Callable[[bool], Kernels]
+host_kernels: NewKernels = partial(select_kernels, 'cpu', torch.device('cpu'))
+
+
+class DecodeFailed(BaseException):
+    """A file whose decoding was put off is bad, so its sample must be fetched again.
+
+    It is no Exception, which the step or dataset that happened to read the pixels might catch.
+    """
+
+    def __init__(self, source: Any, error: BadFileError) -> None:
+        self.source, self.error = source, error
+
+
+class NeedsTrainingProcess(BaseException):
+    """A worker has met a step that it cannot run, where the sample cannot pause. See above."""
+
+
+@dataclass
+class Run:
+    """The settings and findings of one batch.
+
+    Attributes:
+        seed: That of the sample that is being fetched, if a loader of ours has seeded it.
+        lazy: Whether stock's steps run through their adapters.
+        defers: Whether a load step puts its decoding off. Whoever sets it catches DecodeFailed.
+        hands_back: Whether somebody catches NeedsTrainingProcess.
+        resumed: Whether the samples have paused, and go on in the training process.
+        hashes: Whether a PackRawInputs may hash its images, which only a box cache needs.
+        new_kernels, training: For the steps that run on the model's device.
+        ignore: The value of a segmentation map where there is no image.
+        run_pipeline: If it is set, the pipelines that a loader has adopted call it.
+        watch: If it is set, it is called with each step of a pipeline and the results after it.
+        record, line: If it is being kept, the record, and the line of the step that is running.
+        shared: What a step has settled for all the samples of the batch.
+        tally: Counts for the log, such as those of the crops that found nothing.
+        warnings: For the log of the training process.
+    """
+
+    key: Key | None = None
+    seed: int | None = None
+    lazy: bool = True
+    defers: bool = False
+    hands_back: bool = False
+    resumed: bool = False
+    hashes: bool = True
+    load: LoadOptions = field(default_factory=LoadOptions)
+    read: ReadOptions = field(default_factory=ReadOptions)
+    new_kernels: NewKernels = host_kernels
+    training: bool = True
+    ignore: int = 255
+    run_pipeline: Callable[[Any, Any], Any] | None = None
+    watch: Callable[[Any, Any], None] | None = None
+    record: Record | None = None
+    line: Line | None = None
+    shared: dict[str, Any] = field(default_factory=dict)
+    tally: Counter[str] = field(default_factory=Counter)
+    warnings: set[str] = field(default_factory=set)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Run]:
+        token = _current.set(self)
+        try:
+            yield self
+        finally:
+            _current.reset(token)
+
+    def note(self, outcome: Outcome) -> None:
+        if self.line is not None:
+            self.line.outcomes[outcome] += 1
+
+    def note_made(self, seconds: float) -> None:
+        if self.line is not None and Outcome.RESUMED not in self.line.outcomes:
+            self.line.outcomes[Outcome.MADE] += 1
+            self.line.seconds += seconds
+
+    def fail(self, source: Any, error: BadFileError) -> NoReturn:
+        """The file of ``source`` cannot be decoded."""
+        raise DecodeFailed(source, error) if self.defers else error
+
+
+_current: contextvars.ContextVar[Run | None] = contextvars.ContextVar('run', default=None)
+
+
+def current_run() -> Run:
+    """That of the batch that is being made. Outside of one, a Run with the defaults."""
+    return _current.get() or Run()
+
+
+def active_run() -> Run | None:
+    return _current.get()

@@ -1,0 +1,329 @@
+"""Runs steps as they are written, one sample at a time.
+
+A step that has an adapter adds ops to the lazy image. Any other is called with a dict that makes
+the pixels if the step reads them. A step that needs a whole batch is yielded to whoever is running
+the batch; see ``together``.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ..errors import MissingImageError, describe, type_name
+from ..files import unpackable
+from ..files.packing import PACKABLE
+from .adapters import ADAPTERS, Adapter, Walk, adapter_for
+from .image import LazyImage
+from .record import Outcome
+from .results import MASK_CHANNELS, SHOWN_KEYS, frame_of, guarded, lift, put_down, taken_back
+from .run import NeedsTrainingProcess, Run, current_run
+from .values import LazyDict, peek, real, unguarded
+
+
+class PausingStep:
+    """A step that runs in the training process. A sample that meets it in a worker pauses.
+
+    Attributes:
+        is_network: Whether a worker must not run it even where the sample cannot pause.
+        keeps_state: Whether running it changes its attributes.
+    """
+
+    is_network = keeps_state = False
+
+    def prepare(self, loader: str, images: int, built: Any) -> None:
+        """Before the workers of a loader with that many images start: load what it needs."""
+
+    def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
+        """In a worker: the results after it, if a cache has them. ``following`` is the next step."""
+        return None
+
+    def will_be_known(self, image: LazyImage, following: Any) -> bool:
+        """Whether :meth:`look_up` will succeed for this image in later epochs."""
+        return False
+
+    def needs_pixel_hash(self, has_file: bool) -> bool:
+        """Whether it keeps its results under a hash of the source's pixels."""
+        return False
+
+    def for_a_worker(self) -> Any:
+        """What a spawned worker gets in its place. Networks and functions never travel."""
+        return AbsentStep(type_name(self))
+
+
+class AbsentStep(PausingStep):
+    """Holds the place of a step that lives in the training process."""
+
+    is_network = True
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, results: dict) -> dict:
+        raise NeedsTrainingProcess(f'{self.__name__} is not in the workers')
+
+
+class OrdinarySteps(PausingStep):
+    """Transforms of one results dict that run in the training process, where they may use CUDA."""
+
+    is_network = keeps_state = True
+
+    def __init__(self, transforms: Sequence[Any]) -> None:
+        self.transforms = list(transforms)
+
+    @property
+    def __name__(self) -> str:
+        return ' + '.join(map(type_name, self.transforms))
+
+    def __call__(self, results: Any) -> Any:
+        """The keys that the transforms add will go on the data sample."""
+        before, name = set(results), describe(results)
+        for step in self.transforms:
+            try:
+                results = step(results)
+            except Exception as error:
+                if hasattr(error, 'add_note'):
+                    error.add_note(f'It came from {type_name(step)}, on {name}.')
+                raise
+            if not isinstance(results, dict):
+                return results
+        added = results.keys() - before
+        for key in results.keys() - {'img'}:  # a step may write every result to one buffer
+            if isinstance(value := peek(results, key), np.ndarray | torch.Tensor):
+                results[key] = (
+                    value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
+                )
+        for key in ('homography_matrix', 'source_shape'):  # it does not say how it moved the pixels
+            results.pop(key, None)
+        results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), *sorted(added, key=str))
+        return results
+
+
+class Call(NamedTuple):
+    """A sample that waits for a BatchStep, with the Walker that has brought it there."""
+
+    step: BatchStep
+    results: dict
+    at: tuple[int, ...]
+    walker: Walker
+
+
+class BatchStep(PausingStep):
+    """A pausing step that works on many samples at once."""
+
+    def run_batch(self, calls: Sequence[Call], seed: int | None) -> None:
+        """Give each call's results the new ``'img'``. With no ``seed``, draw one from NumPy."""
+        raise NotImplementedError
+
+
+@dataclass
+class Walker:
+    """Takes samples through the steps of one pipeline.
+
+    Attributes:
+        follows: Whether targets follow the ops, as in mmpretrain. If not, stock's steps move them.
+        pipeline, name: The list that it walks, and what the record calls that.
+        last_given: The results that it last gave to a step of that list.
+    """
+
+    run: Run
+    follows: bool = False
+    pipeline: Sequence[Any] = ()
+    name: str = ''
+    last_given: Any = None
+
+    @classmethod
+    def of(cls, run: Run, pipeline: Sequence[Any], name: str = '') -> Walker:
+        pack = adapter_for(pipeline[-1]) if pipeline else None
+        return cls(run, pack is not None and pack.packs_targets(), pipeline, name)
+
+    def walk_from(self, start: int, results: Any, stop: int | None = None) -> Walk:
+        """The pipeline's steps from a position on, each with its line in the record."""
+        run = self.run
+        for position, step in enumerate(self.pipeline[start:stop], start):
+            if run.record is not None:
+                run.line = run.record.line(self.name, position, type_name(step))
+            self.last_given = results
+            results = yield from self.walk(step, results, (position,))
+            if results is None:
+                break
+            if run.watch is not None:
+                run.watch(step, results)
+        return results
+
+    def walk_all(self, steps: Iterable[Any], results: Any, at: tuple[int, ...]) -> Walk:
+        """Steps in a row, inside the step at ``at``."""
+        for number, step in enumerate(steps):
+            results = yield from self.walk(step, results, (*at, number))
+            if results is None:
+                break
+        return results
+
+    def walk(self, step: Any, results: Any, at: tuple[int, ...]) -> Walk:
+        """One step, whose place in the recipe is ``at``."""
+        if type(results) is not dict:  # a user's own kind of dict is left to the steps themselves
+            return step(results)
+        adapter = adapter_for(step)
+        if adapter is None:
+            if isinstance(step, BatchStep):
+                return (yield from self._wait_for(step, results, at))
+            return self.as_written(step, results)
+        if not (self.run.lazy or adapter.outcome is Outcome.OPENED or MASK_CHANNELS in results):
+            return self.as_written(step, results)
+        why = self._make_ready(step, adapter, results, at)
+        if why:
+            return self._declined(step, adapter, results, why)
+        self.run.note(adapter.outcome)
+        if adapter.holds_steps:
+            results = yield from adapter.walk(self, results, at)
+        else:
+            results = adapter.transform(results)
+        if adapter.carries_targets and not self.follows and type(results) is dict:
+            put_down(results)
+        return results
+
+    def as_written(self, step: Any, results: dict, why: str = '') -> Any:
+        """Call the step itself."""
+        shown, line, image = guarded(results), self.run.line, results.get('img')
+        if type(image) is LazyImage:
+            image.note = None
+        if line is None:
+            return taken_back(self._call(step, shown))
+        made, start = line.outcomes.get(Outcome.MADE), time.perf_counter()
+        if self.run.resumed:
+            self.run.note(Outcome.RESUMED)
+        else:
+            has_pixels = image is not None and shown is results
+            self.run.note(Outcome.ON_PIXELS if has_pixels else Outcome.NO_PIXELS)
+        results = taken_back(self._call(step, shown))
+        if self.run.resumed:
+            line.seconds, line.why = line.seconds + time.perf_counter() - start, why
+        elif line.outcomes.get(Outcome.MADE) != made:
+            patched = 'one of its methods has been replaced' * (type(step) in ADAPTERS)
+            line.culprit, line.why = type_name(step), why or patched
+        return results
+
+    def at_once(self, walk: Walk) -> Any:
+        """Finish a walk now. A BatchStep gets a batch of one."""
+        while True:
+            try:
+                call = next(walk)
+            except StopIteration as end:
+                return end.value
+            if call.step.is_network and self.run.hands_back:
+                raise NeedsTrainingProcess(
+                    f'{type_name(call.step)} stands where no sample can pause'
+                )
+            call.step.run_batch([call], None)
+
+    def _call(self, step: Any, shown: dict) -> Any:
+        try:
+            return step(shown)
+        except KeyError as error:
+            if error.args == ('img',) and 'inputs' in shown:
+                raise _after_the_pack(step) from error
+            raise
+
+    def _make_ready(self, step: Any, adapter: Adapter, results: dict, at: tuple[int, ...]) -> str:
+        """Give the adapter its lazy image. Returns why that cannot be, if so."""
+        image = results.get('img')
+        if adapter.needs_image or type(image) is LazyImage:
+            image = lift(results, self.run, self.follows or adapter.carries_targets)
+        if type(image) is LazyImage:
+            image.at, image.random = at, image.random or adapter.draws
+            if not adapter.holds_steps:
+                image.note = None
+            return adapter.declines(image)
+        if not adapter.needs_image:
+            return ''
+        if 'img' not in results and 'inputs' in results:
+            raise _after_the_pack(step)
+        return f'its image is not {PACKABLE}'
+
+    def _declined(self, step: Any, adapter: Adapter, results: dict, why: str) -> Any:
+        before = results.get('img')
+        if adapter.moves_pixels and getattr(before, 'followers', None) is not None:
+            self.run.warnings.add(
+                f'{type_name(step)} treats masks, boxes and keypoints as in stock, where most steps '
+                f'leave them behind, since {why}.'
+            )
+        results = self.as_written(step, results, why)
+        if self.run.line is not None:
+            self.run.line.why = self.run.line.why or why
+        if type(before) is LazyImage and type(results) is dict and not adapter.moves_pixels:
+            after = lift(results, self.run, carry=False)
+            if after is not None and after.size == before.size:
+                after.matrix, after.source_size = before.matrix, before.source_size
+        return results
+
+    def _wait_for(self, step: BatchStep, results: dict, at: tuple[int, ...]) -> Walk:
+        image = lift(results, self.run, carry=True)
+        if image is None or image.pillow is not None:
+            raise unpackable(results, type_name(step))
+        image.at, line = at, self.run.line
+        yield Call(step, results, at, self)
+        self.run.line = line
+        if not self.follows:
+            put_down(results)
+        return results
+
+
+def _after_the_pack(step: Any) -> MissingImageError:
+    return MissingImageError(
+        f'{type_name(step)} needs the image, and stands after the step that packs it. Put it before '
+        'the pack step.'
+    )
+
+
+def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None = None) -> Any:
+    """Run one of our steps as an ordinary transform, which gives real pixels and targets.
+
+    Args:
+        otherwise: What to call for an image that the step's adapter does not take.
+    """
+    outer, own = current_run(), taken_back(results) if type(results) is LazyDict else dict(results)
+    run = Run(
+        outer.key, new_kernels=outer.new_kernels, training=outer.training, ignore=outer.ignore
+    )
+    run.hands_back, run.warnings, run.shared = outer.hands_back, outer.warnings, outer.shared
+    walker, image = Walker(run, follows=True), lift(own, run, carry=True)
+    if isinstance(step, BatchStep):
+        walk = walker.walk(step, own, ())
+    else:
+        adapter = object.__new__(next(ADAPTERS[c][0] for c in type(step).__mro__ if c in ADAPTERS))
+        adapter.__dict__ = step.__dict__
+        if image is None or adapter.declines(image):
+            if otherwise is None:
+                raise unpackable(results, type_name(step))
+            return otherwise(results)
+        walk = _walk_adapter(walker, adapter, own)
+    with run.active():
+        own = walker.at_once(walk)
+    if own is None:
+        return None
+    put_down(own)
+    if type(own.get('img')) is LazyImage:
+        own.update(frame_of(own['img']))
+    made = {key: real(value) for key, value in unguarded(own).items()}
+    results.clear()
+    results.update(made)
+    return results
+
+
+def _walk_adapter(walker: Walker, adapter: Adapter, results: dict) -> Walk:
+    if adapter.holds_steps:
+        return (yield from adapter.walk(walker, results, ()))
+    return adapter.transform(results)
+
+
+def steps_in(steps: Iterable[Any]) -> Iterator[Any]:
+    """Built steps, and all the steps inside them."""
+    for step in steps:
+        yield step
+        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', ())
+        yield from steps_in(inner if isinstance(inner, Iterable) else ())

@@ -1,0 +1,87 @@
+"""Goes on with paused samples in the training process, so that each BatchStep gets many at once."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..plan import Key, global_seed
+from ..plan.randomness import RandomState, seed_globals
+from .adapters import Walk
+from .record import Outcome
+from .run import Run
+from .steps import Call
+
+
+class Task(NamedTuple):
+    """The rest of one sample's way, and its generators.
+
+    Attributes:
+        state: The global generators as the sample left them, or the seed if it has drawn nothing.
+        attach: Gives the steps that have generators of their own those of this sample.
+    """
+
+    walk: Walk
+    state: RandomState | int
+    attach: Callable[[], None] | None = None
+
+
+def saved_state(seed: int | None) -> RandomState | int:
+    """A :attr:`Task.state`, for a sample that began with ``seed``."""
+    now = RandomState.now()
+    if seed is None:
+        return now
+    seed_globals(seed)
+    if now.equals(RandomState.now()):
+        return seed
+    now.restore()
+    return now
+
+
+def run_together(tasks: Sequence[Task], run: Run, device: torch.device) -> list[Any]:
+    """What each walk returns, or the error that one of its own steps has raised.
+
+    Each sample has the global generators to itself, and they are left as they were.
+    """
+    key, ends = run.key or Key(), [None] * len(tasks)
+    waiting: dict[int, tuple[Call, Any, RandomState]] = {}
+
+    def advance(row: int, state: RandomState | int) -> None:
+        seed_globals(state) if isinstance(state, int) else state.restore()
+        if (attach := tasks[row].attach) is not None:
+            attach()
+        try:
+            call = next(tasks[row].walk)
+            waiting[row] = call, run.line, RandomState.now()
+        except StopIteration as end:
+            ends[row] = end.value
+        except Exception as error:
+            ends[row] = error  # type: ignore[call-overload]
+
+    turns: Counter[tuple] = Counter()
+    # As in a dataloader's worker, gradients are on and autocast is off.
+    with (
+        global_seed(key.number('resume'), device),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        run.active(),
+    ):
+        for row, task in enumerate(tasks):
+            advance(row, task.state)
+        while waiting:
+            first, line, _ = min(waiting.values(), key=lambda one: one[0].at)
+            rows = sorted(row for row, one in waiting.items() if one[0].step is first.step)
+            calls, _, states = zip(*map(waiting.pop, rows), strict=True)
+            turns[first.at] += 1
+            run.line, start = line, time.perf_counter()
+            run.note(Outcome.RESUMED)
+            first.step.run_batch(calls, key.number('step', *first.at, turns[first.at]))
+            if line is not None:
+                line.seconds += time.perf_counter() - start
+            for row, state in zip(rows, states, strict=True):
+                advance(row, state)
+    return ends

@@ -1,0 +1,18 @@
+"""The way of a batch from the dataset to the device: fetch, collate, the ring, and the upload."""
+
+from .batch import Batch, PackedBatch
+from .datasets import leaf_datasets, pipelines_of
+from .keys import Keys
+from .loader import Loader, LoaderOptions
+from .upload import stage
+
+__all__ = [
+    'Batch',
+    'Keys',
+    'Loader',
+    'LoaderOptions',
+    'PackedBatch',
+    'leaf_datasets',
+    'pipelines_of',
+    'stage',
+]

@@ -1,0 +1,297 @@
+"""A worker's job: fetch the samples of a batch, and collate them into a slot of the ring."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import UnlikeImagesError, UsageError, type_name
+from ..kernels import Kernels
+from ..lazy import Lazy, LazyImage, Run
+from ..lazy.record import AFTER_THE_STEPS, Record
+from ..lazy.results import guarded
+from ..lazy.run import DecodeFailed, NeedsTrainingProcess, host_kernels
+from ..lazy.together import run_together
+from ..plan import Key, Plan, Sources, global_seed
+from ..plan.randomness import seed_globals
+from . import sending
+from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
+from .datasets import is_trusted, pipelines_of
+from .parcel import RECORDED_BATCHES, Parcel, Ticket
+from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
+from .ring import RingFile
+
+_HOST = torch.device('cpu')
+
+
+def send_as_bytes(samples: list) -> Any:
+    return sending.Pickled(sending.dumps(samples))
+
+
+@dataclass
+class Fetcher:
+    """Stands for the dataset in torch's DataLoader, and takes a ticket for an index.
+
+    Attributes:
+        name: That of its loader.
+        run: The settings with which each batch starts.
+        device: That of the model. ``pinned`` says whether a buffer for it is to be pinned.
+        record: The ``record`` of the preprocessor's kernels.
+        send: Gives data samples the form in which they leave a worker; it has ``values()``.
+    """
+
+    name: str
+    dataset: Any
+    collate: Callable[[list], Any]
+    run: Run
+    ring: RingFile | None = None
+    device: torch.device = _HOST
+    pinned: bool = False
+    record: Callable[[Plan, Sources], Any] = Kernels.record
+    send: Callable[[list], Any] = send_as_bytes
+    trusted: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.trusted = is_trusted(self.dataset)
+
+    def __getstate__(self) -> dict:
+        return {**vars(self), 'run': replace(self.run, new_kernels=host_kernels)}
+
+    def start_worker(self) -> None:
+        """In a new worker, before any code of the user's can edit a step."""
+        self.run = replace(self.run, new_kernels=host_kernels, hands_back=True)
+        for pipeline in pipelines_of(self.dataset):
+            if isinstance(pipeline, Pipeline) and pipeline.recipe is not None:
+                pipeline.recipe.watch(pipeline.transforms)
+
+    def new_run(self, ticket: Ticket, **changes: Any) -> Run:
+        record = Record() if ticket.recorded else None
+        fresh = dict(shared={}, tally=Counter(), warnings=set(), record=record)
+        read = replace(self.run.read, use=Counter())
+        return replace(self.run, key=ticket.key, read=read, **fresh, **changes)  # type: ignore[arg-type]
+
+    def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
+        """The parcel, and what the collate function has made of all that is not in it."""
+        run = self.new_run(ticket, defers=True)
+        with global_seed(ticket.key.number('collate'), _HOST), run.active():
+            try:
+                return self._fetched(ticket, run)
+            except NeedsTrainingProcess as need:
+                return Parcel(ticket, handed_back=str(need)), None
+
+    def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
+        """Those samples of the batch, each from its own seed. ``run`` must be active."""
+        together = getattr(self.dataset, '__getitems__', None)
+        if together:
+            indices = [ticket.indices[row] for row in rows]
+            return self._get(partial(together, indices), ticket.key, rows[0], run, pausing)
+        get = self.dataset.__getitem__
+        return [
+            self._get(partial(get, ticket.indices[r]), ticket.key, r, run, pausing) for r in rows
+        ]
+
+    def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
+        """The batches of an iterable dataset. It has no index to fetch again, nor a seed of ours."""
+        source = iter(self.dataset)
+        for number in itertools.count():
+            ticket = Ticket((), Key(), recorded=number < RECORDED_BATCHES)
+            run = self.new_run(ticket)
+            run.run_pipeline = Fetching(run, trusted=False)
+            with run.active():
+                try:
+                    samples = list(itertools.islice(source, size))
+                    if not samples or (drop_last and len(samples) < size):
+                        return
+                    message = self.parcel(samples, ticket, run)
+                except NeedsTrainingProcess as need:
+                    raise UsageError(
+                        f'{self.name}_dataloader: {need}. Set num_workers=0.'
+                    ) from None
+            yield message
+
+    def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        """Collate. Pixels go on waiting only for a collate function whose work we know."""
+        parcel = Parcel(ticket, cache_use=run.read.use, tally=run.tally, warnings=run.warnings)
+        parcel.record, known = run.record, self.knows_collate
+        if known and any(map(paused_of, samples)) and all(isinstance(s, dict) for s in samples):
+            return self._suspend(samples, parcel, run), None
+        if not known:
+            self._resume_in_place(samples, ticket, run)
+        try:
+            found = columns_of(samples) if known and run.lazy else None
+            if found is not None:
+                return self._pack(*found, parcel, run), self._rest(samples)
+        except UnlikeImagesError as reason:
+            self._line(run, 1, 'the batch').why = str(reason)
+        else:
+            self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
+        return parcel, self._as_stock(samples, run)
+
+    def resume(self, samples: list, ticket: Ticket, run: Run) -> None:
+        """In the training process, put finished samples in the places of the paused ones."""
+        paused = {row: one for row, one in enumerate(map(paused_of, samples)) if one is not None}
+        ends = run_together([one.task(run) for one in paused.values()], run, self.device)
+        for row, end in zip(paused, ends, strict=True):
+            if isinstance(end, dict):
+                dict.update(samples[row], end)
+                samples[row] = guarded(dict(dict.items(samples[row])))
+            elif ticket.indices:  # the dataset may have its own way with a dropped or bad sample
+                again = self.new_run(ticket._replace(recorded=False))
+                with global_seed(0, _HOST), again.active():
+                    (samples[row],) = self.samples(ticket, again, [row], pausing=False)
+            else:
+                raise end or UsageError(
+                    'A step after a network has dropped a sample, and an iterable dataset cannot '
+                    'be asked for another. Drop samples before the first network.'
+                )
+
+    @property
+    def knows_collate(self) -> bool:
+        return self._listed is not None
+
+    @property
+    def _listed(self) -> bool | None:
+        """Whether the collate function gives a list. None if it is the user's own."""
+        collate = self.collate
+        if isinstance(collate, partial) and not (collate.args or collate.keywords):
+            collate = collate.func
+        return next((gives for known, gives in STANDARD_COLLATES.items() if known is collate), None)
+
+    def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        rows = range(len(ticket.indices))
+        samples, again = self.samples(ticket, run, rows), set[int]()
+        while True:
+            try:
+                run.seed = None
+                return self.parcel(samples, ticket, run)
+            except DecodeFailed as failure:
+                bad = [row for row in rows if failure.source in _roots(samples[row])]
+                if not bad or not again.isdisjoint(bad):
+                    raise failure.error from None
+            again.update(bad)
+            with _setting(run, defers=False):
+                for row in bad:
+                    (samples[row],) = self.samples(ticket, run, [row])
+
+    def _get(self, get: Callable[[], Any], key: Key, row: int, run: Run, pausing: bool) -> Any:
+        run.seed = seed = key.sample_seed(row)
+        run.run_pipeline = fetching = Fetching(run, pausing, self.trusted)
+        if run.record is not None:
+            self._line(run, 0, 'the dataset')
+        seed_globals(seed)
+        try:
+            return get()
+        except DecodeFailed as failure:
+            if not run.defers:
+                raise failure.error from None
+            changes = dict(defers=False)
+        except Exception as error:
+            if hasattr(error, 'bad_file'):  # the dataset got stock's error, and has let it pass
+                raise error.bad_file from None
+            if self.trusted or not (run.lazy and fetching.returned):
+                raise
+            # It may have met a lazy image in the dict that it gave its pipeline.
+            changes = dict(lazy=False)
+        with _setting(run, **changes):
+            return self._get(get, key, row, run, pausing)
+
+    def _line(self, run: Run, number: int, name: str) -> Any:
+        run.line = (run.record or Record()).line(self.name, AFTER_THE_STEPS + number, name)
+        return run.line
+
+    def _resume_in_place(self, samples: list, ticket: Ticket, run: Run) -> None:
+        """For a user's collate function. A worker cannot, and says so when that reads a sample."""
+        if not run.hands_back and any(map(paused_of, samples)):
+            self.resume(samples, ticket, replace(run, resumed=True))
+
+    def _suspend(self, samples: list, parcel: Parcel, run: Run) -> Parcel:
+        paused = list(filter(None, map(paused_of, samples)))
+        parcel.cold, parcel.on_host = any(p.cold for p in paused), all(p.on_host for p in paused)
+        images: list[LazyImage] = []
+        content, hashed = (
+            sending.dumps(samples, images),
+            {id(p.image) for p in paused if p.hash_pixels},
+        )
+        read = replace(run.read, device_kinds=False) if parcel.on_host else run.read
+        try:
+            if images:
+                column = Column(images, hashed=[id(image) in hashed for image in images])
+                self._write(Packing([column], read, cacheable=not parcel.cold), parcel)
+        except UnlikeImagesError:
+            content = sending.dumps(samples)
+        parcel.shared = run.shared
+        parcel.paused = content, list(samples[0])
+        return parcel
+
+    def _pack(
+        self, columns: list[Column], fields: list, tta: bool, parcel: Parcel, run: Run
+    ) -> Parcel:
+        self._write(Packing(columns, run.read), parcel)
+        parcel.samples, parcel.tta = list(map(self.send, fields)) if in_worker() else fields, tta
+        for batch in (batch for batch in parcel.batches if not batch.remainders):
+            run.warnings.add(
+                '' if batch.listed or batch.plan.views else unequal_sizes(batch.plan.sizes)
+            )
+            if in_worker() and parcel.sources is not None:
+                batch.recording = self.record(batch.plan, parcel.sources)
+            if batch.recording is not None:
+                batch.plan.fold()
+        return parcel
+
+    def _write(self, packing: Packing, parcel: Parcel) -> None:
+        place, reading = parcel.ticket.place, packing.planned.reading
+        fits = self.ring and place and reading and reading.nbytes <= place.size
+        buffer = partial(self.ring.buffer, place) if self.ring and place and fits else None
+        device = self.device if self.pinned or reading is None else _HOST
+        parcel.batches = packing.packed(device, buffer, bool(self._listed))
+        sources = parcel.batches[0].sources
+        parcel.sources = sources.with_data(None) if fits else sources
+        for batch in parcel.batches:
+            batch.sources = None  # type: ignore[assignment]
+
+    def _rest(self, samples: list[dict]) -> Any:
+        if all(len(sample) == len(SAMPLE_KEYS) for sample in samples):
+            return {}
+        return self.collate([{k: one[k] for k in one if k not in SAMPLE_KEYS} for one in samples])
+
+    def _as_stock(self, samples: list, run: Run) -> Any:
+        """Where ``default_collate`` would refuse images of several sizes, they stay in a list."""
+        if self._listed is False and run.lazy and all(isinstance(one, dict) for one in samples):
+            inputs = [one.get('inputs') for one in samples]
+            shapes = {tuple(one.shape) if torch.is_tensor(one) else () for one in inputs}
+            if len(shapes) > 1 and all(len(shape) == 3 for shape in shapes):
+                run.warnings.add(unequal_sizes(np.array(list(shapes))[:, 1:]))
+                rest = [{k: one[k] for k in one if k != 'inputs'} for one in samples]
+                return {'inputs': inputs, **self.collate(rest)}
+        return self.collate(samples)
+
+
+@contextlib.contextmanager
+def _setting(run: Run, **changes: Any) -> Iterator[None]:
+    before = {name: getattr(run, name) for name in changes}
+    vars(run).update(changes)
+    try:
+        yield
+    finally:
+        vars(run).update(before)
+
+
+def _roots(value: Any) -> list:
+    """The sources of the lazy images anywhere in a sample."""
+    if isinstance(value, LazyImage):
+        return value.roots()
+    if isinstance(value, dict | list | tuple):
+        members = dict.values(value) if isinstance(value, dict) else value
+    elif isinstance(value, Lazy) or hasattr(value, 'image'):
+        members = vars(value).values()  # type: ignore[assignment]
+    else:
+        return []
+    return [root for member in members for root in _roots(member)]

@@ -1,0 +1,320 @@
+"""Our DataLoader."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from .. import log
+from ..cache import CacheRoom
+from ..compat import pytorch
+from ..files import LoadOptions
+from ..kernels.reference import ReferenceKernels
+from ..lazy import PausingStep, ReadOptions, Run, adapter_for
+from ..lazy.record import Place, Record, Row, format_rows
+from ..lazy.run import NewKernels, host_kernels
+from ..plan import Key
+from . import datasets
+from .cuda_use import holds_cuda, try_in_a_worker, users_steps
+from .fetch import Fetcher, send_as_bytes
+from .keys import Keys
+from .parcel import RECORDED_BATCHES
+from .pipeline import Pipeline
+from .prefetch import Prefetcher
+from .receiving import Findings, Receiver, Warnings
+from .recipe import Recipe
+from .ring import Ring, RingFile
+from .workers import SPARE_SLOTS, LazyWorkers, StockWorkers, sampling_options, worker_options
+
+_HOST = torch.device('cpu')
+
+
+@dataclass
+class LoaderOptions:
+    """How one loader feeds its model.
+
+    Attributes:
+        name: The phase. It names the loader in messages. Only ``'train'`` draws anew in each pass.
+        now: See ``Keys``.
+        cache, decode: What ``gpuaug`` asks for. ``guards.reading`` settles an ``'auto'``.
+        new_kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
+        fast_kernels: Whether those are meant to be quicker than a worker's.
+        prefetch: Whether to upload a batch ahead.
+        hindrance: If no pixels can wait for the model, why. The steps then run as in stock.
+        hashes, ignore: See ``Run``.
+        resume: See ``Receiver``.
+        send: See ``Fetcher``.
+        built: The ordinary transforms that the run's loaders share.
+    """
+
+    name: str = 'train'
+    device: torch.device = _HOST
+    now: Callable[[], Key] = Key
+    load: LoadOptions = field(default_factory=LoadOptions)
+    read: ReadOptions = field(default_factory=ReadOptions)
+    cache: str | int = 0
+    decode: str = 'worker'
+    new_kernels: NewKernels = host_kernels
+    fast_kernels: bool = False
+    prefetch: bool = True
+    hindrance: str = ''
+    hashes: bool = True
+    ignore: int = 255
+    resume: Callable | None = None
+    send: Callable[[list], Any] = send_as_bytes
+    built: Any = None
+
+
+class Loader(DataLoader):
+    """A DataLoader whose pixels wait for the device, and which stays one batch ahead there.
+
+    It reads the dataset's pipelines whenever workers start, so a hook may edit or replace them as
+    in stock.
+
+    Args:
+        stock: The loader whose dataset, samplers and options it takes.
+
+    Attributes:
+        discarded: How many batches the consumer is about to throw away; they are not uploaded.
+        choices: For ``cache`` and ``decode``, what was settled and why.
+        watch: See ``Run``. It is called in whichever process runs the step.
+    """
+
+    def __init__(self, stock: DataLoader, options: LoaderOptions) -> None:
+        sampling = sampling_options(stock)
+        super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
+        shown = ('sampler', 'batch_size', 'drop_last')
+        pytorch.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
+        self.options, self.keys = options, Keys(options.now, repeats=options.name != 'train')
+        self.ring, self.cache, self.choices = Ring(), CacheRoom(), dict[str, str]()
+        subject = f'{options.name}_dataloader'
+        self.discarded, self.findings = 0, Findings(Warnings(subject), self.cache.use)
+        self.watch: Callable[[Any, Any], None] | None = None
+        self._examined: dict[int, tuple[Any, bool]] = {}
+        self._announced: list[tuple] = []
+        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+
+    def __iter__(self) -> Iterator:  # type: ignore[override]
+        started = _Pass(self)
+        self._passes.add(started)
+        return started
+
+    def prepare(self) -> list[Recipe]:
+        """Take over the pipelines as they are now, and load the networks among their steps."""
+        datasets.adopt(self.dataset)
+        name, leaves = self.options.name, datasets.leaf_datasets(self.dataset)
+        retries = [getattr(one, 'max_refetch', math.inf) for one in leaves]
+        self.options.load.tries = 1 + max(retries, default=math.inf)
+        pipelines = [
+            one for one in datasets.pipelines_of(self.dataset) if isinstance(one, Pipeline)
+        ]
+        self._examine(pipelines)
+        for step in self.pausing_steps():
+            images = len(self.dataset) if isinstance(self.dataset, Sized) else 0
+            step.prepare(name, images, self.options.built)
+        for number, pipeline in enumerate(pipelines, 1):
+            if pipeline.recipe is None or not pipeline.recipe.still_is(pipeline.transforms):
+                own_name = name if number == 1 else f'{name}_{number}'
+                pipeline.recipe = Recipe(own_name, pipeline.transforms, self.cuda_steps())
+        return [pipeline.recipe for pipeline in pipelines if pipeline.recipe]
+
+    def steps(self) -> list[Any]:
+        return datasets.steps_of(self.dataset)
+
+    def pausing_steps(self) -> list[PausingStep]:
+        return [step for step in self.steps() if isinstance(step, PausingStep)]
+
+    def cuda_steps(self) -> list[Any]:
+        """The user's steps that were found to use CUDA."""
+        return [step for step, uses_cuda in self._examined.values() if uses_cuda]
+
+    def fetcher(self) -> Fetcher:
+        """What makes a batch. :meth:`prepare` must have been called."""
+        options = self.options
+        in_flight = self.num_workers * (self.prefetch_factor or 0) + SPARE_SLOTS
+        cache = self.cache.open(self._fixed_steps(), headroom=in_flight * self.ring.slot_bytes)
+        options.load.shapes = None if cache is None else cache.index
+        read = replace(options.read, cache=cache)
+        if self.lacks_kernels():
+            read = replace(read, finishes=True, resamples=True, device_kinds=False)
+        run = Run(
+            lazy=not options.hindrance,
+            hashes=options.hashes,
+            load=options.load,
+            read=read,
+            new_kernels=options.new_kernels,
+            training=options.name == 'train',
+            ignore=options.ignore,
+            watch=self.watch,
+        )
+        return Fetcher(
+            options.name,
+            self.dataset,
+            self.collate_fn,
+            run,
+            device=options.device,
+            send=options.send,
+        )
+
+    def lacks_kernels(self) -> bool:
+        """Whether its device has only the reference kernels, though they were not asked for."""
+        options = self.options
+        return options.fast_kernels and type(options.new_kernels(False)) is ReferenceKernels
+
+    def rows(self) -> list[Row]:
+        """Where each step ran in the first batches of its last pass."""
+        name, rows = self.options.name, self.findings.record.rows()
+        if self.options.hindrance:
+            paused = [row for row in rows if row.runs != Place.WORKERS]
+            return [Row(name, 'every step', Place.WORKERS, self.options.hindrance), *paused]
+        return rows or [Row(name, 'every step', Place.WORKERS, 'its dataset calls no Compose')]
+
+    def announce(self) -> None:
+        """Log the table, unless every step runs where it has last said."""
+        rows = self.rows()
+        if [row[:3] for row in rows] != self._announced:
+            self._announced = [row[:3] for row in rows]
+            log.info(f'where each step of {self.options.name} runs:\n{format_rows(rows)}')
+
+    def unstage(self) -> None:
+        """Free the device of the batches that were uploaded ahead. Their steps upload them anew."""
+        for started in self._passes:
+            started.unstage()
+
+    def close(self) -> None:
+        """End its passes and workers, and free the ring and the cache. A pass starts them anew."""
+        for started in list(self._passes):
+            started.end()
+        pytorch.reconfigure_loader(self)
+        self.ring.release()
+        self.cache.cache = self.options.load.shapes = None
+
+    def _workers(self) -> StockWorkers:
+        """The persistent workers if they are free, or else new ones."""
+        kept = pytorch.kept_workers(self)
+        if kept is not None and kept.dismissed:
+            kept = None
+            pytorch.keep_workers(self, None)
+        if kept is not None and not kept.busy:
+            return kept
+        recipes = self.prepare()
+        workers = StockWorkers(self) if self.batch_sampler is None else self._lazy_workers(recipes)
+        if kept is None and self.persistent_workers and self.num_workers:
+            pytorch.keep_workers(self, workers)
+        return workers
+
+    def _lazy_workers(self, recipes: list[Recipe]) -> LazyWorkers:
+        own = self.fetcher()
+        own.pinned = self.pin_memory
+        tables = [getattr(step, 'known', None) for step in self.pausing_steps()]
+        receiver = Receiver(own, self.findings, resume=self.options.resume, keep=(recipes, tables))
+        if not self.num_workers:
+            # Stock's next batch then comes from whatever a hook has put in by that time.
+            def again() -> None:
+                receiver.keep = self.prepare()
+
+            return LazyWorkers(self, own, receiver, again)
+        file, self.ring.device = self.ring.file, own.device if own.pinned else _HOST
+        theirs = replace(own, pinned=False, ring=None if file is None else RingFile(file))
+        theirs.record = self.options.new_kernels(False).record
+        return LazyWorkers(self, theirs, receiver, None)
+
+    def _fixed_steps(self) -> list[str]:
+        """The steps whose results the image cache holds. After an edit, it starts anew."""
+        fixed = []
+        for pipeline in datasets.pipelines_of(self.dataset) if self.cache.size else ():
+            for step in getattr(pipeline, 'transforms', None) or ():
+                adapter = adapter_for(step)
+                if adapter is not None and adapter.draws:
+                    break
+                fixed += [repr(step)] if adapter is not None else []
+        return fixed
+
+    def _examine(self, pipelines: list[Pipeline]) -> None:
+        """Find out which of the user's steps use CUDA, once for each step."""
+        steps = {
+            id(s): s for one in pipelines for s in one.transforms if id(s) not in self._examined
+        }
+        own = {key: inner for key, step in steps.items() if (inner := users_steps(step))}
+        verdicts = {key: True for key in own if holds_cuda(own[key])}
+        unknown = [key for key in own if key not in verdicts]
+        if unknown and self.num_workers and not isinstance(self.dataset, IterableDataset):
+            tried = [steps[key] for key in unknown]
+            found = try_in_a_worker(self.dataset, pipelines, tried, self.worker_init_fn)
+            verdicts.update(zip(unknown, map(bool, found), strict=True))
+        self._examined.update({k: (step, verdicts.get(k, False)) for k, step in steps.items()})
+
+
+class _Pass:
+    """One pass over a loader.
+
+    Nothing starts before the first batch is wanted. By then the guards have set the workers, and a
+    resume has set the sampler's seed.
+    """
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._count, self._ended = loader, 0, False
+        self._workers: StockWorkers | None = None
+
+    def __iter__(self) -> _Pass:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        loader = self._loader
+        if self._ended:
+            raise StopIteration
+        if self._workers is None:
+            self._first, workers, options = (
+                loader.keys.for_pass(),
+                loader._workers(),
+                loader.options,
+            )
+            loader.findings.record = Record()
+            # With no workers nothing is gained by loading ahead, and a hook's edit would come late.
+            self._batches = Prefetcher(
+                workers.start(self._first), options.device, loader.pin_memory
+            )
+            self._batches.ahead = bool(loader.num_workers)
+            self._workers, workers.busy = workers, True
+        if self._count == RECORDED_BATCHES:
+            loader.announce()
+        try:
+            batch = self._batches.next(stage=loader.options.prefetch and not loader.discarded)
+        except StopIteration:
+            if self._first.sweep == 0 and loader.keys.endless:
+                loader.keys.expect_loop(self._first.batch + self._count)
+            self.end()
+            raise
+        self._count, loader.discarded = self._count + 1, max(loader.discarded - 1, 0)
+        return batch
+
+    def unstage(self) -> None:
+        if self._workers is not None:
+            self._batches.unstage()
+
+    def end(self) -> None:
+        """Close it, and log the table of a pass that was too short to have done so."""
+        if not self._ended and 0 < self._count <= RECORDED_BATCHES:
+            self._loader.announce()
+        self.close()
+
+    def close(self) -> None:
+        workers, self._workers, self._ended = self._workers, None, True
+        if workers is not None:
+            self._batches.close()
+            workers.busy = False
+            if workers is not pytorch.kept_workers(self._loader):
+                workers.stop()
+                if not self._loader.ring.lasting:
+                    self._loader.ring.release()
+
+    __del__ = close

@@ -1,0 +1,65 @@
+"""What a worker is asked for, and what it sends back."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..lazy.record import Record
+from ..plan import Key, Sources
+from .batch import PackedBatch
+from .ring import Place
+
+RECORDED_BATCHES = 2  # at the start of each pass
+
+
+class Ticket(NamedTuple):
+    """The order for one batch.
+
+    Attributes:
+        recorded: Whether to keep a record of what each step does.
+    """
+
+    indices: Sequence[Any]
+    key: Key
+    place: Place | None = None
+    recorded: bool = False
+
+
+@dataclass
+class Parcel:
+    """A batch on its way from a worker. Keys that are collated as in stock travel beside it.
+
+    Attributes:
+        sources: Their buffer is None if it is the ticket's slot. None if no pixels wait.
+        batches, samples: The images over those sources, and the data samples. There are several of
+            each under test-time augmentation, and only then is ``tta`` true.
+        paused: If samples have paused, all the samples as bytes, and their keys.
+        on_host: Whether the steps that they wait for want the pixels there.
+        cold: Whether it waits for results, such as boxes, that later epochs will know.
+        handed_back: If the training process must make the batch itself, why.
+        shared, tally, warnings, record: See ``Run``.
+        cache_use: See ``ReadOptions.use``.
+    """
+
+    ticket: Ticket
+    sources: Sources | None = None
+    batches: list[PackedBatch] = field(default_factory=list)
+    samples: list[Any] = field(default_factory=list)
+    tta: bool = False
+    paused: tuple[bytes, list] | None = None
+    shared: dict[str, Any] = field(default_factory=dict)
+    on_host: bool = False
+    cold: bool = False
+    handed_back: str = ''
+    cache_use: Counter[str] = field(default_factory=Counter)
+    tally: Counter[str] = field(default_factory=Counter)
+    warnings: set[str] = field(default_factory=set)
+    record: Record | None = None
+
+    def pin_memory(self) -> Parcel:
+        if self.sources is not None and self.sources.data is not None and not self.on_host:
+            self.sources = self.sources.with_data(self.sources.data.pin_memory())
+        return self

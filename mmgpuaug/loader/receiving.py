@@ -1,0 +1,136 @@
+"""Opens a parcel in the training process, and takes in what its worker has found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from .. import log
+from ..lazy import LazyList, Run
+from ..lazy.record import Record
+from ..lazy.run import host_kernels
+from ..plan import Sources
+from . import sending
+from .batch import Batch, PackedBatch, Suspended, SuspendedPart
+from .fetch import Fetcher
+from .parcel import Parcel, Ticket
+from .pipeline import SAMPLE_KEYS
+from .ring import Ring
+
+
+@dataclass
+class Warnings:
+    """Logs the first warning of each kind. Those of a kind agree up to a colon or a comma."""
+
+    subject: str
+    first: dict[str, str] = field(default_factory=dict)
+
+    def warn(self, warning: str) -> None:
+        kind = warning.partition(':')[0].partition(',')[0]
+        if kind not in self.first:
+            self.first[kind] = warning
+            log.warn(f'{self.subject}: {warning}')
+
+
+@dataclass
+class Findings:
+    """What a loader has learnt from its batches.
+
+    Attributes:
+        record: That of the first batches of its last pass.
+        tally: The counts of the steps, since they were last reported.
+    """
+
+    warnings: Warnings
+    cache_use: Counter[str]
+    record: Record = field(default_factory=Record)
+    tally: Counter[str] = field(default_factory=Counter)
+
+    def take_in(self, found: Parcel | Run, cache_use: Counter[str]) -> None:
+        self.tally.update(found.tally)
+        self.cache_use.update(cache_use)
+        if found.record is not None:
+            self.record.add(found.record)
+        for warning in sorted(filter(None, found.warnings)):
+            self.warnings.warn(warning)
+
+
+@dataclass
+class Receiver:
+    """Turns a worker's messages into batches.
+
+    Attributes:
+        fetcher: The training process's own.
+        ring: None if no slots are lent.
+        resume: Runs the preprocessor's own pipelines, as ``PlanPreprocessor.resume`` does.
+        keep: Whatever must live for as long as a batch may be waiting.
+    """
+
+    fetcher: Fetcher
+    findings: Findings
+    ring: Ring | None = None
+    resume: Any = None
+    keep: Any = None
+
+    def __call__(self, message: Any) -> Any:
+        parcel, rest = message
+        sources = self._sources(parcel)
+        if parcel.handed_back:
+            self.findings.warnings.warn(
+                f'the training process loads batches itself, which is slow, since '
+                f'{parcel.handed_back}. Workers can load them if the pipeline ends in a stock pack '
+                'step, and neither the dataset nor a collate_fn reads its result or edits its steps.'
+            )
+            return self(self.fetcher[parcel.ticket._replace(place=None)])
+        self.findings.take_in(parcel, parcel.cache_use)
+        return self._batch(parcel, sources, rest)
+
+    def _sources(self, parcel: Parcel) -> Sources | None:
+        sources, ring = parcel.sources, self.ring
+        size = 0 if sources is None else int(sources.starts[-1])
+        slot = ring.receive(parcel.ticket.place, size, not parcel.cold) if ring else None
+        return sources.with_data(slot.view(size), slot) if sources and slot else sources
+
+    def _batch(self, parcel: Parcel, sources: Any, rest: Any) -> Any:
+        new_kernels, key = self.fetcher.run.new_kernels, parcel.ticket.key
+        inputs = [replace(one, sources=sources, new_kernels=new_kernels) for one in parcel.batches]
+        if parcel.paused is not None:
+            resume = partial(self._resumed, replace(parcel, sources=None), self.keep)
+            suspended = Suspended(inputs[0] if inputs else None, parcel.on_host, resume)
+            batch = Batch({name: SuspendedPart(suspended, name) for name in parcel.paused[1]})
+        elif inputs:
+            samples = [one if isinstance(one, list) else one.values() for one in parcel.samples]
+            for packed, own in zip(inputs, samples, strict=True):
+                packed.resume = self.resume and partial(self._explicit, own, parcel.ticket)
+            own_keys = (LazyList(inputs), samples) if parcel.tta else (inputs[0], samples[0])
+            batch = Batch([*zip(SAMPLE_KEYS, own_keys, strict=True), *rest.items()])
+        elif isinstance(rest, dict) and self.fetcher.run.lazy and self.fetcher.knows_collate:
+            batch = Batch(rest)
+        else:
+            return rest
+        batch.key = key if parcel.ticket.indices else None
+        return batch
+
+    def _explicit(self, samples: list, ticket: Ticket, batch: PackedBatch) -> Any:
+        run = self.fetcher.new_run(ticket)
+        resumed = self.resume(
+            samples, ticket.key if ticket.indices else None, batch, run.training, run
+        )
+        run.warnings.clear()  # the preprocessor has logged them
+        self.findings.take_in(run, run.read.use)
+        return resumed
+
+    def _resumed(self, parcel: Parcel, _: Any, suspended: Suspended) -> Any:
+        fetcher, ticket, images = self.fetcher, parcel.ticket._replace(place=None), suspended.images
+        assert parcel.paused is not None
+        new_kernels = host_kernels if suspended.on_host else fetcher.run.new_kernels
+        lazy = images.lazy_images(new_kernels) if isinstance(images, PackedBatch) else ()
+        samples, run = sending.loads(parcel.paused[0], lazy), fetcher.new_run(ticket, resumed=True)
+        run.shared.update(parcel.shared)
+        fetcher.resume(samples, ticket, run)
+        with run.active():
+            finished, rest = fetcher.parcel(samples, ticket, run)
+        self.findings.take_in(run, run.read.use)
+        return self._batch(finished, finished.sources, rest)

@@ -1,0 +1,40 @@
+"""Makes the adapter of a stock step: that step's own code, calling our versions of mmcv's functions."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mmcv.transforms.utils import cache_randomness
+
+from ...compat import openmmlab
+from ...lazy import Adapter, register
+from .functions import LAZY_MMCV
+
+A = TypeVar('A', bound=type[Adapter])
+
+
+def adapts(*stock_classes: type) -> Callable[[A], A]:
+    """Register a class as what differs from each of these stock steps, on a lazy image.
+
+    Whatever it does not override is stock's code, in which ``mmcv.imresize`` and its like add ops.
+    """
+
+    def decorate(differences: A) -> A:
+        for stock in stock_classes:
+            register(stock, type(stock.__name__, (differences, _on_lazy_images(stock)), {}))
+        return differences
+
+    return decorate
+
+
+def _on_lazy_images(stock: type) -> type:
+    members: dict[str, Any] = {}
+    for name in dir(stock):
+        method = inspect.getattr_static(stock, name, None)
+        if isinstance(method, cache_randomness):  # slow, and idle unless the step counts as patched
+            members[name] = method = method.func
+        if inspect.isfunction(method) and 'mmcv' in method.__code__.co_names:
+            members[name] = openmmlab.with_globals(method, mmcv=LAZY_MMCV)
+    return type(stock.__name__, (stock,), members)

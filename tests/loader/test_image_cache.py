@@ -1,0 +1,252 @@
+"""The image cache, by itself and in a run."""
+
+import errno
+import multiprocessing
+import os
+import re
+import shutil
+from dataclasses import replace
+from unittest import mock
+
+import mmcv
+import numpy as np
+import pytest
+import torch
+import xxhash
+from mmgpuaug.feed import image_cache
+from mmgpuaug.feed.image_cache import ImageCache
+
+from mmgpuaug import UsageError, files
+from mmgpuaug.engine.options import Options
+from mmgpuaug.files import EncodedImage
+from mmgpuaug.guards.limits import Limits
+
+from ..engine.test_hooks import hook
+from ..guards.test_workers import GIB, MIB, ROOMY, guarded
+from ..support import (
+    BrightNet,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    log_of,
+    noise,
+    photo_paths,
+)
+from .support import file_loader, model_input
+
+RESIZE = dict(type='Resize', scale=32)
+
+
+def key(number):
+    return xxhash.xxh3_128_digest(str(number).encode())
+
+
+def picture(number):
+    return noise(5 + number % 7, 9, 1 + 2 * (number % 2), seed=number)
+
+
+def test_processes_that_fill_it_at_once_never_mix_two_images():
+    cache = ImageCache(40_000, 300)
+
+    def fill(first):
+        for number in [*range(first, 300), *range(first)]:
+            if cache.get(key(number)) is None:
+                cache.put(key(number), picture(number))
+
+    writers = [multiprocessing.get_context('fork').Process(target=fill, args=[n]) for n in (0, 0, 150)]  # fmt: skip
+    [writer.start() for writer in writers]
+    [writer.join() for writer in writers]
+    found = {n: image for n in range(300) if (image := cache.get(key(n))) is not None}
+    assert 60 < len(found) < 300 and 39_000 < cache.used <= 40_000
+    assert all(np.array_equal(image, picture(number)) for number, image in found.items())
+
+
+def two_epochs(data, tmp_path, *hooks, machine=ROOMY, edit=lambda cfg: None, **options):
+    """The runner, and all that its model was given."""
+    cfg = flower_config(data, tmp_path, samples=(16, 8), **{'train_cfg.max_epochs': 2, **options})
+    edit(cfg)
+    watch = Watch()
+    runner = guarded(cfg, machine, watch, *hooks)
+    return runner, torch.cat([inputs.cpu() for _, inputs, _ in watch.batches])
+
+
+def hit_rates(runner):
+    return re.findall(r'image cache in (\w+): (\d+)% of (\d+) images', log_of(runner))
+
+
+@pytest.fixture(scope='module')
+def uncached(data, tmp_path_factory):
+    runner, inputs = two_epochs(data, tmp_path_factory.mktemp('run'), gpuaug=dict(cache=False))
+    assert 'image cache' not in log_of(runner)
+    return inputs
+
+
+@pytest.mark.parametrize('workers, start', [(0, 'fork'), (2, 'fork'), pytest.param(1, 'spawn', marks=pytest.mark.slow)])  # fmt: skip
+def test_it_outlives_the_workers_and_changes_no_input(data, tmp_path, uncached, workers, start):
+    def edit(cfg):
+        if start == 'spawn':
+            cfg.train_dataloader.multiprocessing_context = start
+
+    runner, inputs = two_epochs(data, tmp_path, workers=workers, edit=edit)
+    assert torch.equal(inputs, uncached)
+    assert hit_rates(runner) == [
+        ('train', '0', '16'), ('val', '0', '8'), ('train', '100', '16'), ('val', '100', '8')
+    ]  # fmt: skip
+    held = {
+        mode: runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')
+    }
+    assert held['val'] == 8 * 3 * 32 * 32 and held['train'] > 16 * 100_000
+    assert image_cache.cached_bytes() == (0, 0), 'it is freed when training ends'
+
+
+@pytest.mark.parametrize('lack', ['size', 'shared memory', 'pages', 'budget'])
+def test_running_out_of_room_never_fails_a_run(data, tmp_path, uncached, monkeypatch, lack):
+    options, machine, hooks = {}, ROOMY, []
+    if lack == 'size':
+        options = dict(cache='2MB')
+    elif lack == 'budget':
+        machine = replace(ROOMY, memory=8 * MIB)
+    elif lack == 'shared memory':
+        monkeypatch.setattr(image_cache, 'free_shared_memory', lambda: 50_000)
+    else:
+        full = mock.Mock(side_effect=OSError(errno.ENOSPC, 'No space left on device'))
+        hooks = [hook(after_train_iter=lambda *_: monkeypatch.setattr(os, 'posix_fallocate', full))]
+    runner, inputs = two_epochs(data, tmp_path, *hooks, machine=machine, gpuaug=options)
+    assert torch.equal(inputs, uncached)
+    rates = [int(rate) for mode, rate, _ in hit_rates(runner) if mode == 'train']
+    if lack == 'budget':
+        assert not rates and 'no image cache, since the set needs about' in log_of(runner)
+        assert hit_rates(runner)[-1] == ('val', '100', '8')
+    else:
+        assert rates[1] < 100 and (rates[1] > 0 or lack == 'shared memory')
+
+
+def test_the_workers_come_before_the_cache(data, tmp_path):
+    machine, asked = replace(ROOMY, shared_memory=48 * MIB), dict(cache='1GB')
+    runners = [
+        two_epochs(data, tmp_path, machine=machine, workers=2, gpuaug=one)[0]
+        for one in (asked, dict(cache=False))
+    ]
+    assert [one.train_dataloader.num_workers for one in runners] == [2, 2]
+    loaders = runners[0].train_dataloader, runners[0].val_dataloader
+    ring = loaders[0].ring.slot_bytes * (2 * loaders[0].prefetch_factor + 2)
+    assert loaders[0].cache.size > 0 and ring + sum(one.cache.size for one in loaders) <= 48 * MIB
+
+
+@pytest.mark.parametrize('suffix', ['jpg', 'png'])
+@pytest.mark.parametrize('old', [False, True], ids=['by its bytes', 'by its times'])
+def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path, monkeypatch, suffix, old):  # fmt: skip
+    monkeypatch.setattr(files.loader, '_SETTLED_NS', 0 if old else 10**12)
+    folder = tmp_path / 'files' / 'a'
+    paths = [folder / f'{number}.{suffix}' for number in range(4)]
+    for path, source in zip(paths, photo_paths(data, 4), strict=True):
+        mmcv.imwrite(mmcv.imread(str(source)), str(path))
+
+    def change(runner):
+        if runner.epoch == 1:
+            times = paths[0].stat()
+            shutil.copyfile(paths[3], paths[0])
+            os.utime(paths[0], ns=(times.st_atime_ns, times.st_mtime_ns))
+            if suffix == 'jpg':  # one byte of a quantisation table: the size and the time stay
+                content, times = bytearray(paths[1].read_bytes()), paths[1].stat()
+                content[content.index(b'\xff\xdb') + 5] += 3
+                paths[1].write_bytes(content)
+                os.utime(paths[1], ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    def edit(cfg):
+        cfg.train_dataloader.dataset.update(data_root=str(folder.parent), indices=None)
+        cfg.train_dataloader.update(persistent_workers=True, sampler=dict(type='DefaultSampler', shuffle=False))  # fmt: skip
+        cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+
+    changer = hook(before_train_epoch=change)
+    _, inputs = two_epochs(data, tmp_path, changer, train=[RESIZE], workers=1, edit=edit)
+    _, fresh = two_epochs(data, tmp_path, train=[RESIZE], edit=edit, gpuaug=dict(cache=False))
+    assert torch.equal(inputs[4:], fresh[:4])
+    same = [torch.equal(a, b) for a, b in zip(inputs[:4], inputs[4:], strict=True)]
+    assert same == [False, suffix == 'png', True, True]
+
+
+def test_a_hit_reads_no_file_and_a_miss_reads_it_late(data):
+    paths, steps, load = photo_paths(data, 4), [RESIZE], files.LoadImageFromFile
+    expected = model_input(file_loader(paths, steps))[1]['inputs']
+    for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 128, 2)):
+        cache = image_cache.CacheRoom(room, 4)
+        model_input(file_loader(paths, steps, cache))
+        with mock.patch.object(load, '_read', autospec=True, side_effect=load._read) as read:
+            found = model_input(file_loader(paths, steps, cache))[1]['inputs']
+        assert read.call_count == again and torch.equal(found, expected)
+
+
+def test_a_step_that_a_hook_edits_is_a_miss(data, tmp_path):
+    def shrink(runner):
+        runner.train_dataloader.dataset.pipeline.transforms[1].scale = 60 - 20 * runner.epoch
+
+    steps = [dict(type='ResizeEdge', scale=80), dict(type='RandomCrop', crop_size=32)]
+    runs = [
+        two_epochs(data, tmp_path, hook(before_train_epoch=shrink), train=steps, gpuaug=dict(cache=cache))
+        for cache in ('auto', False)
+    ]  # fmt: skip
+    assert torch.equal(runs[0][1], runs[1][1]) and hit_rates(runs[0][0])[2] == ('train', '0', '16')
+
+
+@pytest.mark.usefixtures('nvimgcodec')
+@pytest.mark.parametrize('cache', ['auto', False])
+def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, cache):
+    crop = bright_crop(model=dict(type='BrightNet', level=130), margin=50)
+    cfg = flower_config(data, tmp_path, [crop, RESIZE], gpuaug=dict(cache=cache))
+    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None, train_cfg=dict(by_epoch=True, max_epochs=3))  # fmt: skip
+    cfg.train_dataloader.dataset.update(data_root=str(data / 'fundus/images'), with_label=False, indices=2)  # fmt: skip
+    cfg.train_dataloader.sampler.shuffle, watch, epochs = False, Watch(), []
+
+    def note(runner, batch):
+        for sample in batch['data_samples']:
+            sample.set_gt_label(0)
+        sources, decoded = batch['inputs'].sources, (whole.call_count, part.call_count)
+        epochs.append((*decoded, any(sources.digests), int(sources.starts[-1]) < 8e6))
+
+    seen = BrightNet.seen
+    with (
+        mock.patch.object(EncodedImage, '_decode_whole', autospec=True, side_effect=EncodedImage._decode_whole) as whole,
+        mock.patch.object(EncodedImage, 'decode_window', autospec=True, side_effect=EncodedImage.decode_window) as part,
+    ):  # fmt: skip
+        guarded(cfg, ROOMY, hook(before_train_iter=note), watch)
+    assert epochs == [(2, 0, True, False), (2, 2, False, True), (2, 2 if cache else 4, False, True)]
+    assert BrightNet.seen - seen == 3  # one is the trial before the run
+    assert all(torch.equal(watch.inputs(True)[0], later) for later in watch.inputs(True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('batch_size', [16, 32])
+def test_large_photographs_keep_their_workers_and_take_little_shared_memory(data, tmp_path, batch_size):  # fmt: skip
+    steps, held = [dict(type='RandomResizedCrop', scale=224)], []
+    cfg = flower_config(data, tmp_path, steps, workers=2, gpuaug=dict(cache=False))
+    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    images = dict(cfg.train_dataloader.dataset, data_root=str(data / 'fundus/images'), with_label=False, indices=16)  # fmt: skip
+    cfg.train_dataloader.batch_size = batch_size
+    cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=4, dataset=images)
+
+    def note(runner, batch):
+        for sample in batch['data_samples']:
+            sample.set_gt_label(0)
+        ring = os.fstat(runner.train_dataloader.ring.file.descriptor).st_blocks * 512
+        held.append((ring, batch['inputs'].sources.slot is not None))
+
+    runner = guarded(cfg, replace(ROOMY, shared_memory=2 * GIB), hook(before_train_iter=note))
+    assert (runner.train_dataloader.num_workers, runner.train_dataloader.prefetch_factor) == (2, 2)
+    assert len(held) == 64 // batch_size and all(ring < 256 * MIB and used for ring, used in held)
+
+
+def test_the_option_takes_sizes_as_people_write_them():
+    sizes = {'16GB': 16e9, '1.5 GiB': 1.5 * GIB, '512m': 512e6, False: 0, 'auto': 'auto'}
+    assert {text: Options(cache=text).cache_size() for text in sizes} == sizes
+    for wrong in (16, '16', 'lots', '-1GB'):
+        with pytest.raises(UsageError, match=r"gpuaug\.cache=.*such as '16GB'"):
+            Options(cache=wrong)
+
+
+def test_a_test_run_keeps_nothing(data, tmp_path):
+    runner = build(flower_config(data, tmp_path))
+    with mock.patch.object(Limits, 'read', return_value=ROOMY):
+        runner.test()
+    assert runner.test_dataloader.cache.cache is None and not hit_rates(runner)
