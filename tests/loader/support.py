@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from mmcv.transforms import RandomFlip
 from mmengine.dataset import BaseDataset, Compose, default_collate
-from mmgpuaug.feed import FeedLoader, FeedOptions
-from mmgpuaug.feed.reading import ReadOptions
 from mmpretrain.datasets import PackInputs
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from ..support import noise, preprocessor_for, set_moment, stock
+from mmgpuaug.lazy import ReadOptions, peek
+from mmgpuaug.loader import Keys, Loader, LoaderOptions
+from mmgpuaug.loader.batch import SuspendedPart
+from mmgpuaug.plan import Key
+
+from ..support import noise, preprocessor_for, stock
 
 CPU = torch.device('cpu')
 
@@ -45,7 +48,7 @@ class Images(torch.utils.data.Dataset):
 def loader_of(dataset, device=CPU, **options):
     """Batches of two, with slots that hold two images of the usual size."""
     plain = DataLoader(dataset, 2, collate_fn=default_collate, **options)
-    loader = FeedLoader(plain, FeedOptions(device=device))
+    loader = Loader(plain, LoaderOptions(device=device))
     loader.ring.slot_bytes = 2 * 3 * (dataset.side + 4) * dataset.side
     return loader
 
@@ -54,9 +57,15 @@ def indices(batch):
     return [sample.sample_idx for sample in batch['data_samples']]
 
 
+def sources_of(batch):
+    """Its images as they have travelled. This makes no pixels, and lets no paused sample go on."""
+    inputs = peek(batch, 'inputs')
+    return (inputs.suspended.images if isinstance(inputs, SuspendedPart) else inputs).sources
+
+
 def is_exact(batch, dataset):
     """Whether the batch's buffer holds its own images now."""
-    images = batch['inputs'].sources.images
+    images = sources_of(batch).images
     return all(
         np.array_equal(images.tensor(row).cpu(), dataset.image(i))
         for row, i in enumerate(indices(batch))
@@ -64,7 +73,7 @@ def is_exact(batch, dataset):
 
 
 def in_ring(batch):
-    return batch['inputs'].sources.slot is not None
+    return sources_of(batch).slot is not None
 
 
 def ring_bytes(loader):
@@ -97,14 +106,14 @@ def file_loader(paths, steps, cache=None, fields=lambda path: {}, workers=0, **r
     pack = PackInputs(algorithm_keys=list(fields(paths[0])))
     dataset = Files(paths, [mmcv.LoadImageFromFile(), *map(stock, steps), pack], fields)
     plain = DataLoader(dataset, len(paths), collate_fn=default_collate, num_workers=workers)
-    loader = FeedLoader(plain, FeedOptions(read=ReadOptions(**read)))
-    loader.cache = cache or loader.cache
+    loader = Loader(plain, LoaderOptions(read=ReadOptions(**read)))
+    if cache is not None:
+        loader.cache, loader.findings.cache_use = cache, cache.use
     return loader
 
 
 def model_input(loader, seed=0):
     """The first batch as it travelled, and what the `cpu` kernels make of it."""
-    set_moment(seed)
-    loader.keys.expect_loop(0)
+    loader.keys = Keys(lambda: Key(seed), repeats=True)
     batch = next(iter(loader))
-    return batch['inputs'].sources, preprocessor_for([])(batch, True)
+    return sources_of(batch), preprocessor_for([])(batch, True)
