@@ -6,7 +6,7 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos accuracy
+.PHONY: demo test test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
@@ -66,14 +66,19 @@ test-gpu: $(call installed,tests)
 
 # Without these, malloc returns each freed batch to the system, and page faults double some of
 # stock's times. Other flags go in ARGS: make bench ARGS='--cores 4 --only training'
-bench bench-zoos: export MALLOC_MMAP_THRESHOLD_ = 2000000000
-bench bench-zoos: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench bench-zoos bench-beside: export MALLOC_MMAP_THRESHOLD_ = 2000000000
+bench bench-zoos bench-beside: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: $(call installed,peers)
 	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)' $(ARGS)
 	$(PYTHON) -m mmgpuaug.kernels.benchmark
 
 bench-zoos: $(ZOOS)/zoos.stamp
 	$(ZOOS)/bin/python -m benchmarks.zoos '$(MMGPUAUG_DATA)' $(ARGS)
+
+# The release to compare with: make bench-beside RELEASE=2c7116c
+bench-beside: $(call installed,optional) $(ZOOS)/zoos.stamp
+	$(PYTHON) -m benchmarks.beside '$(MMGPUAUG_DATA)' $(RELEASE) $(ARGS)
+	$(ZOOS)/bin/python -m benchmarks.beside '$(MMGPUAUG_DATA)' $(RELEASE) --only zoos --rounds 3
 
 accuracy: $(call installed,optional)
 	$(PYTHON) tools/compare_accuracy.py '$(MMGPUAUG_DATA)'

@@ -19,6 +19,7 @@ from mmgpuaug.bench.training import speeds
 from mmgpuaug.engine.inspection import loader_of, quiet_runner
 from mmgpuaug.guards import WorkerGuardHook
 from mmgpuaug.guards.limits import Limits
+from mmgpuaug.loader import Batch
 
 from . import parts
 from .recipes import recipe, set_backbone
@@ -27,9 +28,9 @@ BATCH_SIZE = 256
 _BATCHES = 2  # in a round
 
 
-def bytes_to_pin(batch: dict) -> torch.Tensor | None:
+def bytes_to_pin(batch: Batch) -> torch.Tensor | None:
     """The buffer of one of our batches that pinning would copy; None if it needs no copy."""
-    sources = batch['inputs'].sources
+    sources = batch.unmade()['inputs'].sources
     return sources.data if sources.slot is None else None
 
 

@@ -17,6 +17,7 @@ import torch
 from mmengine.logging import HistoryBuffer
 
 import mmgpuaug
+from mmgpuaug.compat import openmmlab
 
 from .conftest import ROOT
 from .support import python
@@ -28,7 +29,7 @@ def test_the_kernels_run_with_torch_and_triton_alone():
 import sys
 sys.modules.update(dict.fromkeys(['mmengine', 'mmcv', 'mmpretrain', 'cv2', 'PIL', 'torchvision']))
 import pytest
-sys.exit(pytest.main(['-q', 'tests/structures', 'tests/kernels/test_primitives.py', '-k', 'plan or (hue and interpreter)']))
+sys.exit(pytest.main(['-q', 'tests/plan', 'tests/kernels/test_primitives.py', '-k', 'plan or (hue and interpreter)']))
 """
     assert re.search(r'\d+ passed', python('-c', script).stdout)
 
@@ -52,7 +53,7 @@ assert torch.serialization.get_safe_globals().count(np.ndarray) == 1
 assert 'mmgpuaug.kernels.triton' not in sys.modules
 with root.DefaultScope.overwrite_default_scope('mmpretrain'):
     assert type(child.TRANSFORMS.build(dict(type='RandomFlip', prob=0.5))).__module__.startswith('mmcv')
-    assert isinstance(child.TRANSFORMS.build(dict(type='mmgpuaug.RandomFlip', prob=0.5)), mmgpuaug.DeviceTransform)
+    assert type(child.TRANSFORMS.build(dict(type='mmgpuaug.RandomFlip', prob=0.5))).__module__.startswith('mmgpuaug')
 from mmgpuaug.files import nvcodec
 print(nvcodec.library(), nvcodec.window_decoder())
 """
@@ -64,7 +65,7 @@ def test_checkpoints_load_safely(tmp_path):
         def __reduce__(self):
             return getattr, (HistoryBuffer, '__init__')
 
-    mmgpuaug.compat.allow_mmengine_checkpoints()
+    openmmlab.allow_mmengine_checkpoints()
     torch.save(dict(log=HistoryBuffer([1.0, 3.0], [1, 1]), best=np.float64(2)), tmp_path / 'a.pth')
     assert torch.load(tmp_path / 'a.pth', weights_only=True)['log'].mean() == 2
     torch.save(Attack(), tmp_path / 'b.pth')
@@ -72,20 +73,19 @@ def test_checkpoints_load_safely(tmp_path):
         torch.load(tmp_path / 'b.pth', weights_only=True)
 
 
-# The twins of mmseg and mmdet need those libraries, and replace private methods of their steps.
-# `make test-zoos` holds each such name against two releases of each.
-TRACING = re.compile(r'mmgpuaug.zoos.(seg|det|twins)')
+OPTIONAL = re.compile(r'mmgpuaug.zoos.(seg|det)')  # they need their libraries
+MAY_PRY = re.compile(r'mmgpuaug.(compat|zoos)')
 
 
 def modules():
     found = pkgutil.walk_packages(mmgpuaug.__path__, 'mmgpuaug.')
-    return [one.name for one in found if not ('__main__' in one.name or TRACING.match(one.name))]
+    return [one.name for one in found if not ('__main__' in one.name or OPTIONAL.match(one.name))]
 
 
 def test_the_examples_in_the_docstrings():
     tried = 0
     for name in modules():
-        with mock.patch.object(mmgpuaug.log, 'print_log'):
+        with mock.patch.object(mmgpuaug.registry, 'print_log'):
             failed, attempted = doctest.testmod(importlib.import_module(name))
         assert not failed, name
         tried += attempted
@@ -99,9 +99,8 @@ def test_all_that_a_plans_methods_take_is_public():
     assert len(ours) >= 3 and ours <= {getattr(mmgpuaug, name) for name in mmgpuaug.__all__}
 
 
-def test_only_compat_uses_private_names_of_other_packages():
-    files = [path for path in (ROOT / 'mmgpuaug').rglob('*.py') if path.name != 'compat.py']
-    files = [path for path in files if not TRACING.search(str(path))]
+def test_only_compat_and_the_adapters_use_private_names_of_other_packages():
+    files = [path for path in (ROOT / 'mmgpuaug').rglob('*.py') if not MAY_PRY.search(str(path))]
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text()))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
@@ -109,11 +108,22 @@ def test_only_compat_uses_private_names_of_other_packages():
     own |= {a.attr for a in attributes if isinstance(a.ctx, ast.Store) and ast.unparse(a.value) == 'self'}  # fmt: skip
     private = re.compile(r'_(?!replace|fields|asdict)[a-z]\w*[^_]')
     found = {node.attr for node in attributes if private.fullmatch(node.attr)} - own
-    for module in map(importlib.import_module, modules()):
-        for cls in (c for c in vars(module).values() if inspect.isclass(c) and c.__module__ == module.__name__ != 'mmgpuaug.compat'):  # fmt: skip
+    for module in (importlib.import_module(one) for one in modules() if not MAY_PRY.match(one)):
+        for cls in (c for c in vars(module).values() if inspect.isclass(c) and c.__module__ == module.__name__):  # fmt: skip
             bases = [base for base in cls.__mro__ if base.__module__.startswith(('torch', 'mmcv', 'mmengine', 'mmpretrain'))]  # fmt: skip
             found |= {n for base in bases for n in vars(base).keys() & vars(cls).keys() if private.fullmatch(n)}  # fmt: skip
     assert found - {'_exit', '_abc_impl'} == set()
+
+
+def test_the_loader_needs_nothing_of_openmmlab():
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(['mmengine', 'mmcv', 'mmpretrain']))
+import numpy as np, mmgpuaug.loader
+from mmgpuaug.lazy import LazyImage
+print(LazyImage.of(np.arange(4, dtype='u1').reshape(2, 2)).flipped(False, True).array().tolist())
+"""
+    assert python('-c', script).stdout.strip() == '[[1, 0], [3, 2]]'
 
 
 def test_the_wheel_holds_the_package_and_no_peer(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -145,6 +146,12 @@ class PackedBatch(Lazy):
             self.sources = self.sources.with_data(self.sources.data.pin_memory())
         return self
 
+    def __deepcopy__(self, memo: dict) -> Any:
+        """A copy has memory of its own, so that it holds no slot."""
+        if self.made is not None:
+            return copy.deepcopy(self.made, memo)
+        return replace(self, sources=copy.deepcopy(self.sources, memo))
+
     # Another DataLoader puts it in a plain dict, where stock's hooks take its length and its images.
     def __len__(self) -> int:
         return self.plan.views or len(self.plan)
@@ -167,19 +174,45 @@ def _on_host(tensors: Any) -> Any:
     return list(map(_on_host, tensors)) if isinstance(tensors, list) else tensors.cpu()
 
 
+class SentSample(NamedTuple):
+    """A sample of a suspended batch as bytes, and how many lazy images were left out of those."""
+
+    content: bytes
+    images: int
+
+
 class Suspended:
     """A batch of which some samples have paused. They go on when somebody first reads it.
 
     Attributes:
         images: All its images, as far as they have come. None if they travelled with the samples.
         on_host: Whether the steps that they wait for want them there.
+        first: The row of its first sample, in the batch that it is a part of.
     """
 
     def __init__(
-        self, images: PackedBatch | None, on_host: bool, resume: Callable[[Suspended], dict]
+        self,
+        samples: Sequence[SentSample],
+        images: PackedBatch | None,
+        on_host: bool,
+        resume: Callable[[Suspended], dict],
+        first: int = 0,
     ) -> None:
-        self.images, self.on_host, self._resume = images, on_host, resume
+        self.samples, self.images, self.on_host, self.first = samples, images, on_host, first
+        self._resume = resume
         self._batch: dict | None = None
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Whether its samples are still paused, and share no image."""
+        return self._batch is None and (self.images is None or self.images.plan.is_rowwise)
+
+    def part(self, start: int, stop: int) -> Suspended:
+        """Samples ``start`` to ``stop``, which go on without the others."""
+        first, last = (sum(one.images for one in self.samples[:row]) for row in (start, stop))
+        images = self.images.part(first, last) if self.images is not None and first < last else None
+        samples = self.samples[start:stop]
+        return Suspended(samples, images, self.on_host, self._resume, self.first + start)
 
     def batch(self) -> dict:
         if self._batch is None:
@@ -197,6 +230,9 @@ class SuspendedPart(Lazy):
 
     def make(self) -> Any:
         return self.suspended.batch()[self.key]
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        return copy.deepcopy(peek(self.suspended.batch(), self.key), memo)
 
 
 class Batch(LazyDict):

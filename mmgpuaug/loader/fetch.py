@@ -23,6 +23,7 @@ from ..lazy.together import run_together
 from ..plan import Key, Plan, Sources, global_seed
 from ..plan.randomness import seed_globals
 from . import sending
+from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import is_trusted, pipelines_of
 from .parcel import RECORDED_BATCHES, Parcel, Ticket
@@ -135,8 +136,12 @@ class Fetcher:
             self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
         return parcel, self._as_stock(samples, run)
 
-    def resume(self, samples: list, ticket: Ticket, run: Run) -> None:
-        """In the training process, put finished samples in the places of the paused ones."""
+    def resume(self, samples: list, ticket: Ticket, run: Run, first: int = 0) -> None:
+        """In the training process, put finished samples in the places of the paused ones.
+
+        Args:
+            first: The row of the first of them in the ticket's batch.
+        """
         paused = {row: one for row, one in enumerate(map(paused_of, samples)) if one is not None}
         ends = run_together([one.task(run) for one in paused.values()], run, self.device)
         for row, end in zip(paused, ends, strict=True):
@@ -146,7 +151,7 @@ class Fetcher:
             elif ticket.indices:  # the dataset may have its own way with a dropped or bad sample
                 again = self.new_run(ticket._replace(recorded=False))
                 with global_seed(0, _HOST), again.active():
-                    (samples[row],) = self.samples(ticket, again, [row], pausing=False)
+                    (samples[row],) = self.samples(ticket, again, [first + row], pausing=False)
             else:
                 raise end or UsageError(
                     'A step after a network has dropped a sample, and an iterable dataset cannot '
@@ -216,17 +221,18 @@ class Fetcher:
         paused = list(filter(None, map(paused_of, samples)))
         parcel.cold, parcel.on_host = any(p.cold for p in paused), all(p.on_host for p in paused)
         images: list[LazyImage] = []
-        content, hashed = (
-            sending.dumps(samples, images),
-            {id(p.image) for p in paused if p.hash_pixels},
-        )
+        content, hashed = [], {id(p.image) for p in paused if p.hash_pixels}
+        for sample in samples:  # each alone, so that the batch can be cut before they go on
+            own: list[LazyImage] = []
+            content.append(SentSample(sending.dumps(sample, own), len(own)))
+            images += own
         read = replace(run.read, device_kinds=False) if parcel.on_host else run.read
         try:
             if images:
                 column = Column(images, hashed=[id(image) in hashed for image in images])
                 self._write(Packing([column], read, cacheable=not parcel.cold), parcel)
         except UnlikeImagesError:
-            content = sending.dumps(samples)
+            content = [SentSample(sending.dumps(sample), 0) for sample in samples]
         parcel.shared = run.shared
         parcel.paused = content, list(samples[0])
         return parcel

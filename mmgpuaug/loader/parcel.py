@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..lazy.record import Record
 from ..plan import Key, Sources
-from .batch import PackedBatch
+from .batch import PackedBatch, SentSample
 from .ring import Place
 
 RECORDED_BATCHES = 2  # at the start of each pass
@@ -49,7 +49,7 @@ class Parcel:
     batches: list[PackedBatch] = field(default_factory=list)
     samples: list[Any] = field(default_factory=list)
     tta: bool = False
-    paused: tuple[bytes, list] | None = None
+    paused: tuple[list[SentSample], list] | None = None
     shared: dict[str, Any] = field(default_factory=dict)
     on_host: bool = False
     cold: bool = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from .. import log
@@ -98,7 +99,8 @@ class Receiver:
         inputs = [replace(one, sources=sources, new_kernels=new_kernels) for one in parcel.batches]
         if parcel.paused is not None:
             resume = partial(self._resumed, replace(parcel, sources=None), self.keep)
-            suspended = Suspended(inputs[0] if inputs else None, parcel.on_host, resume)
+            images = inputs[0] if inputs else None
+            suspended = Suspended(parcel.paused[0], images, parcel.on_host, resume)
             batch = Batch({name: SuspendedPart(suspended, name) for name in parcel.paused[1]})
         elif inputs:
             samples = [one if isinstance(one, list) else one.values() for one in parcel.samples]
@@ -124,12 +126,15 @@ class Receiver:
 
     def _resumed(self, parcel: Parcel, _: Any, suspended: Suspended) -> Any:
         fetcher, ticket, images = self.fetcher, parcel.ticket._replace(place=None), suspended.images
-        assert parcel.paused is not None
         new_kernels = host_kernels if suspended.on_host else fetcher.run.new_kernels
-        lazy = images.lazy_images(new_kernels) if isinstance(images, PackedBatch) else ()
-        samples, run = sending.loads(parcel.paused[0], lazy), fetcher.new_run(ticket, resumed=True)
+        lazy = iter(images.lazy_images(new_kernels) if isinstance(images, PackedBatch) else ())
+        samples = [
+            sending.loads(content, list(islice(lazy, count)))
+            for content, count in suspended.samples
+        ]
+        run = fetcher.new_run(ticket, resumed=True)
         run.shared.update(parcel.shared)
-        fetcher.resume(samples, ticket, run)
+        fetcher.resume(samples, ticket, run, suspended.first)
         with run.active():
             finished, rest = fetcher.parcel(samples, ticket, run)
         self.findings.take_in(run, run.read.use)

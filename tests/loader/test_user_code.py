@@ -12,7 +12,6 @@ from mmengine import Config
 from mmengine.dataset import Compose, default_collate
 from mmengine.hooks import Hook
 from mmengine.registry import DATASETS, TRANSFORMS
-from mmgpuaug.feed import PackedBatch
 from mmpretrain.datasets import CustomDataset, PackInputs, PackMultiTaskInputs
 from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
 from mmpretrain.structures import DataSample
@@ -20,7 +19,18 @@ from torch.utils.data import DataLoader
 
 from mmgpuaug import DeviceTransform, GpuDataPreprocessor, offload
 
-from ..support import Watch, bright_crop, build, flower_config, noise, stock
+from ..support import (
+    LOAD,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    noise,
+    our_loader,
+    photo_paths,
+    stock,
+    stock_samples,
+)
 from .support import Images, loader_of
 
 RESIZE, INVERT = dict(type='Resize', scale=(32, 32)), dict(type='Invert', prob=1.0)
@@ -50,11 +60,11 @@ def plain(dataset, results):
 
 
 def same_as_stock(dataset, **options):
-    """Returns whether each batch was planned."""
-    theirs = list(DataLoader(copy.deepcopy(dataset), 2, collate_fn=default_collate))
-    planned, loader = [], loader_of(dataset, **options)
-    for batch, expected in zip(loader, theirs, strict=True):
-        planned.append(isinstance(batch['inputs'], PackedBatch))
+    """Returns whether the ops of each batch have waited for the preprocessor."""
+    theirs, planned = copy.deepcopy(dataset), []
+    for number, batch in enumerate(our_loader(dataset, size=2, **options)):
+        expected = default_collate(stock_samples(theirs, (2 * number, 2 * number + 1), batch.key))
+        planned.append(bool(batch.to_upload()))
         result = GpuDataPreprocessor()(batch, True)
         assert torch.equal(result['inputs'], expected['inputs'].float())
         for ours, sample in zip(result['data_samples'], expected['data_samples'], strict=True):
@@ -87,12 +97,11 @@ def edits_a_copy(dataset, results):
     return pipeline(results)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     'load', [sets_an_attribute, sets_and_restores, replaces_the_list, edits_a_copy]
 )
 def test_each_sample_gets_the_pipeline_that_its_dataset_set_for_it(load):
-    assert not any(same_as_stock(Custom(load)))
+    assert all(same_as_stock(Custom(load)))
 
 
 def test_an_edit_inside_a_container_holds_for_its_sample():
@@ -101,15 +110,7 @@ def test_an_edit_inside_a_container_holds_for_its_sample():
         return dataset.pipeline(results)
 
     container = stock(dict(type='RandomApply', transforms=[INVERT], prob=1.0))
-    assert not any(same_as_stock(Custom(load, container)))
-
-
-def test_an_edit_that_holds_for_a_whole_batch_is_planned():
-    def load(dataset, results):
-        dataset.steps[1].prob = float(results['gt_label'] // 2 % 2)
-        return dataset.pipeline(results)
-
-    assert all(same_as_stock(Custom(load)))
+    assert all(same_as_stock(Custom(load, container)))
 
 
 @STOCK_TRANSFORMS.register_module()
@@ -127,7 +128,7 @@ def test_a_workers_edit_of_a_step_that_the_training_process_plans_holds():
         dataset.steps[0].on = results['gt_label'] < 2
         return dataset.pipeline(results)
 
-    assert same_as_stock(Custom(load, Negative()), num_workers=1) == [True, False, False]
+    assert all(same_as_stock(Custom(load, Negative()), workers=1))
 
 
 class ReusesBuffers(BaseTransform):
@@ -177,7 +178,7 @@ def test_a_dataset_reads_the_metainfo_that_stock_would_give_it(read):
         return sample
 
     steps = RandomFlip(prob=1.0), stock(dict(type='CenterCrop', crop_size=4))
-    assert not any(same_as_stock(Custom(load, *steps)))
+    assert all(same_as_stock(Custom(load, *steps)))
 
 
 def test_a_dataset_reads_a_tasks_metainfo_as_in_stock():
@@ -187,10 +188,10 @@ def test_a_dataset_reads_a_tasks_metainfo_as_in_stock():
         return sample
 
     pack = PackMultiTaskInputs(['gt_label'])
-    assert not any(same_as_stock(Custom(load, pack=pack)))
+    assert all(same_as_stock(Custom(load, pack=pack)))
 
 
-def test_a_dataset_may_use_the_keys_that_no_tail_writes():
+def test_a_dataset_may_use_the_keys_of_its_data_sample():
     def load(dataset, results):
         sample = dataset.pipeline(results)
         fields = sample['data_samples']
@@ -209,22 +210,71 @@ def paints_one(dataset, results):
 
 
 @pytest.mark.parametrize('workers', [0, 2])
-def test_an_obstacle_holds_for_its_own_batch_only(workers):
-    assert same_as_stock(Custom(paints_one), num_workers=workers) == [False, True, True]
+def test_a_sample_that_is_read_costs_its_own_batch_only(workers):
+    assert same_as_stock(Custom(paints_one), workers=workers) == [False, True, True]
 
 
-def test_each_kind_of_obstacle_is_logged_once(monkeypatch):
+def test_a_dataset_may_rebuild_the_sample_that_its_pipeline_gives():
     def load(dataset, results):
-        index = results['sample_idx']
-        sample = (plain if index < 4 else sets_an_attribute)(dataset, results)
-        if index < 4:
-            sample['data_samples'].get('flip' if index < 2 else 'img_shape')
+        sample = dataset.pipeline(results)
+        return {k: v.flip(-1) if torch.is_tensor(v) else v for k, v in sample.items()}
+
+    assert not any(same_as_stock(Custom(load)))
+
+
+@pytest.mark.parametrize('copied', [copy.deepcopy, copy.copy, lambda sample: sample])
+@pytest.mark.parametrize('source', ['array', 'file'])
+def test_a_dataset_may_keep_its_finished_samples(data, source, copied):
+    paths = photo_paths(data, 3)
+
+    def load(dataset, results):
+        kept, index = vars(dataset).setdefault('kept', {}), results['sample_idx'] % 3
+        if index not in kept:
+            kept[index] = dataset.pipeline(dict(results, img_path=str(paths[index])))
+        return copied(kept[index])
+
+    steps = [LOAD] * (source == 'file') + [dict(type='RandomResizedCrop', scale=6)]
+    assert len(same_as_stock(Custom(load, *map(stock, steps)))) == 3
+
+
+def walks_on(dataset, results):
+    dataset.cursor = vars(dataset).get('cursor', 0) + 1
+    image = noise(8, 8, dataset.channels, seed=dataset.cursor).astype(dataset.dtype)
+    sample = dataset.pipeline(dict(results, img=image, gt_label=dataset.cursor))
+    if dataset.touches:
+        sample['inputs'] = sample['inputs'] // 2
+    return sample
+
+
+@pytest.mark.parametrize(
+    'channels, dtype, touches',
+    [(25, 'u1', False), (3, 'i2', False), (3, 'f8', False), (3, 'u1', True)],
+)
+def test_each_sample_is_fetched_once(channels, dtype, touches):
+    dataset = Custom(walks_on, RandomFlip(prob=0.5))
+    dataset.channels, dataset.dtype, dataset.touches = channels, dtype, touches
+    same_as_stock(dataset)
+    assert dataset.cursor == len(dataset)
+
+
+def test_a_dataset_may_read_the_dict_that_it_gave_its_pipeline():
+    def load(dataset, results):
+        sample = dataset.pipeline(results)
+        sample['data_samples'].set_gt_label(int(results['img'].sum()))
         return sample
 
-    lines = []
-    monkeypatch.setattr('mmgpuaug.log.warn', lines.append)
-    same_as_stock(Custom(load))
-    assert len(lines) == 2 and 'its flip' in lines[0] and 'changes its pipeline' in lines[1]
+    assert len(same_as_stock(Custom(load))) == 3
+
+
+def test_a_pixel_step_after_the_pack_step_is_named():
+    def blur(results):
+        return dict(results, img=cv2.blur(results['img'], (3, 3)))
+
+    for step, name in [(blur, 'blur'), (RandomFlip(prob=1.0), 'RandomFlip')]:
+        dataset = Custom(plain)
+        dataset.pipeline.transforms.append(step)
+        with pytest.raises(KeyError, match=f'{name} needs the image.*before the pack step'):
+            list(our_loader(dataset))
 
 
 def test_a_wrapper_may_hold_the_pipeline_of_a_dataset_that_has_none():
@@ -281,7 +331,7 @@ def test_a_subclass_inside_a_stock_wrapper_may_edit_its_pipeline(data, tmp_path)
 def test_a_hooks_pass_after_the_epoch_does_not_take_the_loops_keys(data, tmp_path):
     class Again(Hook):
         def after_train_epoch(self, runner):
-            keys.extend(batch['inputs'].key for batch in runner.train_dataloader)
+            keys.extend(batch.key for batch in runner.train_dataloader)
 
     keys = []
     inputs_of(config(data, tmp_path, [RESIZE]), Again())
@@ -325,7 +375,7 @@ def test_a_users_device_transform_is_built_from_its_config(data, tmp_path, step)
 def test_a_users_own_spawned_loader_finds_the_crop_network(data, tmp_path):
     runner = build(config(data, tmp_path, [bright_crop(), RESIZE]))
     dataset, preprocessor = runner.train_dataloader.dataset, runner.model.data_preprocessor
-    runner.train_dataloader.routes()
+    runner.train_dataloader.prepare()
     options = dict(batch_size=4, sampler=range(4), collate_fn=default_collate)
     (theirs,) = DataLoader(dataset, **options)
     (ours,) = DataLoader(dataset, num_workers=1, multiprocessing_context='spawn', **options)

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import default_collate, pseudo_collate
-from mmgpuaug.feed import PackedBatch, keys
 from mmpretrain.datasets import PackInputs
 from mmpretrain.models import ClsDataPreprocessor
 from mmpretrain.models.losses import CrossEntropyLoss
 
 from mmgpuaug import GpuDataPreprocessor, PackRawInputs, UsageError, log
+from mmgpuaug.loader import PackedBatch
 from mmgpuaug.plan import Mix
-from mmgpuaug.preprocessor import module
+from mmgpuaug.preprocessor import module, moment
 
 from ..support import NORM, batch_of, noise, preprocessor_for, run, set_moment
 
@@ -199,14 +199,14 @@ def test_a_batch_shares_no_memory_with_a_later_one(backend):
 def test_each_part_of_the_key_changes_the_draw():
     images = [noise(30, 30, 3)] * 4
 
-    def draw(seed=1, iteration=0, rank=0, pipeline='a', calls=1):
-        built = GpuDataPreprocessor(pipelines=dict(a=CROP, b=CROP))
+    def draw(seed=1, iteration=0, rank=0, calls=1):
+        built = GpuDataPreprocessor(pipelines=dict(train=CROP))
         set_moment(seed, iteration + 7)
-        built(batch_of(images, pipeline))  # earlier iterations leave no trace
+        built(batch_of(images))  # earlier iterations leave no trace
         set_moment(seed, iteration)
         np.random.seed(None)
-        with mock.patch.object(keys, 'get_rank', return_value=rank):
-            return [built(batch_of(images, pipeline))['inputs'] for _ in range(calls)][-1]
+        with mock.patch.object(moment, 'get_rank', return_value=rank):
+            return [built(batch_of(images))['inputs'] for _ in range(calls)][-1]
 
     changes = [
         {},
@@ -214,7 +214,6 @@ def test_each_part_of_the_key_changes_the_draw():
         dict(seed=1 + 2**32),
         dict(iteration=1),
         dict(rank=1),
-        dict(pipeline='b'),
         dict(calls=2),
     ]
     assert len(torch.stack([draw(**change) for change in changes]).unique(dim=0)) == len(changes)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mmgpuaug.feed.columns import Columns, from_columns, to_columns
 from mmpretrain.structures import DataSample, MultiTaskDataSample
+
+from mmgpuaug.preprocessor.columns import Columns, for_sending, to_columns
 
 VALUES = [
     lambda i: i,
@@ -42,7 +43,7 @@ def described(value):
 
 
 def sent(samples):
-    return from_columns(pickle.loads(ForkingPickler.dumps(to_columns(samples))))
+    return pickle.loads(ForkingPickler.dumps(for_sending(samples))).values()
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
