@@ -20,7 +20,7 @@ from mmgpuaug.registry import TRANSFORMS
 from .conftest import ROOT
 from .support import build, flower_config, photo_paths
 
-PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
+PAGES = [ROOT / 'README.md', ROOT / 'CHANGELOG.md', *sorted((ROOT / 'docs').glob('*.md'))]
 EXAMPLES = {
     f'{page.stem}-{number}': code
     for page in PAGES
@@ -107,7 +107,7 @@ def test_the_readmes_way_from_folders_to_predictions(data, tmp_path, monkeypatch
     for code in (code for name, code in EXAMPLES.items() if name.startswith('README') and code[0] == '#'):  # fmt: skip
         (tmp_path / code.split()[1]).write_text(code.replace('max_epochs=20', 'max_epochs=1'))
     commands = re.findall(r'(?m)^python -m mmgpuaug ([^#\n]+)', PAGES[0].read_text())
-    assert [main(line.replace('epoch_20', 'epoch_1').split()) for line in commands] == [0] * 5
+    assert [main(line.replace('epoch_20', 'epoch_1').split()) for line in commands] == [0] * 6
     with open('out.csv') as file:
         crops = {os.path.basename(row['file']): [int(row[k]) for k in BOX] for row in csv.DictReader(file)}  # fmt: skip
     good = [n for n, c in crops.items() if c[2] - c[0] < 1400 and (np.subtract(discs[n], c) * (1, 1, -1, -1) >= 0).all()]  # fmt: skip
@@ -130,7 +130,7 @@ def test_links_lead_somewhere():
                 )
 
 
-def test_every_option_twin_and_command_is_documented():
+def test_every_option_step_and_command_is_documented():
     for page, names in (
         ('options', [field.name for field in fields(Options)]),
         ('transforms', [name for name in TRANSFORMS.module_dict]),

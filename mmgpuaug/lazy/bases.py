@@ -64,12 +64,10 @@ class Source:
 
     Attributes:
         read: How its loader reads files.
-        reused: Whether a step keeps it for later samples.
     """
 
     loaded: Loaded
     read: ReadOptions = _PLAIN_READING
-    reused: bool = False
 
     @property
     def size(self) -> tuple[int, ...]:

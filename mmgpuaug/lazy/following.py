@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,11 @@ class Followers:
     """A sample's targets, and the geometric ops that they have yet to go through."""
 
     targets: Targets
+    given: dict[str, Any]
     ops: tuple[Op, ...] = ()
 
     def after(self, op: Op) -> Followers:
-        return Followers(self.targets, (*self.ops, op))
+        return Followers(self.targets, self.given, (*self.ops, op))
 
     @property
     def moved_keys(self) -> Collection[str]:
@@ -34,6 +36,17 @@ class Followers:
         for op in self.ops:
             op.function(plan, np.arange(1), *op.settings, *(np.array([one]) for one in op.values))
         return self.targets.moved(plan)
+
+    def as_given(self) -> dict[str, Any]:
+        return {key: _like(self.given[key], value) for key, value in self.moved.items()}
+
+
+def _like(given: Any, moved: np.ndarray) -> Any:
+    """In the class of mmdet's boxes or masks, if it had one. Polygons have become bitmaps."""
+    if hasattr(given, 'to_ndarray'):
+        bitmaps = given[:0].to_bitmap() if hasattr(given, 'to_bitmap') else given
+        return type(bitmaps)(moved, *moved.shape[1:])
+    return type(given)(moved) if hasattr(given, 'tensor') else moved
 
 
 class LazyTarget(Lazy):

@@ -44,9 +44,8 @@ def lift(results: dict, run: Run, carry: bool) -> LazyImage | None:
         except TargetError as error:
             run.warnings.add(f'a target does not follow its image, as in stock: {error}')
             return image
-        image = results['img'] = image.but(followers=Followers(targets))
-        for key in targets.values:
-            del results[key]
+        given = {key: results.pop(key) for key in targets.values}
+        image = results['img'] = image.but(followers=Followers(targets, given))
     return image
 
 
@@ -60,11 +59,15 @@ def _lazy_copy(array: Any, results: dict) -> LazyImage:
     return image
 
 
-def put_down(results: dict) -> None:
-    """Move the targets that follow the image, and put them back in the dict."""
+def put_down(results: dict, as_given: bool = False) -> None:
+    """Move the targets that follow the image, and put them back in the dict.
+
+    Args:
+        as_given: Whether mmdet's boxes and masks get their classes back, which its steps need.
+    """
     image = results.get('img')
     if type(image) is LazyImage and image.followers is not None:
-        results.update(image.followers.moved)
+        results.update(image.followers.as_given() if as_given else image.followers.moved)
         results['img'] = image.but(followers=None)
 
 

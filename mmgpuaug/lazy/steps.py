@@ -98,8 +98,8 @@ class OrdinarySteps(PausingStep):
                 results[key] = (
                     value.copy() if isinstance(value, np.ndarray) else value.detach().clone()
                 )
-        for key in ('homography_matrix', 'source_shape'):  # it does not say how it moved the pixels
-            results.pop(key, None)
+        if results.pop('source_shape', None) is not None:  # it does not say how it moved the pixels
+            results.pop('homography_matrix', None)
         results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), *sorted(added, key=str))
         return results
 
@@ -184,7 +184,7 @@ class Walker:
         else:
             results = adapter.transform(results)
         if adapter.carries_targets and not self.follows and type(results) is dict:
-            put_down(results)
+            put_down(results, as_given=True)
         return results
 
     def as_written(self, step: Any, results: dict, why: str = '') -> Any:
@@ -269,7 +269,7 @@ class Walker:
         yield Call(step, results, at, self)
         self.run.line = line
         if not self.follows:
-            put_down(results)
+            put_down(results, as_given=True)
         return results
 
 

@@ -113,7 +113,7 @@ class LazyDict(dict):
         return joined
 
     def __eq__(self, other: object) -> bool:
-        return dict(self) == (dict(other) if isinstance(other, dict) else other)
+        return isinstance(other, dict) and dict(self) == dict(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other

@@ -138,7 +138,7 @@ class Fetching:
 
     def _note_known(self, walker: Walker, position: int, results: dict) -> None:
         if not walker.follows:
-            put_down(results)
+            put_down(results, as_given=True)
         if self.run.record is not None:
             name = type_name(walker.pipeline[position])
             self.run.line = self.run.record.line(walker.name, position, name)

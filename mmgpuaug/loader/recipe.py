@@ -126,7 +126,8 @@ def _settings(layout: Layout) -> list:
     watched = (
         step
         for step in later
-        if type(step) in ADAPTERS or (isinstance(step, PausingStep) and not step.keeps_state)
+        if (type(step) in ADAPTERS and not ADAPTERS[type(step)][0].keeps_state)
+        or (isinstance(step, PausingStep) and not step.keeps_state)
     )
     return [
         {key: value.copy() if type(value) in (list, dict) else value for key, value in one.items()}

@@ -16,6 +16,7 @@ from ..lazy import ADAPTERS, LazyImage, PausingStep, adapter_for, steps_in
 from ..lazy.record import Outcome
 from ..networks import ApplyToBatch, RunInPreprocessor
 from ..registry import TRANSFORMS
+from .trial import check_size_is_fixed
 
 _NESTING = ('transforms', 'policies')
 # Other steps may have a `transforms` too, in a language of their own: Albumentations does.
@@ -122,6 +123,7 @@ def build_pipeline(name: str, configs: Sequence[Any]) -> list[Any]:
                 )
         except UsageError as error:
             raise UsageError(f'pipelines[{name!r}][{position}]: {error}') from error
+    check_size_is_fixed(steps, f'pipelines[{name!r}]')
     return steps
 
 
