@@ -1,4 +1,4 @@
-"""Workarounds for faults in OpenMMLab's packages, and their private names that we need, with causes."""
+"""Workarounds for faults in OpenMMLab's packages, and the private names that we need."""
 
 from __future__ import annotations
 

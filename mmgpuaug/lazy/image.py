@@ -162,7 +162,10 @@ class LazyImage(Lazy):
         image = self._then(function, settings, values, size)
         a, b, c, d, e, f = by
         g, h, i, j, k, m = self.matrix
-        image.matrix = (a*g + b*j, a*h + b*k, a*i + b*m + c, d*g + e*j, d*h + e*k, d*i + e*m + f)  # fmt: skip
+        image.matrix = (
+            a * g + b * j, a * h + b * k, a * i + b * m + c,
+            d * g + e * j, d * h + e * k, d * i + e * m + f,
+        )  # fmt: skip
         if self.followers is not None:
             image.followers = self.followers.after(image.ops[-1])
         return image
@@ -200,7 +203,7 @@ class LazyImage(Lazy):
         border: Border = Border.CONSTANT,
         ignore: int | None = None,
     ) -> LazyImage:
-        """``fill`` comes from ``ops.fill_value``. ``ignore`` is a segmentation map's own padding."""
+        """``fill`` is from ``ops.fill_value``. ``ignore`` is a segmentation map's own padding."""
         top, left, bottom, right = map(int, (*before, *after))
         size = top + self.size[0] + bottom, left + self.size[1] + right
         margins, by = ((top, left), (bottom, right)), (1, 0, left, 0, 1, top)

@@ -43,6 +43,7 @@ class Run:
 
     Attributes:
         seed: That of the sample that is being fetched, if a loader of ours has seeded it.
+        row: The place in its batch of the sample whose steps are running.
         lazy: Whether stock's steps run through their adapters.
         defers: Whether a load step puts its decoding off. Whoever sets it catches DecodeFailed.
         hands_back: Whether somebody catches NeedsTrainingProcess.
@@ -51,7 +52,8 @@ class Run:
         new_kernels, training: For the steps that run on the model's device.
         ignore: The value of a segmentation map where there is no image.
         run_pipeline: If it is set, the pipelines that a loader has adopted call it.
-        watch: If it is set, it is called with each step of a pipeline and the results after it.
+        watch: If it is set, it is called with each step, the results after it and its place in
+            the recipe. A pipeline's own input comes with None for a step.
         record, line: If it is being kept, the record, and the line of the step that is running.
         shared: What a step has settled for all the samples of the batch.
         tally: Counts for the log, such as those of the crops that found nothing.
@@ -60,6 +62,7 @@ class Run:
 
     key: Key | None = None
     seed: int | None = None
+    row: int = 0
     lazy: bool = True
     defers: bool = False
     hands_back: bool = False
@@ -71,7 +74,7 @@ class Run:
     training: bool = True
     ignore: int = 255
     run_pipeline: Callable[[Any, Any], Any] | None = None
-    watch: Callable[[Any, Any], None] | None = None
+    watch: Callable[[Any, Any, tuple], None] | None = None
     record: Record | None = None
     line: Line | None = None
     shared: dict[str, Any] = field(default_factory=dict)

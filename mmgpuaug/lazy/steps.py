@@ -40,7 +40,7 @@ class PausingStep:
         """Before the workers of a loader with that many images start: load what it needs."""
 
     def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
-        """In a worker: the results after it, if a cache has them. ``following`` is the next step."""
+        """In a worker: its results, if a cache has them. ``following`` holds the next step."""
         return None
 
     def will_be_known(self, image: LazyImage, following: Any) -> bool:
@@ -153,7 +153,7 @@ class Walker:
             if results is None:
                 break
             if run.watch is not None:
-                run.watch(step, results)
+                run.watch(step, results, (position,))
         return results
 
     def walk_all(self, steps: Iterable[Any], results: Any, at: tuple[int, ...]) -> Walk:
@@ -162,6 +162,8 @@ class Walker:
             results = yield from self.walk(step, results, (*at, number))
             if results is None:
                 break
+            if self.run.watch is not None:
+                self.run.watch(step, results, (*at, number))
         return results
 
     def walk(self, step: Any, results: Any, at: tuple[int, ...]) -> Walk:
@@ -249,8 +251,8 @@ class Walker:
         before = results.get('img')
         if adapter.moves_pixels and getattr(before, 'followers', None) is not None:
             self.run.warnings.add(
-                f'{type_name(step)} treats masks, boxes and keypoints as in stock, where most steps '
-                f'leave them behind, since {why}.'
+                f'{type_name(step)} treats masks, boxes and keypoints as in stock, where most '
+                f'steps leave them behind, since {why}.'
             )
         results = self.as_written(step, results, why)
         if self.run.line is not None:
@@ -275,8 +277,8 @@ class Walker:
 
 def _after_the_pack(step: Any) -> MissingImageError:
     return MissingImageError(
-        f'{type_name(step)} needs the image, and stands after the step that packs it. Put it before '
-        'the pack step.'
+        f'{type_name(step)} needs the image, and stands after the step that packs it. Put it '
+        'before the pack step.'
     )
 
 

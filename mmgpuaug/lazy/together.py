@@ -23,11 +23,13 @@ class Task(NamedTuple):
     Attributes:
         state: The global generators as the sample left them, or the seed if it has drawn nothing.
         attach: Gives the steps that have generators of their own those of this sample.
+        row: Its place in its batch, if that is not the run's own.
     """
 
     walk: Walk
     state: RandomState | int
     attach: Callable[[], None] | None = None
+    row: int | None = None
 
 
 def saved_state(seed: int | None) -> RandomState | int:
@@ -52,6 +54,8 @@ def run_together(tasks: Sequence[Task], run: Run, device: torch.device) -> list[
 
     def advance(row: int, state: RandomState | int) -> None:
         seed_globals(state) if isinstance(state, int) else state.restore()
+        if (place := tasks[row].row) is not None:
+            run.row = place
         if (attach := tasks[row].attach) is not None:
             attach()
         try:

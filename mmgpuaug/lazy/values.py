@@ -72,7 +72,7 @@ class LazyDict(dict):
         return value
 
     def __iter__(self) -> Iterator:
-        # With its own ``__iter__``, a dict is read through ``__getitem__`` by ``**`` and ``dict()``.
+        # Only then do ``**`` and ``dict()`` read a dict through its ``__getitem__``.
         return dict.__iter__(self)
 
     def get(self, key: Any, default: Any = None) -> Any:

@@ -65,7 +65,7 @@ class PackedBatch(Lazy):
 
     @classmethod
     def of_tensors(cls, inputs: Any, device: torch.device) -> PackedBatch | None:
-        """From stock's N x C x H x W tensor or list of images. None if the kernels cannot take it."""
+        """From stock's N x C x H x W tensor or list of images, if the kernels can take that."""
         if not isinstance(inputs, torch.Tensor | list) or not len(inputs):
             return None
         first = inputs[0]
@@ -152,7 +152,7 @@ class PackedBatch(Lazy):
             return copy.deepcopy(self.made, memo)
         return replace(self, sources=copy.deepcopy(self.sources, memo))
 
-    # Another DataLoader puts it in a plain dict, where stock's hooks take its length and its images.
+    # Another DataLoader puts it in a plain dict, where hooks take its length and its images.
     def __len__(self) -> int:
         return self.plan.views or len(self.plan)
 

@@ -1,4 +1,4 @@
-"""Collates samples whose pixels wait: plans their images together, and reads them into one buffer."""
+"""Collates samples whose pixels wait: plans their images, and reads them into one buffer."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ STANDARD_COLLATES: dict[Callable, bool] = {}
 
 @dataclass(eq=False)
 class Uncollated:
-    """What a sample has under ``'inputs'`` in the explicit form, which any DataLoader may collate."""
+    """A sample's ``'inputs'`` in the explicit form, which any DataLoader may collate."""
 
     image: LazyImage
     remainder: Remainder | None = None
@@ -160,7 +160,7 @@ class Packing:
     def packed(
         self, device: torch.device = _HOST, buffer: Callable | None = None, listed: bool = False
     ) -> list[PackedBatch]:
-        """Read the sources into a ``buffer``, which is told their size. Each column gets a batch."""
+        """Read the sources into a ``buffer``, which is told their size. Gives a batch a column."""
         on_host = self.planned.reading is not None
         default = (lambda size: one_off_buffer(size, device)) if on_host else host_buffer
         sources, batches = self.planned.sources(device, buffer or default), []

@@ -100,7 +100,7 @@ class Fetcher:
         ]
 
     def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
-        """The batches of an iterable dataset. It has no index to fetch again, nor a seed of ours."""
+        """The batches of an iterable dataset. It has no index to fetch again or to seed by."""
         source = iter(self.dataset)
         for number in itertools.count():
             ticket = Ticket((), Key(), recorded=number < RECORDED_BATCHES)
@@ -143,7 +143,8 @@ class Fetcher:
             first: The row of the first of them in the ticket's batch.
         """
         paused = {row: one for row, one in enumerate(map(paused_of, samples)) if one is not None}
-        ends = run_together([one.task(run) for one in paused.values()], run, self.device)
+        tasks = [one.task(run)._replace(row=row) for row, one in paused.items()]
+        ends = run_together(tasks, run, self.device)
         for row, end in zip(paused, ends, strict=True):
             if isinstance(end, dict):
                 dict.update(samples[row], end)
@@ -188,6 +189,7 @@ class Fetcher:
 
     def _get(self, get: Callable[[], Any], key: Key, row: int, run: Run, pausing: bool) -> Any:
         run.seed = seed = key.sample_seed(row)
+        run.row = row
         run.run_pipeline = fetching = Fetching(run, pausing, self.trusted)
         if run.record is not None:
             self._line(run, 0, 'the dataset')

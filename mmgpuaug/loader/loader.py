@@ -95,7 +95,7 @@ class Loader(DataLoader):
         self.ring, self.cache, self.choices = Ring(), CacheRoom(), dict[str, str]()
         subject = f'{options.name}_dataloader'
         self.discarded, self.findings = 0, Findings(Warnings(subject), self.cache.use)
-        self.watch: Callable[[Any, Any], None] | None = None
+        self.watch: Callable[[Any, Any, tuple], None] | None = None
         self._examined: dict[int, tuple[Any, bool]] = {}
         self._announced: list[tuple] = []
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()

@@ -21,7 +21,7 @@ from . import sending
 from .recipe import Layout, Recipe, own_generators, seeded
 
 SAMPLE_KEYS = ('inputs', 'data_samples')
-_CALL_STRIDE = 1 << 16  # between the seeds of a sample's calls of a pipeline
+CALL_STRIDE = 1 << 16  # between the seeds of a sample's calls of a pipeline
 
 
 def in_worker() -> bool:
@@ -97,12 +97,14 @@ class Fetching:
         run, recipe, line = self.run, pipeline.recipe, self.run.line
         assert recipe is not None
         layout, self.returned = recipe.layout(pipeline.transforms), False
-        seed = None if run.seed is None else run.seed + _CALL_STRIDE * self.calls
+        seed = None if run.seed is None else run.seed + CALL_STRIDE * self.calls
         self.calls += 1
         if layout.generators and seed is not None:
             seeded(layout.generators, seed)()  # type: ignore[misc]
         walker = Walker.of(run, layout.steps, recipe.name)
         results = taken_back(given) if type(given) is LazyDict else dict(given)
+        if run.watch is not None:
+            run.watch(None, results, ())
         try:
             results = self._through(pipeline, layout, walker, results, seed)
         finally:
@@ -139,6 +141,8 @@ class Fetching:
     def _note_known(self, walker: Walker, position: int, results: dict) -> None:
         if not walker.follows:
             put_down(results, as_given=True)
+        if self.run.watch is not None:
+            self.run.watch(walker.pipeline[position], results, (position,))
         if self.run.record is not None:
             name = type_name(walker.pipeline[position])
             self.run.line = self.run.record.line(walker.name, position, name)

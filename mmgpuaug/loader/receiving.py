@@ -82,7 +82,8 @@ class Receiver:
             self.findings.warnings.warn(
                 f'the training process loads batches itself, which is slow, since '
                 f'{parcel.handed_back}. Workers can load them if the pipeline ends in a stock pack '
-                'step, and neither the dataset nor a collate_fn reads its result or edits its steps.'
+                'step, and neither the dataset nor a collate_fn reads its result or edits its '
+                'steps.'
             )
             return self(self.fetcher[parcel.ticket._replace(place=None)])
         self.findings.take_in(parcel, parcel.cache_use)

@@ -315,6 +315,7 @@ def numbers_under(sample: Any, key: str, count: int) -> np.ndarray:
     if not np.isfinite(numbers).all():
         raise UsageError(
             f'from_key={key!r} needs {count} finite number(s), but {describe(sample)} has '
-            f"{value!r}. The dataset must give the key, and a PackRawInputs' meta_keys must list it."
+            f"{value!r}. The dataset must give the key, and a PackRawInputs' meta_keys must "
+            'list it.'
         )
     return numbers

@@ -186,7 +186,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
         raise NotImplementedError
 
     def _repacked(self, inputs: Any) -> Any:
-        """For a batch of our loader's whose pixels are made: a PackedBatch, if :meth:`_run` must."""
+        """For our loader's batch whose pixels are made: a PackedBatch, if :meth:`_run` must."""
         return inputs
 
     def _as_stock(self, data: dict, training: bool, dtype: torch.dtype) -> dict:

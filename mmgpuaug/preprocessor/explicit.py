@@ -45,18 +45,18 @@ def resumed(
             None if remainder.results is None else _repacked(sending.loads(remainder.results))
         )
         walk = walkers[remainder.pipeline].walk_from(remainder.position, {**results, 'img': image})
-        tasks.append(
-            Task(walk, key.sample_seed(row) if remainder.state is None else remainder.state)
-        )
+        state = key.sample_seed(row) if remainder.state is None else remainder.state
+        tasks.append(Task(walk, state, row=row))
     ends = run_together(tasks, run, device)
     for end, sample in zip(ends, samples, strict=True):
         if isinstance(end, Exception):
             raise end
         if not isinstance(end, dict):
             raise UsageError(
-                f"A step of the preprocessor's pipeline returned {end!r:.80} for {describe(sample)}. "
-                'It runs after its batch is made, so it must return the results dict, and cannot '
-                'drop a sample. Drop samples in a step before PackRawInputs, or from the dataset.'
+                f"A step of the preprocessor's pipeline returned {end!r:.80} for "
+                f'{describe(sample)}. It runs after its batch is made, so it must return the '
+                'results dict, and cannot drop a sample. Drop samples in a step before '
+                'PackRawInputs, or from the dataset.'
             )
     inputs = [_finish(end, *one, run) for end, *one in zip(ends, samples, before, strict=True)]
     try:
@@ -81,8 +81,8 @@ def _walker(remainder: Remainder, pipelines: Mapping[str, list], run: Run) -> Wa
     ordinary = any(isinstance(step, OrdinarySteps) for step in steps_in(pipelines[name]))
     if ordinary and remainder.results is None:
         raise UsageError(
-            f'pipelines[{name!r}] has a RunInPreprocessor, which needs the whole results dict. Give '
-            'its PackRawInputs keep_results=True.'
+            f'pipelines[{name!r}] has a RunInPreprocessor, which needs the whole results dict. '
+            'Give its PackRawInputs keep_results=True.'
         )
     return Walker(run, True, pipelines[name], f'pipelines[{name!r}]')
 
