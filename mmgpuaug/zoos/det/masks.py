@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import cv2
@@ -14,23 +15,37 @@ from mmdet.structures.mask import BitmapMasks
 from .runs import Patch
 
 
+def _while_sparse(method: Callable) -> Any:
+    """Once the full masks are made, they may have been edited, so stock's method takes over."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def either(self: SparseMasks, *args: Any, **kwargs: Any) -> Any:
+        chosen = method if self.is_sparse else getattr(BitmapMasks, name)
+        return chosen(self, *args, **kwargs)
+
+    return either
+
+
 class SparseMasks(BitmapMasks):
     """``BitmapMasks`` that hold each instance's box alone, and only note how it has moved.
 
     Nearest sampling, crops, flips and pads all pick whole rows and columns, so two lists of
-    positions say what has become of a mask. Any other method sees ``masks``, made in full. A
-    pickle holds the boxes as bits, and opens as plain ``BitmapMasks``.
-
-    Args:
-        patches: Each transposed, as COCO has it, with a frame of zeros round it.
-        rows, columns: (K, H) and (K, W), the position in its patch that each pixel shows.
+    positions say what has become of a mask. Whoever reads ``masks`` gets them in full, and from
+    then on these are ordinary masks, as they are from the constructor. A pickle holds the boxes as
+    bits, and opens as plain ``BitmapMasks``.
     """
 
-    def __init__(
-        self, patches: Sequence[np.ndarray], rows: np.ndarray, columns: np.ndarray
-    ) -> None:
-        self._patches, self._rows, self._columns = list(patches), rows, columns
-        self.height, self.width = rows.shape[1], columns.shape[1]
+    _patches: list[np.ndarray]  # each transposed, as COCO has it, with a frame of zeros round it
+    _rows: np.ndarray  # (K, H), the position in its patch that each row shows
+    _columns: np.ndarray  # (K, W), the same for each column
+
+    @classmethod
+    def _held(cls, patches: list[np.ndarray], rows: np.ndarray, columns: np.ndarray) -> SparseMasks:
+        masks = object.__new__(cls)
+        masks._patches, masks._rows, masks._columns = patches, rows, columns
+        masks.height, masks.width = rows.shape[1], columns.shape[1]
+        return masks
 
     @classmethod
     def of(cls, patches: Sequence[Patch], height: int, width: int) -> SparseMasks:
@@ -41,45 +56,67 @@ class SparseMasks(BitmapMasks):
             (np.arange(1, length + 1, dtype=np.int32) - corners[:, axis]).clip(0, ends[:, axis])
             for axis, length in enumerate((height, width))
         )
-        return cls(framed, rows, columns)
+        return cls._held(framed, rows, columns)
 
-    @cached_property
+    @property
+    def is_sparse(self) -> bool:
+        return 'masks' not in vars(self)
+
+    @functools.cached_property
     def masks(self) -> np.ndarray:
         return self.dense().masks
 
     def dense(self) -> BitmapMasks:
-        return _dense(self._shown(), self.height, self.width)
+        """As stock's own class."""
+        if self.is_sparse:
+            return _dense(self._shown(), self.height, self.width)
+        return _holding(self.masks, self.height, self.width)
 
+    @_while_sparse
     def __len__(self) -> int:
         return len(self._patches)
 
-    def __deepcopy__(self, memo: dict) -> SparseMasks:
-        return self
+    def __deepcopy__(self, memo: dict) -> BitmapMasks:
+        return copy.copy(self) if self.is_sparse else copy.deepcopy(self.dense(), memo)
+
+    def __copy__(self) -> BitmapMasks:
+        return self._moved(lambda at, axis: at) if self.is_sparse else self.dense()
 
     def __reduce__(self) -> tuple:
+        if not self.is_sparse:
+            return _holding, (self.masks, self.height, self.width)
         bits = [(y, x, patch.shape[1], np.packbits(patch, axis=1)) for y, x, patch in self._shown()]
         return _from_bits, (bits, self.height, self.width)
 
+    @_while_sparse
     def __getitem__(self, index: Any) -> SparseMasks:
         kept = np.arange(len(self))[index].reshape(-1)
-        return SparseMasks([self._patches[k] for k in kept], self._rows[kept], self._columns[kept])
+        return self._held([self._patches[k] for k in kept], self._rows[kept], self._columns[kept])
 
     @property
     def areas(self) -> np.ndarray:
+        if not self.is_sparse:
+            return super().areas
         return np.array([np.count_nonzero(patch) for _, _, patch in self._shown()], dtype=np.uint64)
 
     @classmethod
     def cat(cls, masks: Sequence[Any]) -> BitmapMasks:
-        if not all(isinstance(one, SparseMasks) for one in masks):
+        if not (masks and all(isinstance(one, SparseMasks) and one.is_sparse for one in masks)):
             return BitmapMasks.cat(masks)
         lists = (
             np.concatenate([getattr(one, name) for one in masks]) for name in ('_rows', '_columns')
         )
-        return cls([patch for one in masks for patch in one._patches], *lists)
+        return cls._held([patch for one in masks for patch in one._patches], *lists)
 
+    @_while_sparse
+    def get_bboxes(self, *args: Any, **kwargs: Any) -> Any:
+        return self.dense().get_bboxes(*args, **kwargs)
+
+    @_while_sparse
     def rescale(self, scale: Any, interpolation: str = 'nearest') -> BitmapMasks:
         return self.resize(mmcv.rescale_size((self.width, self.height), scale)[::-1], interpolation)
 
+    @_while_sparse
     def resize(self, out_shape: Sequence[int], interpolation: str = 'nearest') -> BitmapMasks:
         if interpolation != 'nearest':
             return super().resize(out_shape, interpolation)
@@ -92,32 +129,37 @@ class SparseMasks(BitmapMasks):
 
         return self._moved(nearest)
 
+    @_while_sparse
     def flip(self, flip_direction: str = 'horizontal') -> BitmapMasks:
         kept = {'horizontal': 0, 'vertical': 1, 'diagonal': None}[flip_direction]
         return self._moved(lambda at, axis: at if axis == kept else at[:, ::-1])
 
+    @_while_sparse
     def crop(self, bbox: np.ndarray) -> BitmapMasks:
         corner, end = np.clip(bbox[::-1].reshape(2, 2)[::-1], 0, (self.height, self.width))
         return self._placed(np.maximum(end - corner, 1), -corner)
 
+    @_while_sparse
     def pad(self, out_shape: Sequence[int], pad_val: int = 0) -> BitmapMasks:
         if pad_val or out_shape[0] < self.height or out_shape[1] < self.width:
             return super().pad(out_shape, pad_val)
         return self._placed(out_shape, (0, 0))
 
+    @_while_sparse
     def expand(self, expanded_h: int, expanded_w: int, top: int, left: int) -> BitmapMasks:
         return self._placed((expanded_h, expanded_w), (top, left))
 
+    @_while_sparse
     def translate(
-        self, out_shape: Sequence[int], offset: float, direction: str = 'horizontal', **rest: Any
+        self, out_shape: Any, offset: float, direction: str = 'horizontal', *more: Any, **rest: Any
     ) -> BitmapMasks:
-        if rest or direction not in ('horizontal', 'vertical') or offset % 1:
-            return super().translate(out_shape, offset, direction, **rest)
+        if more or rest or direction not in ('horizontal', 'vertical') or offset % 1:
+            return super().translate(out_shape, offset, direction, *more, **rest)
         shift = (0, int(offset)) if direction == 'horizontal' else (int(offset), 0)
         return self._placed(out_shape, (0, 0))._placed(out_shape, shift)  # stock cuts first
 
     def _moved(self, move: Callable[[np.ndarray, int], np.ndarray]) -> SparseMasks:
-        return SparseMasks(self._patches, move(self._rows, 0), move(self._columns, 1))
+        return self._held(self._patches, move(self._rows, 0), move(self._columns, 1))
 
     def _placed(self, size: Any, corner: Any) -> SparseMasks:
         """With its top left at ``corner`` of a frame of ``size``."""
@@ -154,9 +196,14 @@ def _framed(patch: np.ndarray) -> np.ndarray:
     return framed
 
 
-def _dense(patches: Sequence[Patch], height: int, width: int) -> BitmapMasks:
+def _holding(masks: np.ndarray, height: int, width: int) -> BitmapMasks:
     result = BitmapMasks([], height, width)  # its constructor would copy them
-    result.masks = np.zeros((len(patches), height, width), dtype=np.uint8)
+    result.masks = masks
+    return result
+
+
+def _dense(patches: Sequence[Patch], height: int, width: int) -> BitmapMasks:
+    result = _holding(np.zeros((len(patches), height, width), dtype=np.uint8), height, width)
     for mask, (top, left, patch) in zip(result.masks, patches, strict=True):
         mask[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
     return result

@@ -11,8 +11,7 @@ from mmengine.model import ImgDataPreprocessor
 from mmengine.registry import MODELS
 
 from ...plan import Finish
-from ...preprocessor import Norm, PlanPreprocessor
-from ...preprocessor.barriers import Job
+from ...preprocessor import Made, Norm, PlanPreprocessor
 
 _MADE = 'made inputs'
 
@@ -26,13 +25,11 @@ class _Pixels(ImgDataPreprocessor):
 
 @MODELS.register_module()
 class GpuDetDataPreprocessor(PlanPreprocessor, DetDataPreprocessor, _Pixels):
-    """``DetDataPreprocessor`` that also makes a traced batch's pixels, on the model's device.
+    """``DetDataPreprocessor`` that also makes a batch's pixels, on the model's device.
 
     It takes that one's arguments, and ``kernels``, ``channels_last`` and ``output_dtype`` as
     ``GpuDataPreprocessor`` does. The rest is stock's code: metainfo, masks and batch augments.
     """
-
-    takes_traces = True
 
     def __init__(
         self,
@@ -44,15 +41,13 @@ class GpuDetDataPreprocessor(PlanPreprocessor, DetDataPreprocessor, _Pixels):
         super().__init__(mean, std, *args, **kwargs)
         self._norm = Norm.of(mean, std)
 
-    def _run(self, job: Job, has_samples: bool, training: bool, dtype: torch.dtype) -> dict:
-        # Their uploads wait for the device, so they go before the kernels.
-        samples = self.cast_data(job.facts.fields) if has_samples else None
-        (plan, execution), divisor = job.run(), self.pad_size_divisor
-        size = (-(-plan.sizes.max(axis=0) // divisor) * divisor).tolist()
+    def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
+        samples, divisor = self.cast_data(made.samples), self.pad_size_divisor
+        size = (-(-made.sizes.max(axis=0) // divisor) * divisor).tolist()
         written = torch.float32 if training and self.batch_augments else dtype
         op = Finish(tuple(size), *self._norm, self.pad_value, None, written, self.channels_last)
-        inputs = self._finish_as_mmengine(execution, op)
-        empty = [torch.empty(0, *size) for size in plan.sizes.tolist()]  # it reads their sizes
+        inputs = self._finish_as_mmengine(made.execution, op)
+        empty = [torch.empty(0, *size) for size in made.sizes.tolist()]  # it reads their sizes
         return self._as_stock(
             {'inputs': empty, 'data_samples': samples, _MADE: inputs}, training, dtype
         )

@@ -1,0 +1,50 @@
+"""What the adapters of mmseg and mmdet, the libraries of dense prediction, share."""
+
+from __future__ import annotations
+
+from ..errors import describe
+from ..lazy import Adapter, LazyImage, LazyTensor, current_run
+from ..lazy.record import Outcome
+from ..lazy.results import lift
+
+
+class Annotating(Adapter):
+    """For a step that loads annotations. It takes any image, or none."""
+
+    draws = needs_image = False
+    outcome = Outcome.NO_PIXELS
+
+    def declines(self, image: LazyImage) -> str:
+        return ''
+
+    def transform(self, results: dict) -> dict:
+        if 'source_crop' in results:
+            current_run().warnings.add(
+                f'LoadAnnotations stands after a crop network, so the annotations of '
+                f'{describe(results)} are not cropped with the image. Put it before the network.'
+            )
+        return super().transform(results)  # type: ignore[misc]
+
+
+class Bgr(Adapter):
+    """For a step whose ops take only 8-bit colour images."""
+
+    def declines(self, image: LazyImage) -> str:
+        return super().declines(image) if image.is_bgr else f'it has no kernel for {image.pixel}'
+
+
+class Packing(Adapter):
+    """For a pack step. The data sample is stock's own."""
+
+    draws = needs_image = False
+    packs, outcome = True, Outcome.PACKED
+
+    def declines(self, image: LazyImage) -> str:
+        return "it packs 'img' as metainfo" if 'img' in self.meta_keys else super().declines(image)
+
+    def transform(self, results: dict) -> dict:
+        image = None if 'img' in self.meta_keys else lift(results, current_run(), carry=False)
+        if image is None:
+            return super().transform(results)  # type: ignore[misc]
+        rest = {key: value for key, value in results.items() if key != 'img'}
+        return {'inputs': LazyTensor(image), **super().transform(rest)}  # type: ignore[misc]
