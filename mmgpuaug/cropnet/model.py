@@ -1,7 +1,8 @@
-"""The model that trains a one-channel segmentation network, and its metric."""
+"""A small UNet, the model that trains a one-channel segmentation network, and its metric."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +12,23 @@ import torch.nn.functional as F
 from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
 from mmengine.registry import METRICS, MODELS
+from torch import nn
 
 from ..errors import UsageError
 from ..networks import factories
 from ..networks.outputs import logits_of
 from ..registry import offered
-from .first import IGNORE, DemoSegmentor, DemoUNet
+
+IGNORE = 255
+
+
+def conv_block(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
 @offered(MODELS)
-class SmallUNet(DemoUNet):
+class SmallUNet(nn.Module):
     """A UNet that maps N x 3 x H x W to N x 1 x H x W logits.
 
     Args:
@@ -29,11 +37,30 @@ class SmallUNet(DemoUNet):
     """
 
     def __init__(self, width: int = 12, depth: int = 5) -> None:
-        super().__init__(width, depth)
+        super().__init__()
+        widths = [width * min(2**level, 4) for level in range(depth)]
+        self.down = nn.ModuleList(
+            nn.Sequential(conv_block(before, after, 2), conv_block(after, after))
+            for before, after in zip([3, *widths], widths, strict=False)
+        )
+        self.up = nn.ModuleList(
+            conv_block(deep + skip, skip) for skip, deep in itertools.pairwise(widths)
+        )
+        self.head = nn.Conv2d(width, 1, 1)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        levels = [images]
+        for block in self.down:
+            levels.append(block(levels[-1]))
+        features = levels.pop()
+        for block in self.up[::-1]:
+            skip = levels.pop()
+            features = block(torch.cat([F.interpolate(features, skip.shape[2:]), skip], dim=1))
+        return F.interpolate(self.head(features), images.shape[2:], mode='bilinear')
 
 
 @offered(MODELS)
-class BinarySegmentor(DemoSegmentor):
+class BinarySegmentor(BaseModel):
     """Trains a network on ``gt_seg_map``, with cross-entropy and Dice. 255 is ignored.
 
     Args:
@@ -42,9 +69,24 @@ class BinarySegmentor(DemoSegmentor):
     """
 
     def __init__(self, network: dict | str, data_preprocessor: dict | None = None) -> None:
-        BaseModel.__init__(self, data_preprocessor)
+        super().__init__(data_preprocessor)
         self.network = factories.build(dict(type=network) if isinstance(network, str) else network)
         self.network.register_forward_hook(_at_full_size)
+
+    def forward(self, inputs: torch.Tensor, data_samples: Any = None, mode: str = 'tensor') -> Any:
+        logits = self.network(inputs)[:, 0]
+        if mode == 'tensor':
+            return logits
+        if mode == 'predict':
+            for sample, mask in zip(data_samples, logits > 0, strict=True):
+                sample.pred_seg_map = mask
+            return data_samples
+        labels = torch.stack([sample.gt_seg_map for sample in data_samples])
+        known, truth = (labels != IGNORE).float(), (labels == 1).float()
+        entropy = F.binary_cross_entropy_with_logits(logits, truth, known)
+        guess = logits.sigmoid() * known
+        dice = (2 * (guess * truth).sum() + 1) / (guess.sum() + truth.sum() + 1)
+        return {'loss_entropy': entropy, 'loss_dice': 1 - dice}
 
 
 def _at_full_size(_: Any, inputs: tuple[torch.Tensor], output: Any) -> torch.Tensor:

@@ -72,7 +72,7 @@ class BoxCache:
         return cache
 
     def __len__(self) -> int:
-        return len(self._boxes[0])
+        return max(map(len, self._boxes))
 
     def __deepcopy__(self, memo: dict) -> BoxCache:
         return self
@@ -80,17 +80,17 @@ class BoxCache:
     def check(self, owner: bytes) -> Check:
         """That of the boxes that the file has for ``owner``, which is in use from now on."""
         if owner not in self._checks:
-            stored = any(value.endswith(owner) for value in self._boxes[0].values())
+            stored = self.has_boxes_of(owner)
             end = partial(BoxCache._end_check, weakref.proxy(self), owner)
             self._checks[owner] = Check(CHECKS * stored, on_end=end)
         return self._checks[owner]
 
     def old_check(self, owner: bytes) -> Check:
-        """That of 0.1.0's boxes. Those that fail it stay, since they may be another network's."""
+        """That of an older release's boxes. Those that fail it stay: they may be another's."""
         return self._old_checks.setdefault(owner, Check())
 
-    def has_boxes_for(self, owner: bytes) -> bool:
-        return any(value.endswith((owner, NO_OWNER)) for value in self._boxes[0].values())
+    def has_boxes_of(self, owner: bytes) -> bool:
+        return any(value.endswith(owner) for boxes in self._boxes for value in boxes.values())
 
     def get(self, key: bytes | None, by_file: bool = False, owner: bytes = b'') -> bytes | None:
         value = self._boxes[by_file].get(key or b'')

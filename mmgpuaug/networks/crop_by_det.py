@@ -65,11 +65,12 @@ class CropByDet(ModelCrop):
         self.score_thr, self.class_id, self.keep = score_thr, class_id, keep
         self.max_candidates, self.iou_thr, self.box_format = max_candidates, iou_thr, box_format
 
-    def settings(self) -> tuple:
-        return self.score_thr, self.class_id, self.keep, self.max_candidates, self.iou_thr
-
     def reduction(self) -> tuple:
-        return *self.settings(), self.box_format
+        chosen = self.score_thr, self.class_id, self.keep, self.max_candidates
+        return *chosen, self.box_format
+
+    def settings(self) -> tuple:
+        return (self.iou_thr,)
 
     def reduce(self, output: Any, images: int) -> Reduced:
         """The best candidates, n x cap x (box, score, label); unused rows score -inf.

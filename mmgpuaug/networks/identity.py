@@ -1,4 +1,7 @@
-"""Hashes that tell networks apart, so that a cached box is never another network's."""
+"""Hashes that tell networks apart, so that a cached box is never another network's.
+
+Users' box caches are keyed by them, so a change to what they take in costs every user a pass.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +34,30 @@ _LIBRARIES = (
 )  # fmt: skip
 
 
-def first_fingerprint(module: nn.Module, file: str | None) -> str:
-    """A hash of the weights, the layers, their public settings and their code.
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith('mmgpuaug.')
 
-    The cache files of 0.1.0 are keyed by it, so it must not change.
+
+def method_files(cls: type) -> dict[str, bytes]:
+    """The text of each file that holds one of the class's own methods.
+
+    Torch's files and ours do not count, so that an upgrade keeps a user's boxes.
     """
+    if cls.__module__.startswith('torch.') or is_ours(cls):
+        return {}
+    methods = (inspect.unwrap(one) for one in vars(cls).values() if inspect.isfunction(one))
+    files = (one.__code__.co_filename for one in methods if inspect.isfunction(one))
+    return {file: _text(file) for file in dict.fromkeys(files)}
+
+
+def layer_code(classes: Iterable[type]) -> Iterable[bytes]:
+    """The :func:`method_files` of ``classes`` and their bases, each once."""
+    bases = dict.fromkeys(base for cls in classes for base in cls.__mro__)
+    return {file: text for base in bases for file, text in method_files(base).items()}.values()
+
+
+def layers_fingerprint(module: nn.Module, file: str | None, code: Callable = layer_code) -> str:
+    """A hash of the weights, the layers, their public settings and their ``code``."""
     digest = xxhash.xxh3_128(Path(file).read_bytes() if file else b'')
     for name, value in [*module.state_dict().items(), *module.named_buffers()]:
         if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
@@ -46,8 +68,8 @@ def first_fingerprint(module: nn.Module, file: str | None) -> str:
         plain = {k: v for k, v in vars(layer).items() if k[0] != '_' and _is_plain(v)}
         plain.pop('training', None)
         digest.update(f'{type(layer).__name__}{sorted(plain.items())}'.encode())
-    for source in _layer_files(dict.fromkeys(map(type, layers))):
-        digest.update(_text(source))
+    for text in code(dict.fromkeys(map(type, layers))):
+        digest.update(text)
     return digest.hexdigest()
 
 
@@ -135,18 +157,6 @@ def _users_files(code: list[Any]) -> set[str]:
             files.add(file)
             code += [one for one in members.values() if inspect.ismodule(one) or callable(one)]
     return files
-
-
-def _layer_files(classes: Iterable[type]) -> Iterable[str]:
-    """The files that hold the methods of ``classes``."""
-    return dict.fromkeys(
-        inspect.unwrap(method).__code__.co_filename
-        for cls in classes
-        for base in cls.__mro__
-        if not base.__module__.startswith('torch.')
-        for method in vars(base).values()
-        if inspect.isfunction(method) and inspect.isfunction(inspect.unwrap(method))
-    )
 
 
 def _text(file: str) -> bytes:

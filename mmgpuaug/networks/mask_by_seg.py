@@ -92,6 +92,8 @@ class MaskBySeg(Segmenting):
         name = self.signature() if self.cache else None
         for call, look, mask in zip(calls, looks, masks, strict=True):
             image, whole = call.results['img'], look.image.size
+            if name is None:  # nothing then tells this network from another
+                image = image.but(random=True)
             placed = _Placed(self._share(mask, whole), whole, look.corner)
             if self.mode == 'blank':
                 settings = name, bool(self.feather), fill_value(image.pixel, self.fill)
@@ -99,7 +101,6 @@ class MaskBySeg(Segmenting):
             else:
                 image = _with_channel(image.then(_attach, (name, bool(self.feather)), placed))
                 call.results[MASK_CHANNELS] = image.pixel.depth, image.pixel.masks
-            image.random |= name is None  # nothing then tells this network from another
             images.append(image)
         return images
 
@@ -145,7 +146,7 @@ class MaskBySeg(Segmenting):
 
 @dataclass(repr=False)
 class _Placed:
-    """A mask that spans an image of size ``whole``, of which the part from ``corner`` on is left."""
+    """A mask of an image of size ``whole``, of which the part from ``corner`` on is left."""
 
     share: np.ndarray
     whole: tuple[int, int]

@@ -76,13 +76,17 @@ class ModelCrop(ViewingStep):
     def _owner(self) -> bytes:
         return xxhash.xxh3_64_digest(self._key.encode())
 
+    @cached_property
+    def _releases(self) -> list[migration.Release]:
+        return migration.releases_in(self.store, self) if self.cache_file else []
+
     def signature(self) -> str:
         return repr((self._key, self.margin, self.square, self.on_empty))
 
     def load(self) -> None:
         super().load()
         if self.cache:
-            self.store.check(self._owner)
+            _ = self.store.check(self._owner), self._releases
 
     def prepare(self, loader: str, images: int, built: Any) -> None:
         """Also let the workers read the boxes of a dataset of this length."""
@@ -159,8 +163,11 @@ class ModelCrop(ViewingStep):
                 store.get(one, owner=owner) or store.get(file, True, owner) for one, file in pairs
             ]
             self._take_checked(found, stored, store.check(owner), looks, calls)
-        if not all(found) and self.cache_file:
-            older = list(map(migration.older_box, [self] * len(looks), looks, calls))
+        if not all(found) and self._releases and not store.old_check(owner).failed:
+            older = [
+                box or migration.older_box(store, self._releases, self, look, call.walker.pipeline)
+                for box, look, call in zip(found, looks, calls, strict=True)
+            ]
             self._take_checked(found, older, store.old_check(owner), looks, calls)
         missing = [k for k, box in enumerate(found) if not box]
         for k, box in zip(missing, self._new_boxes(looks, calls, missing), strict=True):

@@ -38,7 +38,11 @@ def module_handle(module: nn.Module) -> str:
 
 
 class FrozenNetwork:
-    """Holds a network where checkpoints, optimizers, EMA, ``train()`` and ``half()`` miss it."""
+    """Holds a network where checkpoints, optimizers, EMA, ``train()`` and ``half()`` miss it.
+
+    Attributes:
+        file: That of an exported network.
+    """
 
     def __init__(self, model: Any, checkpoint: str | None, functions: bool = False) -> None:
         self.batch_size: int | None = None  # of a program that was exported for one
@@ -47,7 +51,7 @@ class FrozenNetwork:
         self._script: bytes | None = None
         self._source = model  # which keeps its id from being given to another object
         exported = isinstance(model, str) and os.path.isfile(model) and not is_config(model)
-        self._file = model if exported else None
+        self.file = model if exported else None
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
             self.module = self._build(model, checkpoint is None, functions)
         if checkpoint is not None:
@@ -55,7 +59,7 @@ class FrozenNetwork:
             load_weights(
                 module.model if isinstance(module, ConfiguredModel) else module, checkpoint
             )
-        ready = isinstance(model, nn.Module) or self._file or _LOADS_ITSELF.search(repr(model))
+        ready = isinstance(model, nn.Module) or self.file or _LOADS_ITSELF.search(repr(model))
         if checkpoint is None and not ready and list(self.module.parameters()):
             log.warn_once(
                 f'the network {type(self.module).__name__} has no checkpoint=. Unless it loads its '
@@ -107,16 +111,16 @@ class FrozenNetwork:
 
     @cached_property
     def fingerprints(self) -> tuple[str, str]:
-        """What 0.1.0 knew the network by, and a hash of all else that can change its output."""
+        """A hash of its weights and layers, and one of all else that can change its output."""
         source = self._source
         if is_config(source):
             source = self.module.settings
-        elif isinstance(source, str) and not self._file:
+        elif isinstance(source, str) and not self.file:
             source = factories.resolve(source)
         elif isinstance(source, Mapping) and factories.is_reference(source.get('type')):
             source = {**source, 'type': factories.resolve(source['type'])}
-        rest = '' if self._file else identity.fingerprint(self.module, source)
-        return identity.first_fingerprint(self.module, self._file), rest
+        rest = '' if self.file else identity.fingerprint(self.module, source)
+        return identity.layers_fingerprint(self.module, self.file), rest
 
     def _move(self, device: torch.device) -> None:
         if self._program is not None:  # its graph names devices too
@@ -138,7 +142,7 @@ class FrozenNetwork:
                 module.init_weights()
         elif is_config(model):
             module = ConfiguredModel(model)
-        elif isinstance(model, str) and not self._file and factories.is_reference(model):
+        elif isinstance(model, str) and not self.file and factories.is_reference(model):
             module = factories.resolve(model)
         elif isinstance(model, str):
             module = self._load_file(model)

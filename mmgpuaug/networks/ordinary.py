@@ -135,13 +135,13 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
                 if 'registry' not in str(error):
                     raise
                 raise UsageError(
-                    f'RunInPreprocessor: {type_name(config)!r} is not a registered transform. List its '
-                    f"module in custom_imports, or write type='file.py:{type_name(config)}'."
+                    f'RunInPreprocessor: {type_name(config)!r} is not a registered transform. List '
+                    f"its module in custom_imports, or write type='file.py:{type_name(config)}'."
                 ) from error
 
 
 class _CachedResults(AbsentStep):
-    """The results of a RunInPreprocessor in the image cache. It is all that a worker needs of one."""
+    """The results of a RunInPreprocessor in the image cache: all that a worker needs of one."""
 
     def __init__(self, name: str, token: bytes | None) -> None:
         super().__init__(name)

@@ -34,7 +34,7 @@ class Segmenting(ViewingStep):
         return self.threshold, self.class_id
 
     def settings(self) -> tuple:
-        return self.threshold, self.class_id, self.keep
+        return (self.keep,)
 
     def reduce(self, output: Any, images: int) -> Reduced:
         logits = outputs.logits_of(output, images, self.resize_shape, self.name)

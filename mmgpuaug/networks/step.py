@@ -66,12 +66,13 @@ class NetworkStep(DeviceTransform):
         return FrozenNetwork.shared(self.model, self.checkpoint)
 
     @cached_property
-    def _adapt(self) -> Callable | None:
+    def adapt(self) -> Callable | None:
+        """The function that ``adapter`` names."""
         return factories.resolve(self.adapter) if isinstance(self.adapter, str) else self.adapter
 
     def load(self) -> None:
         """Load what it needs now, so that a fault shows early."""
-        _ = self.network, self._adapt
+        _ = self.network, self.adapt
 
     def prepare(self, loader: str, images: int, built: Any) -> None:
         self.load()
@@ -82,7 +83,7 @@ class NetworkStep(DeviceTransform):
         if missing > 0:
             batch = torch.cat([batch, batch.new_zeros(missing, *batch.shape[1:])])
         output = self.network(batch, self.amp, training)
-        return output if self._adapt is None else self._adapt(output)
+        return output if self.adapt is None else self.adapt(output)
 
     def in_chunks(self, count: int, device: torch.device, work: Callable[[slice], T]) -> list[T]:
         """Call ``work`` on ``count`` images, a few at a time, and on fewer if memory runs out."""
@@ -114,7 +115,7 @@ class NetworkStep(DeviceTransform):
 
     def __getstate__(self) -> dict:
         # A copy, such as a spawned worker's, finds the process's own network again.
-        return {k: v for k, v in vars(self).items() if k not in ('network', '_adapt')}
+        return {k: v for k, v in vars(self).items() if k not in ('network', 'adapt')}
 
     def __deepcopy__(self, memo: dict) -> NetworkStep:
         return self

@@ -66,7 +66,7 @@ def cache_key(network: str, history: Sequence[str] | None, digest: bytes | None)
 
 
 class ViewingStep(NetworkStep, Scaling):
-    """Subclasses write :meth:`changed`, :meth:`reduce`, :meth:`reduction` and :meth:`settings`.
+    """Subclasses write :meth:`changed`, :meth:`reduce` and :meth:`reduction`.
 
     Attributes:
         counts: Images since the last report: ``seen``, ``predicted`` and ``empty``.
@@ -110,8 +110,8 @@ class ViewingStep(NetworkStep, Scaling):
         raise NotImplementedError
 
     def settings(self) -> tuple:
-        """Its other arguments that can change a box or a mask, as 0.1.0 listed them."""
-        raise NotImplementedError
+        """Its other arguments that can change a box or a mask."""
+        return ()
 
     @property
     def _view(self) -> tuple:
@@ -119,15 +119,10 @@ class ViewingStep(NetworkStep, Scaling):
         return self.resize_shape, mean, std, self.to_rgb, self.interp.name
 
     @cached_property
-    def _first_key(self) -> str:
-        """What 0.1.0 keyed its boxes by."""
-        return repr((self.name, self.network.fingerprints[0], self._view, self.settings()))
-
-    @cached_property
     def _key(self) -> str:
-        adapter = identity.fingerprint(self._adapt)
-        rest = self.network.fingerprints[1], self.reduction(), adapter, bool(self.amp)
-        return repr((self._first_key, *rest))
+        """All that can change a box or a mask, beside the image."""
+        network = self.network.fingerprints, identity.fingerprint(self.adapt), bool(self.amp)
+        return repr((self.name, network, self._view, self.reduction(), self.settings()))
 
     def load(self) -> None:
         super().load()
@@ -183,9 +178,11 @@ class ViewingStep(NetworkStep, Scaling):
         left = image.note or results.get(_LOOK)
         if left is not None and self.shares_with(left.step):
             return left
-        origin = image.origin()
+        # A RandomApply that has chosen this step has drawn, but has not changed the image by that.
+        known = image.but(random=any(op.position[0] for op in image.ops))
+        origin = known.origin()
         if self.needs_pixel_hash(origin.file is not None):
-            origin = image.origin(hash_pixels=True)
+            origin = known.origin(hash_pixels=True)
         return Look(self, image.but(followers=None, note=None), origin)
 
     def probe(self, device: torch.device) -> None:
