@@ -1,4 +1,4 @@
-"""Twins of mmpretrain's single-label metrics that keep a few numbers a sample, not its scores.
+"""mmpretrain's single-label metrics, keeping a few numbers a sample in place of its scores.
 
 They still keep one record per sample, so mmengine drops a distributed sampler's padding as usual.
 """
@@ -116,4 +116,4 @@ class StreamingSingleLabelMetric(SingleLabelMetric):
         return {**{name: rate.mean() for name, rate in rates.items()}, 'support': present.sum()}
 
 
-STREAMING_TWINS = {Accuracy: StreamingAccuracy, SingleLabelMetric: StreamingSingleLabelMetric}
+STREAMING_METRICS = {Accuracy: StreamingAccuracy, SingleLabelMetric: StreamingSingleLabelMetric}

@@ -10,13 +10,14 @@ from .. import log
 from ..errors import type_name
 from ..lazy.record import Place, Row, format_rows
 from . import config_tree
-from .explicit_form import write_explicit
+from .deferred_form import DeferredForm
+from .named_form import NamedForm
 from .pipeline_configs import PipelineConfigs
 from .rewrite import Rewrite
 
 
 def offload(cfg: Config | Mapping) -> Config:
-    """Move the longest supported tail of each pipeline into a ``GpuDataPreprocessor``.
+    """Write a config in the explicit form, whose pixels wait under the stock Runner too.
 
     ``cfg`` is not changed. The result is an ordinary config with the same meaning, and offloading
     it again changes nothing. One table is logged: what moved, what stayed, and why.
@@ -35,8 +36,8 @@ def offload(cfg: Config | Mapping) -> Config:
 def offload_with_report(typed: Config | Mapping) -> tuple[Config, list[Row]]:
     """:func:`offload`, with the rows of its table in place of the log."""
     rewrite = Rewrite(typed)
-    cfg = rewrite.cfg
-    rows = [row for feed in config_tree.feeds(cfg) for row in write_explicit(rewrite, feed)]
+    cfg, form = rewrite.cfg, NamedForm if rewrite.library == 'mmpretrain' else DeferredForm
+    rows = [row for feed in config_tree.feeds(cfg) for row in form(rewrite, feed).write()]
     if rewrite.hindrance:
         return cfg, rows
     rewrite.write_metrics()

@@ -18,7 +18,7 @@ from ..preprocessor.building import lookup
 from ..zoos.pretrain import GpuSelfSupDataPreprocessor, GpuTwoNormDataPreprocessor
 from . import config_tree
 from .heads import label_options
-from .metrics import STREAMING_TWINS
+from .metrics import STREAMING_METRICS
 from .options import Options
 
 # Models whose default preprocessor is ClsDataPreprocessor.
@@ -114,6 +114,6 @@ class Rewrite:
         return f'{type_name(model)} is no stock classifier; opt in with a GpuDataPreprocessor'
 
     def _stream(self, metric: Any) -> None:
-        twin = STREAMING_TWINS.get(lookup(metric, METRICS, self.scope))
-        if twin is not None:
-            metric['type'] = twin.__name__
+        streaming = STREAMING_METRICS.get(lookup(metric, METRICS, self.scope))
+        if streaming is not None:
+            metric['type'] = streaming.__name__

@@ -29,7 +29,7 @@ from ..lazy import ReadOptions
 from ..lazy.run import host_kernels
 from ..loader import Batch, Loader, LoaderOptions
 from ..preprocessor import PlanPreprocessor
-from ..preprocessor.building import lookup, nested_steps, unknown_transform
+from ..preprocessor.building import build_pipeline, lookup, nested_steps, unknown_transform
 from ..preprocessor.columns import for_sending
 from ..preprocessor.moment import moment
 from . import checkpoints, config_tree
@@ -135,14 +135,28 @@ class GpuAugRunner(Runner):
         except KeyError:
             self._check_steps(config, phase)
             raise
-        loader.prepare()  # so that a fault shows now
+        if not loader.prepare():  # which also makes a fault show now
+            loader = self._in_explicit_form(loader, config, phase)
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
 
+    def _in_explicit_form(self, loader: Loader, config: Mapping, phase: str) -> Loader:
+        """For a dataset that keeps its steps where no loader can find them."""
+        explicit = self._setup and self._setup.in_explicit_form(config, phase)
+        if not explicit or loader.options.hindrance:
+            return loader
+        config, pipelines = explicit
+        built = unwrapped(self).data_preprocessor.pipelines
+        built.update(
+            {k: build_pipeline(k, steps) for k, steps in pipelines.items() if k not in built}
+        )
+        return self._our_loader(dict(config), phase)
+
     def _our_loader(self, config: dict, phase: str) -> Loader:
         config['dataset'] = self._shared.put_into(config['dataset'])
-        auto = config.get('num_workers') == 'auto'
+        guard = self.options.workers if isinstance(self.options.workers, Mapping) else {}
+        auto = 'auto' in (config.get('num_workers'), guard.get('num_workers'))
         if auto:
             config['num_workers'] = Limits.read().cores
         pytorch.drop_idle_worker_options(config)

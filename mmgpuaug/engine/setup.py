@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from mmengine import Config
 
 from ..errors import UsageError
 from ..preprocessor.building import with_from_key
 from . import config_tree
-from .explicit_form import write_explicit
-from .pipeline_configs import PipelineConfigs
+from .named_form import NamedForm
+from .pipeline_configs import PipelineConfigs, own_collate
 from .rewrite import Rewrite
 
 
@@ -24,7 +25,7 @@ class Setup:
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
-        rewrite = Rewrite(typed)
+        self._rewrite = rewrite = Rewrite(typed)
         self.cfg, self.hindrance = rewrite.cfg, rewrite.hindrance
         self.faults: dict[str, UsageError] = {}
         for feed in config_tree.feeds(self.cfg):
@@ -38,13 +39,35 @@ class Setup:
         if not self.hindrance:
             rewrite.write_preprocessor()
 
+    def in_explicit_form(self, loader: Mapping, phase: str) -> tuple[Any, dict[str, list]] | None:
+        """A dataloader's config in that form, and the preprocessor's pipelines by then.
+
+        None if that would move nothing.
+        """
+        if self.hindrance or self._rewrite.library != 'mmpretrain':
+            return None
+        cfg = config_tree.detached({f'{phase}_dataloader': loader})
+        (feed,) = config_tree.feeds(cfg)
+        form = NamedForm(self._rewrite, feed, stock_loader=False)
+        if all(map(form.is_written, feed.sites)):
+            return None
+        form.write()
+        return (feed.loader, form.pipelines) if all(map(form.is_written, feed.sites)) else None
+
 
 def _prepare(rewrite: Rewrite, feed: config_tree.Feed) -> None:
+    if rewrite.library != 'mmpretrain':
+        return
     reader = PipelineConfigs(rewrite.scope, rewrite.pipelines)
     # A retrieval model builds its gallery's loader itself, with the stock Runner's code. And a
     # batch cannot hold samples of both forms.
     if feed.name == 'prototype' or any(map(reader.raw_packs, feed.sites)):
-        write_explicit(rewrite, feed, stock_loader=feed.name == 'prototype')
+        NamedForm(rewrite, feed, stock_loader=feed.name == 'prototype').write()
     for site in feed.sites:
-        reader.check(site)
+        reader.check_order(site)
+        reader.check_arguments(site)
+        if rewrite.hindrance:
+            reader.mention_targets_left(site.steps, site)
+        elif not own_collate(feed.loader):
+            reader.check_size(site)
         site.holder[site.key] = with_from_key(site.holder[site.key])

@@ -77,10 +77,10 @@ class SharedSteps(Hook):
 
 
 def _with_own_settings(step: Any) -> Any:
-    twin = copy.copy(step)
-    state = getattr(twin, '__dict__', {})
+    own = copy.copy(step)
+    state = getattr(own, '__dict__', {})
     state.update({key: value.copy() for key, value in state.items() if type(value) in (list, dict)})
-    return twin
+    return own
 
 
 def _configs(dataset: Any) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Takes blank lazy images through built steps, to see what those would do before any sample does."""
+"""Takes blank lazy images through built steps, to see what they will do to real ones."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 
 from ..errors import UsageError, type_name
 from ..lazy import LazyImage, PausingStep, Run, Walker, adapter_for, steps_in
-from ..lazy.record import Outcome, Record
+from ..lazy.record import Record
 from ..networks import ModelCrop, ViewingStep, model_crops
 from ..plan import Key, global_seed
 
@@ -21,16 +21,16 @@ _DRAWS = 16  # a container may fix the size for only some of its draws
 
 
 def keeps_waiting(steps: Sequence[Any]) -> bool:
-    """Whether adapted steps take an 8-bit colour array, one after another, and make no pixels."""
+    """Whether adapted steps take an 8-bit colour array, and each the result of the last."""
     run = Run(record=Record())
     with contextlib.suppress(Exception):  # a real sample may have a key that the blank lacks
         _size_after(steps, _LARGE[0], run, seed=0)
     assert run.record is not None
-    return all(line.outcome is not Outcome.MADE for line in run.record.lines.values())
+    return not any(line.why for line in run.record.lines.values())  # why an adapter declined
 
 
 def check_size_is_fixed(steps: Sequence[Any], where: str) -> None:
-    """Refuse a model-driven crop whose crops, each of its own size, would surely reach the model."""
+    """Refuse a model-driven crop whose crops, each of its own size, would reach the model."""
     places = [position for position, step in enumerate(steps) if model_crops([step])]
     later = steps[places[-1] :] if places else ()
     if not later or not all(map(_is_foreseeable, steps_in(later))):

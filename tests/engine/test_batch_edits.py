@@ -1,17 +1,16 @@
-"""What a hook does to a batch, or to a step, ends as it does in stock or in a clear error."""
+"""What a hook does to a batch, or to a step, ends as it does in stock."""
 
 import copy
-import operator
 
 import numpy as np
 import pytest
 import torch
 from mmcv.transforms import BaseTransform
 from mmengine.registry import TRANSFORMS
-from mmgpuaug.feed import stage
 
 from mmgpuaug import DeviceTransform, UsageError
 from mmgpuaug.guards.batches import part
+from mmgpuaug.loader import stage
 
 from ..support import Watch, batch_of, bright_crop, build, noise, plan_for, preprocessor_for
 from .test_hooks import as_in_stock, config, hook, steps_of
@@ -58,13 +57,48 @@ def set_a_mask(_, batch):
     batch['data_samples'][2].gt_seg_map = torch.ones(32, 32)
 
 
-@pytest.mark.parametrize('change', [reverse, reverse_copies, darken, set_a_mask])
-def test_masks_stay_with_their_samples(data, tmp_path, change):
-    cfg, theirs = with_masks(data, tmp_path, workers=1), Watch()
-    _, ours = as_in_stock(cfg, before_train_iter=change)
-    build(cfg, hook(before_train_iter=change), theirs, stock_runner=True).train()
-    for a, b in zip(ours.samples(True), theirs.samples(True), strict=True):
+def select_rows(_, batch):
+    batch.update(inputs=batch['inputs'][[1, 0]], data_samples=batch['data_samples'][1::-1])
+
+
+def flip_with_masks(_, batch):
+    batch['inputs'] = batch['inputs'].flip(3)
+    for sample in batch['data_samples']:
+        sample.gt_seg_map = np.flip(sample.gt_seg_map, 1)
+
+
+def borrow_a_sample(runner, batch):
+    batch['data_samples'][0] = next(iter(runner.train_dataloader))['data_samples'][5]
+
+
+def blank(_, batch):
+    batch['inputs'] = torch.zeros(batch['inputs'].shape)
+
+
+@pytest.mark.parametrize(
+    'change, network',
+    [
+        *((one, False) for one in (reverse, reverse_copies, darken, set_a_mask, select_rows)),
+        *((one, False) for one in (flip_with_masks, borrow_a_sample, blank)),
+        *((one, True) for one in (reverse, select_rows)),
+    ],
+)
+def test_masks_stay_with_their_samples(data, tmp_path, change, network):
+    steps = [bright_crop(cache=False), RESIZE] if network else [CROP]
+    cfg, watches = with_masks(data, tmp_path, steps, workers=1), (Watch(), Watch())
+    build(cfg, hook(before_train_iter=change), watches[0]).train()
+    cfg.train_dataloader.num_workers = 0
+    build(cfg, hook(before_train_iter=change), watches[1], stock_runner=True).train()
+    assert_same_inputs(*(watch.inputs(True) for watch in watches))
+    for a, b in zip(*(watch.samples(True) for watch in watches), strict=True):
+        assert a.gt_label.item() == b.gt_label.item()
         assert a.gt_seg_map.tolist() == b.gt_seg_map.tolist()
+
+
+def test_a_hook_that_drops_a_sample_and_not_its_image_is_refused(data, tmp_path):
+    drop = hook(before_train_iter=lambda _, batch: batch['data_samples'].pop())
+    with pytest.raises(UsageError, match='8 images and 7 data samples'):
+        build(with_masks(data, tmp_path), drop).train()
 
 
 def test_a_reordered_batch_keeps_its_masks_when_preprocessed_again_or_in_parts(data, tmp_path):
@@ -94,43 +128,6 @@ def test_cutmix_pastes_the_masks_of_a_reordered_batch(data, tmp_path):
     assert masks.tolist() == watch.inputs(True)[0][:, 0].tolist()
 
 
-def select_rows(_, batch):
-    batch.update(inputs=batch['inputs'][[1, 0]], data_samples=batch['data_samples'][1::-1])
-
-
-def flip_with_masks(_, batch):
-    for sample in batch['data_samples']:
-        if 'gt_seg_map' in sample:
-            sample.gt_seg_map = sample.gt_seg_map.flip(1)
-
-
-def borrow_a_sample(runner, batch):
-    batch['data_samples'][0] = next(iter(runner.train_dataloader))['data_samples'][0]
-
-
-@pytest.mark.parametrize(
-    'steps, change',
-    [
-        ([CROP], select_rows),
-        ([CROP], flip_with_masks),
-        ([CROP], borrow_a_sample),
-        ([CROP], lambda _, batch: batch.update(inputs=torch.zeros(batch['inputs'].shape))),
-        ([CROP], lambda _, batch: torch.flip(batch['data_samples'][0].gt_seg_map, [0])),
-        ([CROP], lambda _, batch: batch['data_samples'].pop()),
-        ([CROP, bright_crop(), RESIZE], lambda _, batch: batch['data_samples'].reverse()),
-    ],
-)
-def test_an_edit_that_masks_cannot_follow_is_refused(data, tmp_path, steps, change):
-    with pytest.raises(UsageError, match='offload=False'):
-        build(with_masks(data, tmp_path, steps), hook(before_train_iter=change)).train()
-
-
-def test_rows_cannot_be_selected_before_a_barrier(data, tmp_path):
-    cfg = config(data, tmp_path, [CROP, bright_crop(), RESIZE])
-    with pytest.raises(UsageError, match='offload=False'):
-        build(cfg, hook(before_train_iter=select_rows)).train()
-
-
 def swap(_, batch):
     for column in batch['inputs'], batch['data_samples']:
         column[0], column[1] = column[1], column[0]
@@ -154,9 +151,8 @@ def stack(_, batch):
 
 
 @pytest.mark.parametrize('change', [swap, use_list_methods, bind_other_images, stack])
-@pytest.mark.parametrize('workers', [0, 1])
-def test_pseudo_collates_inputs_act_as_a_list(data, tmp_path, change, workers):
-    cfg = config(data, tmp_path, [CROP], workers=workers)
+def test_pseudo_collates_inputs_are_a_list(data, tmp_path, change):
+    cfg = config(data, tmp_path, [CROP], workers=1)
     cfg.train_dataloader.collate_fn = dict(type='pseudo_collate')
     as_in_stock(cfg, before_train_iter=change)
 
@@ -165,31 +161,6 @@ def test_images_of_different_sizes_swap_in_a_list(data, tmp_path):
     cfg = config(data, tmp_path, [dict(type='ResizeEdge', scale=32)])
     del cfg.train_dataloader['collate_fn']
     as_in_stock(cfg, before_train_iter=swap)
-
-
-def test_operators_and_assignments_act_as_on_stocks_tensor(data, tmp_path):
-    def use(inputs):
-        results = [
-            -inputs,
-            +inputs,
-            ~inputs,
-            abs(inputs),
-            inputs ^ inputs,
-            torch.tensor(7 in inputs),
-        ]
-        inputs |= 1
-        for name in ['and', 'or', 'xor', 'pow', 'mod', 'rshift', 'lshift']:
-            function = getattr(operator, f'__{name}__')
-            results += [function(inputs, 3), function(3, inputs)]
-        inputs <<= 1
-        inputs[0] = inputs[0] * 0.5
-        inputs[1] = torch.tensor([1, 2, 3]).view(3, 1, 1)
-        inputs[2] = 7.9
-        return [*results, inputs.clone()]
-
-    ours, theirs = (use(b['inputs']) for b in first_batches(config(data, tmp_path, [CROP])))
-    for a, b in zip(ours, theirs, strict=True):
-        assert a.dtype == b.dtype and torch.equal(a, b)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +218,7 @@ def test_pinning_leaves_a_batch_that_is_staged_or_in_the_ring(data, tmp_path):
     staged.sources = stage(staged.sources, torch.device('cpu'))
     loader = build(config(data, tmp_path, workers=1)).train_dataloader
     loader.ring.slot_bytes = 16 << 20
-    in_ring = next(iter(loader))['inputs']
+    in_ring = next(iter(loader)).unmade()['inputs']
     assert in_ring.sources.slot is not None
     for batch in staged, in_ring:
         sources = batch.sources

@@ -36,26 +36,45 @@ class Reworks(CustomDataset):
             sample = copy.deepcopy(sample)
         elif self.how == 'more keys':
             sample['data_samples'].set_gt_label(idx % 3)
+            sample['weight'] = idx
+        elif self.how == 'a new dict':
             sample = dict(sample, weight=idx)
         return sample
 
 
 @pytest.mark.parametrize('workers', [0, 1])
 @pytest.mark.parametrize('how', ['two crops', 'one sample', 'a choice', 'a copy'])
-def test_a_dataset_that_works_on_its_pipelines_result_stays_stock(data, tmp_path, how, workers):
-    cfg = config(data, tmp_path, workers=workers, **TWO_EPOCHS)
+def test_a_dataset_that_works_on_its_pipelines_result(data, tmp_path, how, workers):
+    cfg, reads = config(data, tmp_path, workers=workers, **TWO_EPOCHS), how in ('two crops', 'one sample')  # fmt: skip
     cfg.train_dataloader.dataset.update(type='Reworks', how=how)
-    runner, _ = as_in_stock(cfg, packed=False)
-    assert len(re.findall("train_dataloader stays stock.*its pipeline's", log_of(runner))) == 1
+    runner, _ = as_in_stock(cfg, packed=not reads)
+    assert len(re.findall('the dataset +workers +it reads the pixels', log_of(runner))) == reads
 
 
-def test_a_dataset_may_add_to_its_pipelines_result(data, tmp_path):
+@DATASETS.register_module()
+class SeedsItself(CustomDataset):
+    def __getitem__(self, index):
+        np.random.seed(index)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_dataset_that_seeds_each_sample_gets_stocks_crops(data, tmp_path, workers):
+    steps = [dict(type='RandomResizedCrop', scale=32), dict(type='RandomFlip', prob=0.5)]
+    cfg = config(data, tmp_path, steps, workers=workers, samples=(8, 4), **TWO_EPOCHS)
+    cfg.train_dataloader.dataset.type = 'SeedsItself'
+    _, watch = as_in_stock(cfg)
+    assert len(torch.cat(watch.inputs(True)).unique(dim=0)) == 8
+
+
+@pytest.mark.parametrize('how', ['more keys', 'a new dict'])
+def test_a_dataset_may_add_to_its_pipelines_result(data, tmp_path, how):
     def check(_, batch):
         assert batch['weight'].tolist() == [sample.sample_idx for sample in batch['data_samples']]
 
     cfg = config(data, tmp_path, workers=1)
-    cfg.train_dataloader.dataset.update(type='Reworks', how='more keys')
-    as_in_stock(cfg, before_train_iter=check)
+    cfg.train_dataloader.dataset.update(type='Reworks', how=how)
+    as_in_stock(cfg, packed=how == 'more keys', before_train_iter=check)
 
 
 @DATA_SAMPLERS.register_module()

@@ -1,6 +1,7 @@
 """16-bit, float and many-channel files through the real Runner, against stock."""
 
 import copy
+import re
 from unittest import mock
 
 import cv2
@@ -17,6 +18,7 @@ from mmgpuaug.kernels.reference import ReferenceKernels
 
 from ..networks.test_ordinary import TWO_EPOCHS, assert_same, trained
 from ..support import LOAD, PACK, BrightNet, bright_crop, deepened, flower_config, log_of, photos
+from .test_hooks import waits
 
 UNCHANGED = dict(LOAD, color_type='unchanged')
 FLIP, RESIZE = dict(type='RandomFlip', prob=1.0), dict(type='Resize', scale=(32, 24))
@@ -71,7 +73,7 @@ def test_deep_files_train_as_in_stock(data, tmp_path, either_device, load, kind,
     (runner, ours), theirs = trained(cfg), as_stock(cfg)
     exact = kind[0] == 'float32' or 'to_float32' in load
     assert_same(ours, theirs, atol=LEVEL * (0.02 if exact and kind[0] == 'uint8' else 1.1))
-    assert 'stays stock' not in log_of(runner) and 'in the workers, since' not in log_of(runner)
+    assert [row.runs for row in runner.train_dataloader.rows()] == ['workers', *['device'] * 3]
     cache = runner.message_hub.get_info('cache/train', {})
     assert cache.get('hits') == (None if load['type'] == 'LoadBands' else 8)
     assert_same(trained(offload(cfg), stock_runner=True)[1], theirs, atol=1.1 * LEVEL)
@@ -79,7 +81,7 @@ def test_deep_files_train_as_in_stock(data, tmp_path, either_device, load, kind,
 
 class Peek(Hook):
     def before_train_iter(self, runner, batch_idx, data_batch):
-        self.sent = getattr(getattr(data_batch['inputs'], 'sources', None), 'images', None)
+        self.sent = waits(data_batch) and data_batch.unmade()['inputs'].sources.images
         self.seen = data_batch['inputs'].dtype, tuple(data_batch['inputs'].shape)
         data_batch['inputs'][0] = data_batch['inputs'][1]
 
@@ -134,9 +136,8 @@ def test_a_colour_step_stays_in_the_workers_and_the_log_says_so(data, tmp_path, 
     cfg = deep_config(data, tmp_path, [RESIZE, INVERT, FLIP], load, kind, workers)
     (runner, ours), theirs = trained(cfg), as_stock(cfg)
     assert_same(ours, theirs)
-    note = 'train_dataloader: Invert and the steps before it run in the workers, since it has no device twin for'
-    assert log_of(runner).count(note) == 1 and 'stays stock' not in log_of(runner)
-    assert 'for 8-bit grey or colour' in log_of(runner)
+    table = r'train +Invert +workers.*it has no kernel for .*\ntrain +RandomFlip +device'
+    assert len(re.findall(table, log_of(runner))) == 1
     assert_same(trained(offload(cfg), stock_runner=True)[1], theirs)
 
 
@@ -158,7 +159,7 @@ def test_a_16_bit_image_trains_through_crop_by_seg(data, tmp_path, either_device
         )
         expected = (255 - expected)[:, ::-1] if later else expected
         assert np.abs(inputs[0].cpu().numpy() * 20000 + 30000 - expected).mean() <= 0.5
-    assert ('Invert runs in the training process' in log_of(runner)) == bool(later)
+    assert bool(re.search('Invert +training process', log_of(runner))) == bool(later)
 
 
 def test_datasets_that_each_change_the_type_share_batches(data, tmp_path):
@@ -169,7 +170,7 @@ def test_datasets_that_each_change_the_type_share_batches(data, tmp_path):
     cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[first, second])
     runner, ours = trained(cfg)
     assert_same(ours, as_stock(cfg))
-    assert 'other pipelines share their batches' in log_of(runner)
+    assert {row.runs for row in runner.train_dataloader.rows() if row.step != 'LoadImageFromFile'} == {'device'}  # fmt: skip
 
 
 def test_a_batch_of_8_and_16_bit_files_is_made_as_stock_makes_it(data, tmp_path):
@@ -177,7 +178,7 @@ def test_a_batch_of_8_and_16_bit_files_is_made_as_stock_makes_it(data, tmp_path)
     cv2.imwrite(str(tmp_path / 'images/0/0.png'), photos(data, 1)[0][..., 0])
     runner, ours = trained(cfg)
     assert_same(ours, as_stock(cfg))
-    assert 'unlike images in one batch: uint' in log_of(runner)
+    assert re.search('the batch +workers.*since .*uint(8|16).* and .*uint(8|16)', log_of(runner))
 
 
 def test_browse_stretches_a_deep_image_and_draws_its_mask_channel(data, tmp_path):

@@ -1,6 +1,8 @@
 """Code round the pipeline finds what it finds in stock: hooks, planners and tools."""
 
+import contextlib
 import re
+from unittest import mock
 
 import mmcv
 import numpy as np
@@ -10,11 +12,12 @@ from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
 from mmengine.hooks import Hook
 from mmengine.registry import TRANSFORMS
-from mmgpuaug.feed import PackedBatch
 from mmpretrain.datasets import PackInputs, RandomResizedCrop
 from mmpretrain.structures import DataSample
+from torchvision.utils import make_grid
 
-from mmgpuaug import DeviceTransform, UsageError
+from mmgpuaug import DeviceTransform
+from mmgpuaug.loader import Batch, PackedBatch
 
 from ..support import LOAD, PACK, Watch, bright_crop, build, flower_config, log_of
 from .test_runner import INVERT, RESIZE, assert_same_inputs
@@ -38,17 +41,22 @@ def config(data, tmp_path, train=(RESIZE,), **options):
     return flower_config(data, tmp_path, list(train), **{**changes, **options})
 
 
+def waits(batch):
+    """Whether its pixels are yet to be made. Asking makes none."""
+    return isinstance(batch, Batch) and isinstance(batch.unmade()['inputs'], PackedBatch)
+
+
 def as_in_stock(cfg, packed=True, **methods):
     """Trains by both routes with the hook. Returns our runner, and what our model received."""
     watches, kinds = (Watch(), Watch()), set()
-    census = hook(before_train_iter=lambda _, batch: kinds.add(type(batch['inputs'])))
+    census = hook(before_train_iter=lambda _, batch: kinds.add(waits(batch)))
     ours = build(cfg, census, hook(**methods), watches[0])
     ours.train()
     build(cfg, hook(**methods), watches[1], stock_runner=True).train()
     assert_same_inputs(*(watch.inputs(True) for watch in watches))
     for a, b in zip(*(watch.samples(True) for watch in watches), strict=True):
-        assert a.gt_label.tolist() == b.gt_label.tolist() and a.img_shape == b.img_shape[:2]
-    assert packed is None or (kinds == {PackedBatch}) == packed
+        assert a.gt_label.tolist() == b.gt_label.tolist() and a.img_shape == b.img_shape
+    assert packed is None or (kinds == {True}) == packed
     return ours, watches[0]
 
 
@@ -57,7 +65,7 @@ def steps_of(runner):
 
 
 @pytest.mark.parametrize(
-    'workers, persistent, barrier, sizes',
+    'workers, persistent, network, sizes',
     [
         (0, False, [], [32, 48, 64]),
         (2, False, [], [32, 48, 64]),
@@ -66,18 +74,18 @@ def steps_of(runner):
         (1, True, [bright_crop()], [32, 32, 32]),
     ],
 )
-def test_a_hook_that_edits_a_step_each_epoch(data, tmp_path, workers, persistent, barrier, sizes):
+def test_a_hook_that_edits_a_step_each_epoch(data, tmp_path, workers, persistent, network, sizes):
     def grow(runner):
         crop = next(step for step in steps_of(runner) if isinstance(step, RandomResizedCrop))
-        assert type(crop).__name__ == 'RandomResizedCrop'
+        assert type(crop) is RandomResizedCrop
         crop.scale = (32 + 16 * runner.epoch,) * 2
 
-    steps = [*barrier, dict(type='RandomResizedCrop', scale=16)]
+    steps = [*network, dict(type='RandomResizedCrop', scale=16)]
     cfg = config(
         data, tmp_path, steps, workers=workers, samples=(8, 4), **{'train_cfg.max_epochs': 3}
     )
     cfg.train_dataloader.persistent_workers = persistent
-    for stock_runner in (False,) if barrier else (False, True):
+    for stock_runner in (False,) if network else (False, True):
         watch = Watch()
         build(cfg, hook(before_train_epoch=grow), watch, stock_runner=stock_runner).train()
         assert [inputs.shape[-1] for inputs in watch.inputs(True)] == sizes
@@ -102,7 +110,7 @@ def edit(change):
 
 EDITS = dict(
     add_a_stock_step=lambda d: d.pipeline.transforms.insert(-1, mmcv.RandomFlip(prob=1.0)),
-    add_a_step_with_no_twin=lambda d: d.pipeline.transforms.insert(-1, DarkLeftHalf()),
+    add_a_step_of_the_users=lambda d: d.pipeline.transforms.insert(-1, DarkLeftHalf()),
     remove_a_step=lambda d: d.pipeline.transforms.pop(1),
     give_an_argument_with_no_kernel=lambda d: vars(d.pipeline.transforms[2]).update(interpolation='box', backend='pillow'),
     replace_the_list=lambda d: setattr(d.pipeline, 'transforms', [d.pipeline.transforms[i] for i in (0, 2, 3)]),
@@ -116,7 +124,34 @@ def test_a_hook_that_changes_the_pipeline(data, tmp_path, name, workers):
     cfg = config(data, tmp_path, [INVERT, RESIZE], workers=workers, samples=(8, 4), **TWO_EPOCHS)
     cfg.train_dataloader.persistent_workers = bool(workers)
     runner, _ = as_in_stock(cfg, before_train_epoch=edit(EDITS[name]))
-    assert log_of(runner).count('where each step runs now') == 1
+    assert log_of(runner).count('where each step of train runs') == 2
+
+
+def top_left(*arguments):
+    assert isinstance(arguments[-1], np.ndarray)
+    return 0, 0, 40, 50
+
+
+def mirrored_corner(*arguments):
+    results = arguments[-1]
+    return {**results, 'img': results['img'][:32, 31::-1].copy(), 'img_shape': (32, 32)}
+
+
+@pytest.mark.parametrize('on_the_class, workers', [(False, 1), (True, 0)])
+@pytest.mark.parametrize('name, method', [('rand_crop_params', top_left), ('transform', mirrored_corner)])  # fmt: skip
+def test_a_hook_that_replaces_a_method(data, tmp_path, name, method, on_the_class, workers):  # fmt: skip
+    def patch(runner):
+        owner = RandomResizedCrop if on_the_class else steps_of(runner)[1]
+        patches.enter_context(mock.patch.object(owner, name, method))
+
+    steps = [dict(type='RandomResizedCrop', scale=32), INVERT]
+    cfg = config(data, tmp_path, steps, workers=workers, samples=(8, 4))
+    with contextlib.ExitStack() as patches:
+        runner, _ = as_in_stock(cfg, before_train_epoch=patch)
+    table = (
+        r'RandomResizedCrop +workers.*one of its methods has been replaced\ntrain +Invert +device'
+    )
+    assert re.search(table, log_of(runner))
 
 
 def test_a_hook_that_makes_the_images_float(data, tmp_path):
@@ -138,7 +173,11 @@ def test_a_hook_reads_stocks_batch(data, tmp_path, workers, decode):
 
     def read(_, batch):
         inputs, samples = batch['inputs'], batch['data_samples']
-        assert type(samples) is list and type(samples[0]) is DataSample
+        assert (
+            type(inputs) is torch.Tensor
+            and type(samples) is list
+            and type(samples[0]) is DataSample
+        )
         facts = (
             inputs.shape,
             inputs.size(0),
@@ -146,10 +185,7 @@ def test_a_hook_reads_stocks_batch(data, tmp_path, workers, decode):
             samples[0].img_shape[:2],
             samples[0].flip,
         )
-        values = inputs[0], inputs.float(), inputs / 255, torch.flip(inputs, [1]), inputs[:2, 1]
-        seen.append(
-            (facts, [*values, torch.stack(list(inputs)), torch.from_numpy(np.asarray(inputs))])
-        )
+        seen.append((facts, [inputs, make_grid(inputs)]))
 
     steps = [dict(type='CenterCrop', crop_size=(40, 32)), INVERT, dict(type='RandomFlip', prob=1.0)]
     cfg = config(data, tmp_path, steps, workers=workers, gpuaug=dict(decode=decode))
@@ -196,26 +232,22 @@ def test_a_hooks_edit_of_the_batch_reaches_the_model(data, tmp_path, change, eit
     as_in_stock(config(data, tmp_path, [RESIZE, INVERT], workers=1), before_train_iter=change)
 
 
-def test_a_hook_before_and_after_a_barrier(data, tmp_path):
-    seen, watch = [], Watch()
+def test_a_hook_gets_the_finished_batch_of_a_pipeline_with_a_network(data, tmp_path):
+    before, after, watches = [], [], (Watch(), Watch())
 
-    def before(_, batch):
-        assert batch['inputs'][0].shape == (3, 48, 48)
-        with pytest.raises(UsageError, match='offload=False'):
-            batch['inputs'].float()
-        batch['inputs'][0][:] = 0
-        batch['inputs'][0][:, 8:24, 8:24] = 200
+    def read_and_edit(_, batch):
+        before.append(batch['inputs'].float())
+        batch['inputs'][0] = 200
 
-    steps = [dict(type='Resize', scale=48), bright_crop(margin=0, resize_shape=48), RESIZE]
+    steps = [dict(type='Resize', scale=48), bright_crop(margin=0, resize_shape=48, cache=False), RESIZE]  # fmt: skip
     cfg = config(data, tmp_path, steps, workers=1, data_preprocessor=dict(_delete_=True))
-    after = hook(
-        before_train_iter=before, after_train_iter=lambda _, b: seen.append(b['inputs'].float())
-    )
-    runner = build(cfg, after, watch)
-    runner.train()
-    assert all(map(torch.equal, seen, watch.inputs(True)))
-    assert all((inputs[0] == 200).all() for inputs in seen) and len(seen) == 2
-    assert not len(runner.train_dataloader.crops()[0].store), 'a box of edited pixels was kept'
+    note = hook(after_train_iter=lambda _, batch: after.append(batch['inputs'].float()))
+    build(cfg, hook(before_train_iter=read_and_edit), watches[0]).train()
+    build(cfg, note, watches[1]).train()
+    assert len(before) == 2
+    for read, later, edited, plain in zip(before, after, *(w.inputs(True) for w in watches), strict=True):  # fmt: skip
+        assert torch.equal(read, plain) and torch.equal(later, plain)
+        assert (edited[0] == 200).all() and torch.equal(edited[1:], plain[1:])
 
 
 @TRANSFORMS.register_module()
@@ -241,14 +273,16 @@ def test_a_users_planner_reads_the_iteration_that_it_is_for(data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])
-def test_workers_that_are_not_forked_use_the_ring_and_get_no_barrier(data, tmp_path, method):
+def test_workers_that_are_not_forked_use_the_ring_and_get_no_network(data, tmp_path, method):
     steps = [dict(type='RandomFlip', prob=0.5), dict(type='DarkerEachStep'), bright_crop(), RESIZE]
     cfg, watches, slots = config(data, tmp_path, steps), (Watch(), Watch()), []
     build(cfg, watches[0]).train()
     cfg.train_dataloader.update(num_workers=1, multiprocessing_context=method)
     cfg.gpuaug = dict(workers=False)  # its probe would start one more Python
     runner = build(
-        cfg, watches[1], hook(before_train_iter=lambda _, b: slots.append(b['inputs'].sources.slot))
+        cfg,
+        watches[1],
+        hook(before_train_iter=lambda _, b: slots.append(b.to_upload()[0].sources.slot)),
     )
     runner.train_dataloader.ring.slot_bytes = 16 << 20
     runner.train()
@@ -283,5 +317,4 @@ def test_the_pipeline_prints_its_steps_with_their_arguments(data, tmp_path):
         r' +RandomResizedCrop\(scale=\(24, 24\).*\n +Letterbox\(size=\(32, 32\).*\n +PackInputs\(.*\n\)',
         str(pipeline),
     )
-    assert all(isinstance(step, DeviceTransform) for step in pipeline.transforms[1:-1])
-    assert type(pipeline.transforms[-1]) is PackInputs
+    assert [type(pipeline.transforms[k]) for k in (2, 4)] == [RandomResizedCrop, PackInputs]

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mmpretrain.evaluation import Accuracy, SingleLabelMetric
 
-from mmgpuaug.engine.metrics import STREAMING_TWINS
+from mmgpuaug.engine.metrics import STREAMING_METRICS
 
 from ..support import python
 
@@ -39,7 +39,7 @@ METRICS = st.one_of(
     st.sampled_from([3, 7, 300]),
     st.sampled_from([torch.float32, torch.float16, None]),
 )
-def test_the_twins_equal_stock(metric, seed, classes, dtype):
+def test_the_streaming_metrics_equal_stock(metric, seed, classes, dtype):
     generator = torch.Generator().manual_seed(seed)
     scores = torch.tensor(LEVELS)[torch.randint(len(LEVELS), (23, classes), generator=generator)]
     samples = [
@@ -52,7 +52,7 @@ def test_the_twins_equal_stock(metric, seed, classes, dtype):
         for row in scores
     ]
     results = []
-    for cls in (metric[0], STREAMING_TWINS[metric[0]]):
+    for cls in (metric[0], STREAMING_METRICS[metric[0]]):
         built = cls(**metric[1])
         for start in range(0, 23, 1 + seed % 9):
             built.process(None, samples[start : start + 1 + seed % 9])
@@ -62,7 +62,7 @@ def test_the_twins_equal_stock(metric, seed, classes, dtype):
 
 def test_a_topk_beyond_the_classes_fails_at_the_first_batch():
     with pytest.raises(ValueError, match='Top-5 accuracy is unavailable with 3 classes'):
-        STREAMING_TWINS[Accuracy](topk=5).process(
+        STREAMING_METRICS[Accuracy](topk=5).process(
             None, [dict(pred_score=torch.ones(3), gt_label=torch.ones(1))]
         )
 

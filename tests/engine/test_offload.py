@@ -1,4 +1,5 @@
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ from mmpretrain.models import BaseSelfSupervisor, ImageClassifier
 from mmpretrain.registry import MODELS
 
 from mmgpuaug import UsageError, offload
-from mmgpuaug.compat import openmmlab
 from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
@@ -20,13 +20,13 @@ from ..support import (
     LOAD,
     PACK,
     BrightNet,
-    bases_read_once,
     bright_crop,
     flower_config,
     noise,
     photo_paths,
     photos,
 )
+from ..zoos.support import shipped_configs
 
 RESIZE, FLIP = dict(type='Resize', scale=32), dict(type='RandomFlip', prob=0.5)
 HAMMING = dict(type='Resize', scale=40, interpolation='hamming', backend='pillow')
@@ -68,13 +68,13 @@ def test_the_result_is_what_could_have_been_typed():
     assert offload(result).to_dict() == result.to_dict()
 
 
-def test_the_longest_supported_tail_moves_and_the_table_says_why():
+def test_the_last_steps_that_have_adapters_move_and_the_table_says_why():
     result, rows = offload_with_report(config([FLIP, HAMMING, RESIZE, FLIP]))
     assert result.train_dataloader.dataset.pipeline[:-1] == [LOAD, FLIP, HAMMING]
     assert result.data_preprocessor.pipelines.train == [RESIZE, FLIP]
     assert [tuple(row)[1:] for row in rows[1:4]] == [
         ('RandomFlip', 'workers', 'it comes before Resize'),
-        ('Resize', 'workers', "interpolation='hamming' has no device kernel"),
+        ('Resize', 'workers', "interpolation='hamming' has no kernel"),
         ('Resize', 'device', ''),
     ]
 
@@ -85,6 +85,27 @@ def test_the_longest_supported_tail_moves_and_the_table_says_why():
         ({'train_dataloader.dataset.pipeline': [LOAD, dict(type='ToPIL'), FLIP, PACK]}, 'PIL'),
         ({'train_dataloader.dataset.pipeline.3.type': 'Collect'}, 'ends with Collect'),
         ({'train_dataloader.dataset.pipeline.3.meta_keys': ['pad_shape']}, 'pad_shape'),
+        ({'train_dataloader.dataset.pipeline.3.meta_keys': ['gt_bboxes']}, 'could not follow'),
+        (
+            {
+                'train_dataloader.dataset.pipeline': [
+                    LOAD,
+                    dict(type='MultiView', transforms=[[HAMMING]], num_views=2),
+                    PACK,
+                ]
+            },
+            'MultiView cannot move',
+        ),
+        (
+            {
+                'train_dataloader.dataset.pipeline': [
+                    dict(LOAD, to_float32=True),
+                    dict(type='Invert'),
+                    PACK,
+                ]
+            },
+            '16-bit or float',
+        ),
         ({'train_dataloader.collate_fn.type': 'torch.stack'}, 'collate_fn'),
         ({'data_preprocessor.type': 'VideoDataPreprocessor'}, 'VideoDataPreprocessor'),
         ({'gpuaug.offload': False}, 'gpuaug.offload'),
@@ -123,13 +144,56 @@ def test_a_classifier_that_may_choose_its_own_preprocessor_stays_stock():
 def test_targets_that_stock_would_drop_are_dropped():
     result = offload(config(**{'train_dataloader.dataset.type': 'MyBoxesDataset'}))
     pack = TRANSFORMS.build(result.train_dataloader.dataset.pipeline[-1])
-    assert pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['inputs'].loaded.extras is None
+    sample = pack(dict(img=noise(8, 8, 3), gt_bboxes=np.ones((1, 4))))['data_samples']
+    assert 'gt_bboxes' not in sample
 
 
 def test_pil_to_another_type_stays_in_the_workers():
     steps = [dict(type='NumpyToPIL'), dict(type='PILToNumpy', dtype='float64')]
     *head, pack = offload(config([*steps, RESIZE])).train_dataloader.dataset.pipeline
     assert head == [LOAD, *steps] and pack['fallback'] == [RESIZE, PACK]
+
+
+def test_a_run_of_pil_steps_moves_whole_or_not_at_all():
+    start, end = (
+        dict(type='ToPIL'),
+        [dict(type='torchvision/Resize', size=40), dict(type='ToNumpy')],
+    )
+    result = offload(config([start, *end, RESIZE], test=[start, dict(type='torchvision/Grayscale'), *end, RESIZE]))  # fmt: skip
+    assert result.data_preprocessor.pipelines == dict(train=[start, *end, RESIZE], test=[RESIZE])
+
+
+@pytest.mark.parametrize(
+    'later, refused',
+    [
+        ([dict(type='Resize', scale=32, keep_ratio=True)], True),
+        ([dict(type='Pad', size_divisor=32)], True),
+        ([dict(type='RandomChoice', transforms=[[RESIZE], [FLIP]])], True),
+        ([bright_crop(type='MaskBySeg')], True),
+        ([dict(type='Resize', scale=32, keep_ratio=True), dict(type='Pad', size=(32, 32))], False),
+        ([dict(type='Pad', size=(512, 512))], False),
+        ([dict(type='CenterCrop', crop_size=512)], False),
+        ([dict(type='RandomBatchResize', sizes=[32, 48])], False),
+        ([dict(type='ToDouble')], False),  # a user's step may do anything
+    ],
+)
+def test_a_crop_is_refused_only_if_its_sizes_surely_reach_the_model(later, refused):
+    state = np.random.get_state()[1].copy()
+    with pytest.raises(UsageError, match='no later step fixes it') if refused else nullcontext():
+        offload(config([RESIZE, bright_crop(), *later]))
+    assert np.array_equal(np.random.get_state()[1], state)
+
+
+def test_test_time_views_leave_the_steps_before_a_pack_raw_inputs_alone():
+    cfg = offload(config(test=[HAMMING, RESIZE]))
+    *staying, pack = cfg.test_dataloader.dataset.pipeline
+    views = dict(
+        type='TestTimeAug', transforms=[[dict(FLIP, prob=1.0), dict(FLIP, prob=0.0)], [pack]]
+    )
+    cfg.test_dataloader.dataset.pipeline = [*staying, FLIP, views]
+    result = offload(cfg)
+    assert result.test_dataloader.dataset.pipeline[:-1] == [LOAD, HAMMING, FLIP]
+    assert result.data_preprocessor.pipelines.test_2 == [RESIZE, dict(FLIP, prob=1.0)]
 
 
 def test_a_subclass_of_a_stock_step_is_not_taken_for_it():
@@ -232,21 +296,6 @@ def test_the_result_can_be_written_and_read(tmp_path, suffix):
     assert offload(again).to_dict() == again.to_dict()
 
 
-@pytest.fixture(scope='module')
-def wheel():
-    """Every config in mmpretrain's wheel that stock can read, with its offloaded version."""
-    configs, quickly = {}, bases_read_once()
-    for path in sorted(openmmlab.stock_folder('configs').rglob('*.py')):
-        try:
-            with quickly:
-                cfg = None if '_base_' in path.parts else Config.fromfile(path)
-        except (ImportError, KeyError, RuntimeError):
-            cfg = None
-        if cfg is not None:
-            configs[str(path)] = cfg, *offload_with_report(cfg)
-    return configs
-
-
 def is_self_supervised(cfg):
     kind = MODELS.get(cfg.model.type) if cfg.get('model') else None
     return isinstance(kind, type) and issubclass(kind, BaseSelfSupervisor)
@@ -283,14 +332,15 @@ def restored(result):
         key: value for key, value in result.to_dict().items() if key not in ours and value != {}
     }
     text = repr(plain).replace("'Streaming", "'")
-    return eval(text.replace('NumpyToPIL', 'ToPIL').replace('PILToNumpy', 'ToNumpy'))
+    return eval(text)
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group('wheel')
-def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
+def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole():
     whole, self_supervised = [], []
-    for name, (cfg, result, rows) in wheel.items():
+    for name, cfg in shipped_configs().items():
+        result, rows = offload_with_report(cfg)
         assert restored(result) == restored(cfg), name
         assert offload_with_report(result)[0].to_dict() == result.to_dict(), name
         if cfg.get('model', {}).get('type') == 'ImageClassifier' and cfg.get('train_dataloader'):
@@ -302,27 +352,24 @@ def test_the_wheels_configs_keep_their_meaning_and_98_percent_move_whole(wheel):
             self_supervised.append(staying <= {'LoadImageFromFile', 'BEiTMaskGenerator', 'SimMIMMaskGenerator'})  # fmt: skip
         elif cfg.get('model', {}).get('type') not in ('ImageClassifier', 'ImageToImageRetriever'):
             assert result.to_dict() == cfg.to_dict(), name
-    print(
-        f'{sum(whole)} of {len(whole)} classifier configs move whole; {len(wheel)} configs in all'
-    )
+    print(f'{sum(whole)} of {len(whole)} classifier configs move whole')
     print(f'{sum(self_supervised)} of {len(self_supervised)} self-supervised configs move whole')
     assert len(self_supervised) >= 58 and all(self_supervised)
-    assert len(whole) >= 415 and np.mean(whole) >= 0.98
+    assert sum(whole) >= 412 and np.mean(whole) >= 0.98
 
 
 @pytest.mark.slow
 @pytest.mark.xdist_group('wheel')
-def test_every_distinct_pipeline_of_the_wheel_runs(wheel, data):
+def test_every_distinct_pipeline_of_the_wheel_runs_in_the_explicit_form(data):
     files = [dict(img_path=str(path), gt_label=1) for path in photo_paths(data, 3)]
     arrays = [dict(img=image[:32, :32], gt_label=1) for image in photos(data, 3)]
     seen = set()
-    for name, (cfg, result, _) in wheel.items():
+    for name, cfg in shipped_configs().items():
+        if seen.issuperset(map(repr, pipelines_of(cfg))) or is_self_supervised(cfg):
+            continue
+        result = offload_with_report(cfg)[0]
         for theirs, ours in zip(pipelines_of(cfg), pipelines_of(result), strict=True):
-            if (
-                ours[-1]['type'] != 'PackRawInputs'
-                or repr(theirs) in seen
-                or is_self_supervised(cfg)
-            ):
+            if ours[-1]['type'] != 'PackRawInputs' or repr(theirs) in seen:
                 continue
             seen.add(repr(theirs))
             samples = files if ours[0] == LOAD else arrays

@@ -13,9 +13,19 @@ from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import offload
 
-from ..support import PACK, BrightNet, Watch, bright_crop, build, flower_config, log_of, photo_paths
+from ..support import (
+    PACK,
+    BrightNet,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    log_of,
+    photo_paths,
+    stock_samples,
+)
 from .test_hooks import hook
-from .test_runner import MIXING, RESIZE
+from .test_runner import MIXING, RESIZE, assert_same_inputs
 
 AUGMENT = [
     dict(type='RandomResizedCrop', scale=32, backend='pillow'),
@@ -54,7 +64,7 @@ def config(data, tmp_path, steps, **options):
 @pytest.mark.parametrize(
     'steps',
     [AUGMENT, [dict(type='OwnNoise'), *AUGMENT], [dict(type='RandomFlip', prob=0.5), bright_crop(), *AUGMENT]],
-    ids=['twins', 'a step in the workers', 'a barrier'],
+    ids=['stock steps', 'a step of the users', 'a network'],
 )  # fmt: skip
 def test_whatever_the_workers(data, tmp_path, steps, either_device):
     runs = [batches(config(data, tmp_path, steps, workers=count)) for count in (0, 1, 2)]
@@ -89,7 +99,9 @@ def test_when_the_workers_prepare_tritons_launches(data, tmp_path):
     """The kernels run in the interpreter. With no workers, nothing is prepared ahead."""
     prepared = []
     census = hook(
-        before_train_iter=lambda _, batch: prepared.append(batch['inputs'].recording is not None)
+        before_train_iter=lambda _, batch: prepared.append(
+            batch.unmade()['inputs'].recording is not None
+        )
     )
     changes = {
         'gpuaug.kernels': 'triton',
@@ -149,10 +161,35 @@ def test_datasets_and_test_time_views_with_the_same_steps_draw_apart(data, tmp_p
     cfg.test_dataloader.dataset = dict(type='ConcatDataset', datasets=[one, one])
     cfg.model = dict(type='AverageClsScoreTTA', module=cfg.model)
     runner = build(cfg, watch)
-    views = next(iter(runner.test_dataloader))['inputs']
+    views = next(iter(runner.test_dataloader)).unmade()['inputs']
     assert views[0].sources is views[1].sources, 'the views of an image are decoded and sent once'
     runner.test()
     assert len(torch.cat(watch.inputs(False)).unique(dim=0)) == 4
+
+
+def test_validation_and_test_draw_the_same_in_every_pass(data, tmp_path):
+    steps, watch = [dict(type='RandomCrop', crop_size=32)], Watch()
+    cfg = flower_config(data, tmp_path, steps, steps, 1, (8, 8), **{'train_cfg.max_epochs': 2})
+    cfg.val_dataloader.dataset.indices = cfg.test_dataloader.dataset.indices = [0] * 8
+    cfg.val_dataloader.persistent_workers, cfg.test_dataloader.num_workers = True, 0
+    runner = build(cfg, watch)
+    runner.train()
+    first, second = watch.inputs(False)
+    assert torch.equal(first, second) and len(first.unique(dim=0)) == 8
+    passes = [next(iter(runner.test_dataloader))['inputs'] for _ in range(2)]
+    assert torch.equal(*passes) and len(passes[0].unique(dim=0)) == 8
+
+
+def test_the_runners_batches_are_stocks_samples_from_the_same_seeds(data, tmp_path):
+    cfg, pairs = config(data, tmp_path, None, workers=1), []
+
+    def note(runner, batch):
+        indices = [sample.sample_idx for sample in batch['data_samples']]
+        theirs = stock_samples(runner.train_dataloader.dataset, indices, batch.key)
+        pairs.append((batch['inputs'], torch.stack([one['inputs'] for one in theirs])))
+
+    build(cfg, hook(before_train_iter=note)).train()
+    assert_same_inputs(*([inputs / 58 for inputs in one] for one in zip(*pairs, strict=True)))
 
 
 def test_files_that_fail_only_in_the_decoder_are_replaced_alike(data, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import mmcv
 import numpy as np
@@ -241,7 +242,8 @@ def test_test_time_augmentation(data, tmp_path, source):
             'sys.argv', ['test.py', str(tmp_path / 'stock.py'), *flags, str(tmp_path / 'stock.pkl')]
         )
         openmmlab.stock_tool('test').main()
-    assert 'view 2  RandomFlip' in ''.join(path.read_text() for path in tmp_path.glob('*/*.log'))
+    logs = ''.join(path.read_text() for path in tmp_path.glob('*/*.log'))
+    assert re.search(r'(?m)^(test|pipelines.\S+) +(TestTimeAug|RandomFlip) +device', logs.partition('of test runs')[2])  # fmt: skip
     ours, theirs = (
         pickle.loads((tmp_path / f'{name}.pkl').read_bytes()) for name in ('ours', 'stock')
     )
@@ -293,7 +295,7 @@ test_cfg = dict()
     assert type(runners[0].test_evaluator.metrics[0]).__name__ == 'StreamingAccuracy'
     offload(cfg).dump(tmp_path / 'dumped.py')
     runner = GpuAugRunner.from_cfg(Config.fromfile(tmp_path / 'dumped.py'))
-    assert len(runner.model.data_preprocessor.pipelines['test'].steps) == 2
+    assert len(runner.model.data_preprocessor.pipelines['test']) == 2
 
 
 def test_the_inferencer_takes_the_config_as_typed_or_dumped(data, tmp_path):
@@ -330,6 +332,7 @@ class NeverTrains(Hook):
     [
         ({'train_dataloader.dataset.pipeline.1.type': 'RandomResizeCrop'}, "not a registered transform. Did you mean 'RandomResizedCrop'"),
         ({'test': [bright_crop(model='torch.nn:Flatten'), RESIZE]}, 'N x 1 x h x w'),
+        ({'train': [bright_crop(), dict(type='ResizeEdge', scale=32)]}, 'no later step fixes it'),
         ({'load_from': 'nowhere.pth'}, 'nowhere.pth is no file'),
         ({'load_from': __file__}, 'cannot be read as a checkpoint'),
         ({'gpuaug.batch_alloc': [6, 2]}, 'is for 2 ranks, and this run has 1'),
@@ -379,6 +382,17 @@ def test_our_configs_leave_only_loading_in_the_workers(path):
 
 @pytest.mark.parametrize('crops', [0, 1])
 def test_images_are_hashed_only_for_a_box_cache(data, tmp_path, crops):
-    steps = [bright_crop()] * crops + [dict(type='Resize', scale=32)]
-    batch = next(iter(build(flower_config(data, tmp_path, steps)).train_dataloader))
-    assert [digest is not None for digest in batch['inputs'].sources.digests] == [bool(crops)] * 8
+    cfg = offload(flower_config(data, tmp_path, [bright_crop()] * crops + [RESIZE]))
+    stubs = next(iter(build(cfg).train_dataloader)).unmade()['inputs'].stubs
+    assert [stub.origin.pixels is not None for stub in stubs] == [bool(crops)] * 8
+
+
+@pytest.mark.parametrize('collate, workers, warnings', [('default_collate', 2, 1), ('pseudo_collate', 0, 0)])  # fmt: skip
+def test_images_of_several_sizes_are_padded_with_one_warning(data, tmp_path, collate, workers, warnings):  # fmt: skip
+    steps = [dict(type='ResizeEdge', scale=32)]
+    cfg = flower_config(data, tmp_path, steps, workers=workers, **{'train_cfg.max_epochs': 2})
+    cfg.train_dataloader.collate_fn.type = collate
+    runner = build(cfg)
+    runner.train()
+    said = re.findall(r"differ in size, such as \d+ x \d+ and \d+ x \d+.*type='Resize'", log_of(runner))  # fmt: skip
+    assert len(said) == warnings

@@ -13,7 +13,7 @@ from mmpretrain.datasets import CustomDataset
 from mmpretrain.models import ClsDataPreprocessor
 from mmpretrain.registry import DATASETS, MODELS, TRANSFORMS
 
-from mmgpuaug import UsageError, log
+from mmgpuaug import UsageError, log, offload
 from mmgpuaug.cli import main
 
 from ..networks.test_ordinary import assert_as_stock
@@ -49,7 +49,7 @@ def test_a_target_in_a_form_of_the_users_own(data, tmp_path, shapes):
 
     runner, watch = assert_as_stock(data, tmp_path, [CROP], edit=edit)
     assert all(watch.samples(True)[0].get(key).shape == shapes[key] for key in shapes)
-    assert log_of(runner).count('stays stock, and is slower: a target cannot follow') == 1
+    assert log_of(runner).count('a target does not follow its image, as in stock') == 1
 
 
 @TRANSFORMS.register_module()
@@ -71,22 +71,28 @@ def test_a_target_that_is_no_plain_array(data, tmp_path, values):
 
     runner, watch = assert_as_stock(data, tmp_path, [CROP], edit=edit)
     assert all(watch.samples(True)[0].get(key) == values[key] for key in values)
-    assert 'stays stock, and is slower: a target cannot follow' in log_of(runner)
+    assert 'a target does not follow its image, as in stock' in log_of(runner)
 
 
 @pytest.mark.parametrize(
-    'turn, after, options, warned',
-    [('Rotate', [], {}, False), ('Rotate', [dict(type='Sets')], {}, True), ('Rotate', [], dict(offload=False), True), ('mmgpuaug.Rotate', [dict(type='Sets')], {}, False)],
-)  # fmt: skip
+    'route, turn, after, options, warned',
+    [
+        (offload, 'Rotate', [], {}, False),
+        (offload, 'Rotate', [dict(type='Sets')], {}, True),
+        (offload, 'mmgpuaug.Rotate', [dict(type='Sets')], {}, False),
+        (build, 'Rotate', [dict(type='Sets')], {}, False),
+        (build, 'Rotate', [], dict(offload=False), True),
+    ],
+)
 def test_a_step_that_leaves_a_target_behind_is_pointed_out(
-    data, tmp_path, turn, after, options, warned
+    data, tmp_path, route, turn, after, options, warned
 ):
     cfg = flower_config(
         data, tmp_path, [RESIZE, dict(type=turn, angle=90.0), *after], gpuaug=options
     )
     cfg.train_dataloader.dataset.pipeline[-1] = dict(PACK, algorithm_keys=['gt_seg_map'])
     with mock.patch.object(log, 'warn_once') as warn:
-        build(cfg)
+        route(cfg)
     assert ('not its gt_seg_map' in str(warn.call_args_list)) == warned
 
 
