@@ -112,11 +112,13 @@ class CacheRoom:
 
     Attributes:
         size: 0 if it has none.
+        settled: Whether the guards have decided its size.
         use: Since the last report: the ``images`` that could have come from it, and the ``hits``.
     """
 
     size: int = 0
     entries: int = 0
+    settled: bool = False
     cache: ImageCache | None = None
     use: Counter[str] = field(default_factory=Counter)
     _steps: object = None

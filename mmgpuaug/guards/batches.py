@@ -9,8 +9,12 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
+from ..errors import describe
 from ..kernels.memory import as_bytes
-from ..loader import Batch, PackedBatch
+from ..lazy.values import LazyList, peek, unguarded
+from ..loader import Batch, PackedBatch, sending
+from ..loader.batch import Suspended, SuspendedPart
+from ..loader.pipeline import paused_of
 
 
 def _holds_views(value: Any) -> bool:
@@ -19,7 +23,7 @@ def _holds_views(value: Any) -> bool:
     return bool(samples) and isinstance(samples[0], list | tuple)  # type: ignore[index]
 
 
-def samples_of(batch: Any) -> Any:
+def _samples_of(batch: Any) -> Any:
     """The batch's data samples or, if it has none, its first column."""
     if not isinstance(batch, Mapping):
         return batch[0]
@@ -27,16 +31,48 @@ def samples_of(batch: Any) -> Any:
     return column[0] if _holds_views(batch) else column
 
 
+def still_paused(batch: Any) -> Suspended | None:
+    """What a batch waits for, if its samples can go on a part at a time."""
+    inputs = peek(batch, 'inputs') if isinstance(batch, Batch) else None
+    can_be_cut = isinstance(inputs, SuspendedPart) and inputs.suspended.can_be_cut
+    return inputs.suspended if can_be_cut else None  # type: ignore[union-attr]
+
+
 def length_of(batch: Any) -> int:
     """Its number of samples, or 0 for a batch of the user's own that cannot be cut."""
+    if (paused := still_paused(batch)) is not None:
+        return len(paused.samples)
+    if isinstance(batch, Batch):
+        batch = batch.unmade()  # an error of a paused sample is no sign of an odd batch
     try:
-        return len(samples_of(batch)) if isinstance(batch, Mapping | list | tuple) else 0
+        return len(_samples_of(batch)) if isinstance(batch, Mapping | list | tuple) else 0
     except (IndexError, KeyError, RuntimeError, StopIteration, TypeError, ValueError):
         return 0
 
 
+def name_of(batch: Any, row: int) -> str:
+    """Names one of its samples in a message."""
+    if (paused := still_paused(batch)) is None:
+        sample = _samples_of(batch)[row]
+    else:
+        content, images = paused.samples[row]
+        sent = sending.loads(content, [None] * images)  # type: ignore[list-item]
+        waiting = paused_of(sent)
+        sample = sent.get('data_samples') if waiting is None else sending.loads(waiting.rest)
+    return describe(sample) if hasattr(sample, 'get') else f'item {row} of a batch'
+
+
+def paused_copy(batch: Batch, piece: Suspended) -> Batch:
+    """The batch with ``piece`` in the place of what it waits for."""
+    own = batch.copy()
+    for key, value in unguarded(batch).items():
+        if isinstance(value, SuspendedPart):
+            own[key] = SuspendedPart(piece, value.key)
+    return own  # type: ignore[return-value]
+
+
 def part(batch: Any, start: int, stop: int) -> Any:
-    """Samples ``start`` to ``stop`` of a collated batch."""
+    """Samples ``start`` to ``stop`` of a collated batch. Those that have paused stay so."""
 
     def cut(column: Any) -> Any:
         if isinstance(column, PackedBatch):
@@ -47,7 +83,13 @@ def part(batch: Any, start: int, stop: int) -> Any:
         return column[start:stop] if sliceable else column
 
     if isinstance(batch, Batch):
-        own = Batch(part(batch.unmade(), start, stop))
+        if (paused := still_paused(batch)) is not None:
+            own = Batch(cut(unguarded(paused_copy(batch, paused.part(start, stop)))))
+        else:
+            own = Batch(part(batch.unmade(), start, stop))
+            inputs = peek(own, 'inputs')
+            if isinstance(inputs, list) and any(isinstance(one, PackedBatch) for one in inputs):
+                own['inputs'] = LazyList(inputs)
         own.key = batch.key
         return own
     if _holds_views(batch):

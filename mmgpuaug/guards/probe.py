@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,12 +15,20 @@ from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
 from torch.utils.data import DataLoader, IterableDataset
 
-from .. import log
 from ..compat import pytorch
 from ..lazy.run import NeedsTrainingProcess
 from ..loader import Loader, PackedBatch
 from ..loader.fetch import Fetcher
-from .survey import SAMPLES, Survey, is_enough, sample_at, some_indices, take_survey
+from .fork import WorkerInit
+from .survey import (
+    SAMPLES,
+    Survey,
+    each_that_loads,
+    is_enough,
+    some_indices,
+    take_survey,
+    trial_sample,
+)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -54,16 +63,23 @@ class Measurement:
 
     Attributes:
         survey: For a loader of ours. Where pixels wait, the cost depends on how they are read.
+        error: If nothing could be measured, why.
     """
 
     batch_bytes: int = 0
     batch_descriptors: int = 1
     worker_bytes: int = 0
     survey: Survey | None = None
+    error: Exception | None = None
+
+    @property
+    def cause(self) -> str:
+        """The last line of the error, which torch has given its worker's traceback."""
+        return str(self.error).replace('\\n', '\n').strip('\'"\n ').rpartition('\n')[2]
 
     def costs(self, loader: Any) -> dict[str, int]:
         """The attributes of a Demand, for the loader as it is set now."""
-        costs = {name: value for name, value in vars(self).items() if name != 'survey'}
+        costs = {name: value for name, value in vars(self).items() if isinstance(value, int)}
         if self.survey is not None and self.survey.in_batch:
             costs.update(self.survey.batch_costs(loader, batch_size_of(loader)))
         return costs
@@ -78,30 +94,32 @@ class _Probe(torch.utils.data.Dataset):
 
     def __getitem__(self, _: int) -> Measurement:
         try:
-            survey = self.fetcher and take_survey(self.fetcher)
-            if survey and survey.in_batch:
+            survey = None if self.fetcher is None else take_survey(self.fetcher)
+            if survey is not None and survey.in_batch:
                 return Measurement(worker_bytes=_private(), survey=survey)
-            return replace(self._collated(some_indices(self.dataset, SAMPLES)), survey=survey)
+            return replace(self._collated(), survey=survey)
         except NeedsTrainingProcess:  # the workers will hand their batches back
-            return Measurement()
+            return Measurement(worker_bytes=_private())
 
-    def _collated(self, indices: list[int]) -> Measurement:
-        sizes = []
-        for index in indices:
-            sample = sample_at(self.fetcher, index) if self.fetcher else self.dataset[index]
-            one = self._collate([sample])
-            sizes.append(size_of(one))
+    def _collated(self) -> Measurement:
+        sizes, descriptors = [], 0
+        for size, own in each_that_loads(self._batch_like, some_indices(self.dataset, SAMPLES)):
+            sizes, descriptors = [*sizes, size], max(descriptors, own)
             if is_enough(sizes):
                 break
-        each = _descriptors(self._collate([sample, sample])) - _descriptors(one)
-        descriptors = _descriptors(one) + each * (self.batch_size - 1)
-        del one, sample
         return Measurement(int(np.mean(sizes) * self.batch_size), descriptors, _private())
 
-    def _collate(self, samples: list) -> Any:
-        """It takes no shared memory, which may be just what is lacking."""
-        with pytorch.as_outside_a_worker():
-            return self.collate(samples)
+    def _batch_like(self, index: int) -> tuple[int, int]:
+        """The bytes of a collated sample, and the file descriptors of a batch of such."""
+        if self.fetcher is None:
+            fetched: Any = contextlib.nullcontext(self.dataset[index])
+        else:
+            fetched = trial_sample(self.fetcher, index)
+        # Collating then takes no shared memory, which may be just what is lacking.
+        with fetched as sample, pytorch.as_outside_a_worker():
+            one, two = self.collate([sample]), self.collate([sample, sample])
+            each = _descriptors(two) - _descriptors(one)
+            return size_of(one), _descriptors(one) + each * (self.batch_size - 1)
 
 
 def _private() -> int:
@@ -127,25 +145,23 @@ def batch_size_of(loader: DataLoader) -> int:
     return int(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1)
 
 
-def measure(loader: DataLoader, worker_init: Callable[[int], None]) -> Measurement:
-    """Load a few samples as the loader's workers will.
+def measure(loader: DataLoader) -> Measurement:
+    """Load a few samples as the loader's workers will. It raises nothing.
 
     It happens in a child process, so a transform's lazily opened files, random state and CUDA
-    context never reach this one, and a fault that only workers meet shows before training.
+    context never reach this one.
     """
     dataset = loader.dataset
     if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and len(dataset)):
         return Measurement()
     try:
-        return _measured(loader, worker_init)
+        return _measured(loader)
     except Exception as error:
         # The sampler may never draw these samples, or a hook may yet mend what is wrong.
-        cause = str(error).strip().rpartition('\n')[2]
-        log.warn(f'the worker guard could not measure a batch, so it counts only cores: {cause}')
-        return Measurement()
+        return Measurement(error=error)
 
 
-def _measured(loader: DataLoader, worker_init: Callable[[int], None]) -> Measurement:
+def _measured(loader: DataLoader) -> Measurement:
     if isinstance(loader, Loader):
         loader.prepare()
     fetcher = loader.fetcher() if isinstance(loader, Loader) else None
@@ -156,8 +172,12 @@ def _measured(loader: DataLoader, worker_init: Callable[[int], None]) -> Measure
         sampler=[0],
         num_workers=1,
         collate_fn=_same,
-        worker_init_fn=partial(_start, worker_init),
+        worker_init_fn=partial(_start, WorkerInit(loader.worker_init_fn)),
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),  # leaves the global one alone
     )
-    return list(once)[0]  # noqa: RUF015 (running to the end stops the worker)
+    child = iter(once)
+    try:
+        return next(child)
+    finally:
+        pytorch.stop_workers(child)

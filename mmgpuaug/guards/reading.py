@@ -14,10 +14,9 @@ from ..compat import openmmlab
 from ..loader import Loader, leaf_datasets
 from . import decoder
 from .budget import room_left
-from .fork import WorkerInit
 from .limits import Limits
 from .probe import Measurement, measure
-from .survey import Survey
+from .timing import BeforeFirstBatch
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
 
@@ -46,21 +45,23 @@ def settle(
     Args:
         repeated: Whether validation will run many times, though there is no training.
     """
-    ours = [
-        one for one in loaders.values() if isinstance(one, Loader) and 'cache' not in one.choices
-    ]
-    surveys: dict[Loader, Survey | None] = {}
+    ours = [one for one in loaders.values() if isinstance(one, Loader) and not one.cache.settled]
+    found, caching = {}, []
     for loader in ours:
         name, reason = loader.options.name, _why_no_cache(loader, repeated or 'train' in loaders)
-        loader.choices['cache'] = f'no image cache, since {reason}' if reason else ''
+        loader.cache.settled = True
+        if reason:
+            loader.choices['cache'] = f'no image cache, since {reason}'
+        else:
+            caching.append(loader)
         if name in measured:
-            surveys[loader] = measured[name].survey
+            found[loader] = measured[name]
         elif not reason or (loader.options.decode == 'auto' and not decoder.why_workers(loader)):
-            surveys[loader] = _survey(loader)
-    _share_cache({one: surveys[one] for one in ours if not one.choices['cache']}, limits)
+            found[loader] = measure(loader)
+    _share_cache({loader: found[loader] for loader in caching}, limits)
     for loader in ours:
         if loader.options.decode == 'auto':
-            decoder.settle_auto(loader, surveys.get(loader), limits.cores)
+            decoder.settle_auto(loader, found.get(loader, Measurement()).survey, limits.cores)
         loader.choices.setdefault('decode', "the workers decode, as decode='worker' asks")
     return ours
 
@@ -88,21 +89,24 @@ def report(loaders: Sequence[Loader]) -> None:
 def _why_no_cache(loader: Loader, trains: bool) -> str:
     if not loader.options.cache:
         return 'gpuaug.cache is False'
+    if loader.options.hindrance:
+        return 'its steps run as in stock'
     if loader.options.decode == 'device':
         return "decode='device' leaves the workers nothing to keep"
     return '' if trains and loader.options.name != 'test' else 'each image is read once'
 
 
-def _survey(loader: Loader) -> Survey | None:
-    return measure(loader, WorkerInit(loader.worker_init_fn)).survey
-
-
-def _share_cache(surveys: Mapping[Loader, Survey | None], limits: Limits) -> None:
+def _share_cache(measured: Mapping[Loader, Measurement], limits: Limits) -> None:
     """The smallest set is served first, and last those whose crops have no known size yet."""
     needs = {}
-    for loader, survey in surveys.items():
-        if survey is None or not any(survey.in_cache):
-            loader.choices['cache'] = 'no image cache, since its workers need the pixels themselves'
+    for loader, measurement in measured.items():
+        survey = measurement.survey
+        if measurement.error is not None:
+            reason = f'no sample could be measured: {measurement.cause}'
+            loader.choices['cache'] = f'no image cache, since {reason}'
+        elif survey is None or not any(survey.in_cache):
+            reason = "none of its images was seen to come from stock's LoadImageFromFile"
+            loader.choices['cache'] = f'no image cache, since {reason}'
         else:
             entries = loader.cache.entries = _distinct_images(loader)
             needs[loader] = survey.cold, survey.bound(survey.in_cache, entries)
@@ -138,12 +142,11 @@ def _distinct_images(loader: Loader) -> int:
     return images if loader.options.name == 'train' else -(-images // get_world_size())
 
 
-class ReadingHook(openmmlab.AfterEachEpoch):
+class ReadingHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
     """Settles the loaders that no worker guard has, and logs the image cache after each epoch."""
 
-    priority = 'ABOVE_NORMAL'  # after the worker guard
-
-    def before_run(self, runner: Any) -> None:
+    def before_first_batch(self, runner: Any) -> None:
+        # It is registered after the worker guard, and so runs after it.
         report(settle(loaders_of(runner), {}, Limits.read()))
 
     def before_val(self, runner: Any) -> None:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ..cache.store import ImageCache
-from ..files import BadFileError, EncodedImage
+from ..errors import CudaInWorkerError
+from ..files import EncodedImage
 from ..lazy import ReadOptions
 from ..lazy.run import DecodeFailed
 from ..loader import Loader
@@ -20,6 +24,7 @@ from ..loader.parcel import Ticket
 from ..loader.pipeline import paused_of
 from ..plan import Key
 
+T = TypeVar('T')
 SAMPLES = 8
 _ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tell as much
 # Headers are quick to read, and a slot's size depends on how much the images vary.
@@ -68,17 +73,26 @@ class Survey:
         spread = np.std(sizes) * (n + unseen * n * n / len(sizes)) ** 0.5
         return int(np.mean(sizes) * n + _DEVIATIONS * spread)
 
-    def add(self, sample: Any, read: ReadOptions, meter: _Meter) -> int:
-        """Take in a sample. Returns the bytes of its decoded sources, or 0 if no pixels wait."""
-        paused, kept = paused_of(sample), meter.take()
-        if paused is None:
-            columns = (columns_of([sample]) or [[]])[0]
-        else:
-            columns = [Column([paused.image], hashed=[False])] if paused.image else []
-        if not columns:
-            self.in_cache.append(kept)
-            return 0
-        cold, read = bool(paused and paused.cold), replace(read, finishes=False)
+    def add(self, fetcher: Fetcher, index: int) -> int:
+        """Take in a sample. Returns the bytes of its decoded sources, as far as they are known."""
+        meter = _Meter()
+        with trial_sample(fetcher, index, meter) as sample:
+            paused = paused_of(sample)
+            if paused is None:
+                columns = (columns_of([sample]) or [[]])[0]
+            else:
+                columns = [Column([paused.image], hashed=[False])] if paused.image else []
+            if columns and fetcher.knows_collate:
+                read = replace(fetcher.run.read, finishes=False)
+                return self._add_waiting(columns, bool(paused and paused.cold), read, meter)
+            if isinstance(sample, dict):
+                sample.values()  # makes the pixels, as the collate function will
+        self.in_cache.append(meter.bytes)
+        return meter.bytes
+
+    def _add_waiting(
+        self, columns: list[Column], cold: bool, read: ReadOptions, meter: _Meter
+    ) -> int:
         files = [
             root.loaded.image for one in columns for image in one.images for root in image.roots()
         ]
@@ -88,21 +102,19 @@ class Survey:
             encoded=replace(read, device_kinds=read.device_kinds or kinds, cache=None),
             cached=replace(read, device_kinds=False, cache=meter),
         )
-        readings: dict[str, Any] = {}
-        for way, options in ways.items():
-            packing = Packing(columns, options, cacheable=not cold)
+        packings = {way: Packing(columns, one, cacheable=not cold) for way, one in ways.items()}
+        readings: dict[str, Any] = {way: one.planned.reading for way, one in packings.items()}
+        for way, packing in packings.items():
             self.in_batch[way] += packing.lengths()
-            readings[way] = packing.planned.reading
         encoded, cached = readings['encoded'], readings['cached']
         self.pixels.append(int((encoded.sizes.prod(axis=1) * encoded.encoded).sum()))
         self._keep_examples([encoded.samples[i].image for i in np.flatnonzero(encoded.encoded)])
         # A transform's cached result has its sample's other values with it.
         lengths = cached.lengths + _LIKELY_FIELDS if cold else cached.kept_lengths
-        self.in_cache.append(
-            kept + meter.take() // len(ways) + int(ImageCache.room_for(lengths).sum())
-        )
+        # The other images of a mosaic are samples of the same set, and are kept once.
+        self.in_cache.append(meter.bytes + int(ImageCache.room_for(lengths).mean()))
         self.cold |= cold
-        return int(cached.sizes.prod(axis=1).sum()) * cached.pixel.nbytes
+        return max(int(cached.sizes.prod(axis=1).sum()) * cached.pixel.nbytes, meter.bytes)
 
     def _keep_examples(self, images: list[Any]) -> None:
         for image in images:
@@ -120,41 +132,60 @@ def is_enough(sizes: list[int]) -> bool:
 
 
 class _Meter:
-    """Stands for the image cache, and counts what steps that read the pixels would put in it."""
+    """Stands for the image cache, and counts what making pixels in a worker would put in it."""
 
-    _bytes = 0
+    def __init__(self) -> None:
+        self._lengths: dict[bytes, int] = {}
 
-    def get(self, key: bytes) -> None:
+    @property
+    def bytes(self) -> int:
+        return sum(self._lengths.values())
+
+    def get(self, key: Any) -> None:
         return None
 
-    def put(self, key: bytes, image: np.ndarray) -> None:
-        self._bytes += ImageCache.room_for(image.nbytes)
-
-    def take(self) -> int:
-        taken, self._bytes = self._bytes, 0
-        return taken
+    def put(self, key: Any, image: np.ndarray) -> None:
+        self._lengths[key] = ImageCache.room_for(image.nbytes)
 
 
-def sample_at(fetcher: Fetcher, index: int, cache: Any = None) -> Any:
-    """A sample as a worker fetches it. A bad file is counted only when its batch meets it."""
+@contextlib.contextmanager
+def trial_sample(fetcher: Fetcher, index: int, cache: Any = None) -> Iterator[Any]:
+    """A sample as a worker fetches it, to be read in the block. No bad file is counted."""
     ticket = Ticket([index], Key(batch=index))
     run = fetcher.new_run(ticket, defers=True)
     skipped = run.load.skipped
     run.load = replace(run.load, skipped=None if skipped is None else skipped.clone())
     run.read = replace(run.read, cache=cache)
-    with run.active():
-        return fetcher.samples(ticket, run, [0])[0]
+    try:
+        with run.active():
+            yield fetcher.samples(ticket, run, [0])[0]
+    except DecodeFailed as failure:
+        raise failure.error from None
 
 
-def take_survey(fetcher: Fetcher) -> Survey | None:
-    """None if no sample can be loaded."""
-    survey, meter, sizes = Survey(len(fetcher.dataset)), _Meter(), []
-    deadline = time.monotonic() + _HEADER_SECONDS
-    for index in some_indices(fetcher.dataset, _MOST_HEADERS):
+def each_that_loads(load: Callable[[int], T], indices: Iterable[int]) -> Iterator[T]:
+    """What ``load`` gives for each index. If it fails on all of the first few, its first error."""
+    errors, has_loaded = [], False
+    for index in indices:
         try:
-            sizes.append(survey.add(sample_at(fetcher, index, meter), fetcher.run.read, meter))
-        except (BadFileError, DecodeFailed):
-            continue
-        if is_enough(sizes) and time.monotonic() > deadline:
+            yield load(index)
+            has_loaded = True
+        except CudaInWorkerError:
+            raise
+        except Exception as error:
+            errors.append(error)
+            if len(errors) == SAMPLES:
+                break
+    if not has_loaded:
+        raise errors[0]
+
+
+def take_survey(fetcher: Fetcher) -> Survey:
+    survey, sizes = Survey(len(fetcher.dataset)), []
+    deadline = time.monotonic() + _HEADER_SECONDS
+    indices = some_indices(fetcher.dataset, _MOST_HEADERS)
+    for size in each_that_loads(partial(survey.add, fetcher), indices):
+        sizes.append(size)
+        if is_enough(sizes) and (time.monotonic() > deadline or not survey.in_batch):
             break
-    return survey if sizes else None
+    return survey

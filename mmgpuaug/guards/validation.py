@@ -18,8 +18,8 @@ from mmengine.structures import BaseDataElement
 from .. import log
 from ..cache.store import cached_bytes
 from ..compat import openmmlab
-from ..errors import describe
 from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_host_buffers
+from ..lazy.values import unguarded
 from . import batches
 from .forecast import forecast, holdings
 from .limits import available_memory
@@ -137,21 +137,19 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
         while start < total:
             size = min(most, total - start)
             try:
-                part = batch if size == total else batches.part(batch, start, start + size)
-                results.append((size, self._outputs(step, part)))
+                results.append((size, self._attempt(step, batch, start, size, total)))
                 start += size
                 continue
             except Exception as error:
                 surely = is_out_of_memory(error)
                 if not (surely or (size > 1 and may_be_out_of_memory(error))):
                     raise
-                part, cause = None, str(error).strip().partition('\n')[0][:300]
+                cause = str(error).strip().partition('\n')[0][:300]
             # Only outside the handler are the failed attempt's tensors free.
             freed_batches = self._stop_prefetching(runner, phase)
             self._free(runner, collect=True)
             if size == 1 and not freed_batches:
-                sample = batches.samples_of(batch)[start]
-                name = describe(sample) if hasattr(sample, 'get') else f'item {start} of a batch'
+                name = batches.name_of(batch, start)
                 raise torch.OutOfMemoryError(
                     f'In {phase}, {name} does not fit in memory even alone. Resize it in the '
                     f'workers, or free memory. The allocator said: {cause}\n'
@@ -165,6 +163,19 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
                 'gpuaug.validation.split=False turns this off.'
             )
         return results[0][1] if len(results) == 1 else _joined(results)
+
+    def _attempt(self, step: Callable, batch: Any, start: int, size: int, total: int) -> Any:
+        if size < total:
+            return self._outputs(step, batches.part(batch, start, start + size))
+        paused = batches.still_paused(batch)
+        if paused is None:
+            return self._outputs(step, batch)
+        # Samples that have gone on hold their images on the device. After a failure those must be
+        # free, so a copy goes on, and the batch takes its place only if all went well.
+        copy = batches.paused_copy(batch, paused.part(0, total))
+        outputs = self._outputs(step, copy)
+        batch.update(unguarded(copy))
+        return outputs
 
     def _outputs(self, step: Callable, batch: Any) -> Any:
         outputs = step(batch)

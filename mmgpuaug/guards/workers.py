@@ -6,27 +6,27 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from torch.utils.data import DataLoader
 
 from .. import log
 from ..compat import openmmlab, pytorch
-from ..errors import UsageError, require_choice, type_name
+from ..errors import CudaInWorkerError, UsageError, require_choice, type_name
 from ..loader import Loader
 from .budget import Demand, fit, room_left
 from .fork import WORKING_CONFIG, WorkerInit, held_network, holds_no_state, worker_steps
 from .limits import Limits
-from .probe import measure
+from .probe import Measurement, measure
 from .reading import loaders_of, report, settle, trim_caches
 from .sizes import unserialised_bytes
+from .timing import BeforeFirstBatch
 
 _MANY_RECORD_BYTES = 32 << 20
 
 
 @HOOKS.register_module()
-class WorkerGuardHook(Hook):
+class WorkerGuardHook(BeforeFirstBatch):
     """Fits the dataloaders' workers to the machine before they start.
 
     Args:
@@ -37,14 +37,12 @@ class WorkerGuardHook(Hook):
         >>> custom_hooks = [dict(type='WorkerGuardHook', policy='error')]
     """
 
-    priority = 'HIGH'
-
     def __init__(self, policy: str = 'clamp', num_workers: str | None = None) -> None:
         require_choice('gpuaug.workers.policy', policy, ('clamp', 'warn', 'error'))
         require_choice('gpuaug.workers.num_workers', num_workers, (None, 'auto'))
         self.policy, self.auto = policy, num_workers == 'auto'
 
-    def before_run(self, runner: Any) -> None:
+    def before_first_batch(self, runner: Any) -> None:
         loaders = {
             name: loader
             for name, loader in loaders_of(runner).items()
@@ -66,7 +64,7 @@ class WorkerGuardHook(Hook):
             workers = limits.cores if auto[name] else loader.num_workers
             if workers:
                 self._report_networks(name, loader, workers)
-                measured[name] = measure(loader, WorkerInit(loader.worker_init_fn))
+                measured[name] = self._measure(name, loader)
             demand = Demand(name, workers, loader.prefetch_factor or 2, loader.persistent_workers)
             demand.stays = by_iteration and name == 'train'
             demand.restartable = holds_no_state(loader.dataset)
@@ -86,6 +84,18 @@ class WorkerGuardHook(Hook):
         trim_caches(settled, room_left(running, limits))
         report(settled)
         return asked, allowed
+
+    def _measure(self, name: str, loader: DataLoader) -> Measurement:
+        """It raises only for CUDA in a forked worker, which no run with workers would survive."""
+        measurement = measure(loader)
+        if isinstance(measurement.error, CudaInWorkerError):
+            raise measurement.error
+        if measurement.error is not None:
+            log.warn(
+                f'{name}_dataloader: the worker guard could not measure a batch, so it counts only '
+                f'cores: {measurement.cause}'
+            )
+        return measurement
 
     def _report(self, before: Demand, after: Demand, applies: bool, auto: bool) -> None:
         key = f'{before.name}_dataloader'

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 import simplejpeg
 import torch
-from mmgpuaug.feed import upload
 
 from mmgpuaug import UsageError
 from mmgpuaug.files import nvcodec
 from mmgpuaug.files.header import jpeg_header
 from mmgpuaug.guards import decoder
+from mmgpuaug.loader import upload
 
-from ..feed.support import jpeg
+from ..loader.support import jpeg
 from ..support import Watch, bright_crop, flower_config, log_of, photos
 from .test_workers import ROOMY, guarded
 
@@ -135,7 +135,7 @@ def test_without_the_library(run, card):
         auto, asked = run(), run(decode='device')
     assert auto[1] == asked[1] == [] and torch.equal(auto[2], asked[2])
     assert auto[0].count('would need about') == 1 and nvcodec.INSTALL in auto[0]
-    assert asked[0].count('no longer uses torchcodec') == 1 and nvcodec.INSTALL in asked[0]
+    assert asked[0].count('since it needs nvImageCodec') == 1 and nvcodec.INSTALL in asked[0]
 
 
 def test_device_decodes_every_kind_and_validation_too(run, either_device):

@@ -7,15 +7,15 @@ from unittest import mock
 import pytest
 import torch
 from mmengine.model import MMDistributedDataParallel, MMFullyShardedDataParallel
-from mmgpuaug.feed import upload
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from mmgpuaug import log
 from mmgpuaug.guards import validation
 from mmgpuaug.kernels.memory import is_out_of_memory
+from mmgpuaug.loader import upload
 
-from ..feed.test_prefetch import calls  # noqa: F401
+from ..loader.test_prefetch import calls  # noqa: F401
 from ..support import build, flower_config, log_of
 from .test_validation import OUT, limited
 

@@ -16,9 +16,11 @@ from mmengine.structures import BaseDataElement
 from mmgpuaug import offload
 from mmgpuaug.guards import validation
 from mmgpuaug.guards.forecast import forecast, holdings
+from mmgpuaug.loader import PackedBatch
 
 from ..conftest import DATA
-from ..support import PACK, build, flower_config, log_of, python
+from ..loader.support import sources_of
+from ..support import PACK, bright_crop, build, flower_config, log_of, python
 
 OUT = torch.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB')
 
@@ -28,7 +30,7 @@ def limited(runner, most, error=OUT, part='backbone'):
     sizes = []
 
     def check(_, arguments):
-        batch = arguments[0]['inputs'] if isinstance(arguments[0], dict) else arguments[0]
+        batch = arguments[0]['data_samples'] if isinstance(arguments[0], dict) else arguments[0]
         sizes.append(len(batch))
         if len(batch) > most:
             raise error
@@ -102,6 +104,62 @@ def test_test_time_views_are_split_together(data, tmp_path):
     assert_same_outputs(*outputs)
 
 
+def test_a_split_finishes_no_pixels_on_the_host(data, tmp_path):
+    runner = build(flower_config(data, tmp_path))
+    sizes = limited(runner, 4)
+    with mock.patch.object(PackedBatch, 'make', side_effect=AssertionError):
+        runner.val()
+    assert sizes == [8, 4, 4, 2]
+
+
+def paused_images(monkeypatch, most):
+    """The device has room for `most` of the images that wait for a network, as long as they live."""
+    sizes, alive, real = [], weakref.WeakSet(), PackedBatch.lazy_images
+
+    def lazy_images(self, new_kernels):
+        sizes.append(len(self))
+        if len(self) + len(alive) > most:
+            raise OUT
+        images = real(self, new_kernels)
+        alive.update(image.base for image in images)
+        return images
+
+    monkeypatch.setattr(PackedBatch, 'lazy_images', lazy_images)
+    return sizes
+
+
+@pytest.mark.parametrize('workers, full', [(0, 'images'), (1, 'images'), (1, 'model')])
+def test_paused_samples_go_on_a_part_at_a_time(data, tmp_path, monkeypatch, workers, full):
+    steps = [bright_crop(cache=False), dict(type='Resize', scale=32)]
+    cfg, outputs = (
+        flower_config(data, tmp_path, test=steps, workers=workers),
+        (Outputs(), Outputs()),
+    )
+    expected, runner = build(cfg, outputs[0]).val(), build(cfg, outputs[1])
+    limited(runner, 4 if full == 'model' else 8)
+    sizes = paused_images(monkeypatch, 4 if full == 'images' else 8)
+    assert runner.val() == expected and sizes == [8, 4, 4, 2]
+    assert_same_outputs(*outputs)
+
+
+def test_a_paused_batch_that_fits_goes_on_once(data, tmp_path, monkeypatch):
+    class Reads(Hook):
+        def after_val_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+            assert data_batch['data_samples'] == outputs
+
+    cfg = flower_config(data, tmp_path, test=[bright_crop(), dict(type='Resize', scale=32)])
+    sizes = paused_images(monkeypatch, 10)
+    build(cfg, Reads()).val()
+    assert sizes == [8, 2]
+
+
+def test_a_paused_sample_that_cannot_fit_is_named(data, tmp_path, monkeypatch):
+    cfg = flower_config(data, tmp_path, test=[bright_crop(), dict(type='Resize', scale=32)])
+    paused_images(monkeypatch, 0)
+    with pytest.raises(torch.OutOfMemoryError, match=r'sample 0 \(.*daisy.*jpg\) does not fit'):
+        build(cfg).val()
+
+
 def test_a_sample_that_cannot_fit_is_named_with_the_memory_report(data, tmp_path):
     runner = build(flower_config(data, tmp_path))
     limited(runner, 0)
@@ -133,7 +191,7 @@ def test_losses_of_the_parts_are_averaged():
 def test_the_last_training_batch_is_freed_before_validation(data, tmp_path, clean):
     class Check(Hook):
         def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
-            self.last = weakref.ref(data_batch['inputs'].sources.data)
+            self.last = weakref.ref(sources_of(data_batch).data)
 
         def before_val_iter(self, runner, batch_idx, data_batch=None):
             self.freed = self.last() is None

@@ -66,6 +66,17 @@ def guarded(cfg, machine, *hooks, **options):
     return runner
 
 
+def hook(**methods):
+    """A hook whose methods are functions of the runner and, in an iteration, of the batch."""
+
+    def method(function):
+        return lambda self, runner, batch_idx=None, data_batch=None, outputs=None: (
+            function(runner) if data_batch is None else function(runner, data_batch)
+        )
+
+    return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
+
+
 def test_64_mib_of_shared_memory(data, tmp_path):
     whole, uncached = [RESIZE], dict(cache=False)
     cfg = flower_config(data, tmp_path, whole, whole, workers=4, samples=(64, 16), gpuaug=uncached)
