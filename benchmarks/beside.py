@@ -47,7 +47,11 @@ class Beside:
 
     def classifiers(self) -> None:
         for name, gain in ((LIGHT, 2), (HEAVY, 2.5)):
-            forms = {'stock': 'stock', 'label step first': 1, 'label step last': -1}
+            forms: dict[str, str | int] = {
+                'stock': 'stock',
+                'label step first': 1,
+                'label step last': -1,
+            }
             more = {key: Case(name, form=form) for key, form in forms.items()}
             t = self._times(f'From file to batch, {name} recipe', Case(name), more)
             extra = t['ours'][WORKER] - t['release'][WORKER]

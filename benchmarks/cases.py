@@ -71,12 +71,14 @@ def serve(connection: Connection) -> None:
         while True:
             order = connection.recv()
             if order is None:
-                epochs.clear(), running.clear(), stack.close()
+                epochs, running = {}, {}
+                stack.close()
                 continue
             case = order[0]
             if case not in epochs:
                 epochs[case] = _epoch(stack, Case(*case), *order[1:])
-                gc.collect(), gc.freeze()
+                gc.collect()
+                gc.freeze()
             if case not in running or next(running[case][1], False) is False:
                 clock = Clock()
                 running[case] = clock, epochs[case](clock)

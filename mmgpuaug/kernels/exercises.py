@@ -73,11 +73,11 @@ def deep_exercise(kernels: Kernels) -> torch.Tensor:
         plan.warp(both[1:], [[0.9, 0.2, 1], [0.1, 1, -2]], colour=top)
         plan.fill(both, (2, 3), (4, 4), top // 3)
         if pixel.is_plain:
-            plan._hsv_tables(both[1:], np.minimum(np.arange(256) + 9, [[179], [255], [255]]))
+            plan.hsv_tables(both[1:], np.minimum(np.arange(256) + 9, [[179], [255], [255]]))
             pieces = np.array([[0, 1, -1, -1], [1, -1, -1, -1]])
-            plan._append(Paste(plan.sizes, pixel.fills(2), pieces, np.zeros((2, 4, 2), np.int64)))
+            plan.add(Paste(plan.sizes, pixel.fills(2), pieces, np.zeros((2, 4, 2), np.int64)))
             amounts = np.repeat([[9], [1.1], [1.2], [-20], [0.9]], 2, axis=1)
-            plan._append(Tint(*amounts, np.array([[2, 0, 1], [0, 1, 2]])))  # type: ignore[call-arg]
+            plan.add(Tint(*amounts, np.array([[2, 0, 1], [0, 1, 2]])))  # type: ignore[call-arg]
         stages += [*plan.stages, Rescale(both >= 0, [[5, 90]], (0, 255), 'float32', ranked=True)]
         images = replace(images, data=upload(images.data, kernels.device))
         finish = Finish((16, 19), np.ones(pixel.channels), np.zeros(pixel.channels))

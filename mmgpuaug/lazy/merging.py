@@ -88,7 +88,7 @@ def _from_shared(
 
 def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[Plan, list[Stage]]:
     """Any other image among them is pasted onto a canvas of its own size."""
-    n, pieces = len(images), []
+    n, pieces = len(images), list[Any]()
     op = Paste(
         np.zeros((n, 2), dtype=np.int64),
         Pixel().fills(n),

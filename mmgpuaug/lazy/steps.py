@@ -308,7 +308,7 @@ def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None 
         own = walker.at_once(walk)
     if own is None:
         return None
-    put_down(own)
+    put_down(own, as_given=True)
     if type(own.get('img')) is LazyImage:
         own.update(frame_of(own['img']))
     made = {key: real(value) for key, value in unguarded(own).items()}

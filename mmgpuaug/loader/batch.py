@@ -114,7 +114,7 @@ class PackedBatch(Lazy):
     def tensors(self, execution: Execution) -> Any:
         """What stock's collate function makes of the images that ``execution`` gives."""
         execution.result()
-        found = []
+        found: list[Any] = []
         for images in execution.views(self.plan.views or 1):
             if self.listed or (images.sizes != images.sizes[0]).any():
                 found.append([_own(images.tensor(i).permute(2, 0, 1)) for i in range(len(images))])

@@ -75,9 +75,9 @@ class Fetcher:
 
     def new_run(self, ticket: Ticket, **changes: Any) -> Run:
         record = Record() if ticket.recorded else None
-        fresh = dict(shared={}, tally=Counter(), warnings=set(), record=record)
+        fresh: dict[str, Any] = dict(shared={}, tally=Counter(), warnings=set(), record=record)
         read = replace(self.run.read, use=Counter())
-        return replace(self.run, key=ticket.key, read=read, **fresh, **changes)  # type: ignore[arg-type]
+        return replace(self.run, key=ticket.key, read=read, **fresh, **changes)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and what the collate function has made of all that is not in it."""

@@ -58,7 +58,7 @@ def resumed(
                 'results dict, and cannot drop a sample. Drop samples in a step before '
                 'PackRawInputs, or from the dataset.'
             )
-    inputs = [_finish(end, *one, run) for end, *one in zip(ends, samples, before, strict=True)]
+    inputs = [_finish(*one, run) for one in zip(ends, samples, before, strict=True)]
     try:
         (packed,) = Packing([Column.of(inputs)], ReadOptions()).packed(device, listed=batch.listed)
     except UnlikeImagesError:
