@@ -86,10 +86,6 @@ def solarize(plan: Plan, index: Array, threshold: Array) -> None:
     plan.table(index, np.where(threshold[:, None, None] > LEVELS, LEVELS, 255 - LEVELS))
 
 
-def solarize_add(plan: Plan, index: Array, threshold: float, added: Array) -> None:
-    plan.table(index, LEVELS + added[:, None, None] * (threshold > LEVELS))
-
-
 def posterize(plan: Plan, index: Array, bits: Array) -> None:
     plan.table(index, LEVELS & (0xFF00 >> bits.clip(0, 8)).astype(np.uint8)[:, None, None])
 
@@ -123,9 +119,12 @@ def swap_channels(plan: Plan, index: Array) -> None:
 
 
 def shift_colours(plan: Plan, index: Array, shift: Array) -> None:
-    """Add a colour to every pixel. A grey image gets its mean."""
+    """Add a colour to every pixel. A grey image gets its mean.
+
+    The cast to bytes is stock's, so it wraps round past 0 and 255.
+    """
     shift = shift.mean(axis=1, keepdims=True) if plan.channels == 1 else shift
-    plan.table(index, LEVELS + np.floor(shift.clip(-255, 255)).astype(np.int16)[..., None])
+    plan.table(index, (LEVELS + shift[..., None]).astype(np.uint8))
 
 
 def grey(plan: Plan, index: Array, weights: tuple) -> None:

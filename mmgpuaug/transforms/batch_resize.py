@@ -11,6 +11,8 @@ from ..errors import UsageError
 from ..lazy import LazyImage, current_run
 from .base import OpStep, Scaling, op_step, require_positive, scaled, width_height
 
+_TURNS = '_batch_resizes'  # how many of these steps a sample has had
+
 
 @op_step
 class RandomBatchResize(Scaling, OpStep):
@@ -42,7 +44,9 @@ class RandomBatchResize(Scaling, OpStep):
         return {**super().arguments(), 'sizes': [size[::-1] for size in self.sizes] or None}
 
     def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
-        run, use = current_run(), f'batch size from {self.sizes}'  # like steps share the draw
+        # Like steps share a draw, as those of concatenated datasets must. Two in a row do not.
+        turn = results[_TURNS] = results.get(_TURNS, 0) + 1
+        run, use = current_run(), f'batch size {turn} from {self.sizes}'
         if not self.sizes:
             size = run.shared.setdefault(use, image.size)
         else:

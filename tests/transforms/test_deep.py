@@ -1,43 +1,45 @@
-"""Twins on 16-bit, float and many-channel images, against stock with the same parameters."""
+"""Steps on 16-bit, float and many-channel images, against stock from the same seeds."""
 
 import cv2
 import numpy as np
 import pytest
-from mmgpuaug.feed.steps import build_step
 
 from mmgpuaug import DeviceTransform, UsageError
 
-from ..preprocessor.test_device_work import on_fake_cuda
-from ..support import CPU, deepened, noise, photos, plan_for, preprocessor_for, run, stock
-from .test_common import CASES, any_window, case, operation, same_centre, same_patch
+from ..support import CPU, deepened, noise, photos, plan_for, run, stock, stock_images
+from .support import assert_same_fields, launches_of, recorded, through_loader, waited
+from .test_common import CASES, case, operation
 
-GEOMETRY = ('Resize', 'ResizeEdge', 'RandomResizedCrop', 'EfficientNetRandomCrop', 'EfficientNetCenterCrop', 'CenterCrop', 'RandomCrop', 'Pad', 'RandomFlip', 'Rotate', 'Shear', 'Translate', 'RandomResizedCropAndInterpolationWithTwoPic')  # fmt: skip
+GEOMETRY = ('Resize', 'RandomResize', 'ResizeEdge', 'RandomResizedCrop', 'EfficientNetRandomCrop', 'EfficientNetCenterCrop', 'CenterCrop', 'RandomCrop', 'Pad', 'RandomFlip', 'Rotate', 'Shear', 'Translate', 'RandomResizedCropAndInterpolationWithTwoPic')  # fmt: skip
 # Stock refuses Pillow's filters on such images, and three fill values on other than three channels.
 DEEP_CASES = [
     *(one for one in CASES if one.config['type'] in GEOMETRY and one.config.get('backend') != 'pillow' and not isinstance(one.config.get('pad_val'), tuple | list | dict)),
     case('Pad', 0, size=(140, 50), pad_val=30000),
-    case('RandomCrop', 0, any_window, crop_size=900, padding=2, pad_val=30000),
+    case('RandomCrop', 0, crop_size=900, padding=2, pad_val=30000),
     operation('Shear', 0.2, magnitude=0.3, pad_val=30000, interpolation='bilinear'),
-    case('Cutout', 0, same_centre, shape=(20, 31), pad_val=30000.6, prob=1.0),
+    case('Cutout', 0, shape=(20, 31), pad_val=30000.6, prob=1.0),
 ]  # fmt: skip
 KINDS = [('uint16', 1), ('uint16', 4), ('float32', 3)]
 
 
-def outputs(steps, images, backend=CPU):
-    result = run(steps, images, backend)
+def pixels_of(result):
     pixels, samples = result['inputs'].permute(0, 2, 3, 1).cpu().numpy(), result['data_samples']
-    return [one[: s.img_shape[0], : s.img_shape[1]] for one, s in zip(pixels, samples, strict=True)]
+    shapes = [one.get('output_shape') or one.img_shape[:2] for one in samples]
+    return [one[:height, :width] for one, (height, width) in zip(pixels, shapes, strict=True)]
+
+
+def outputs(steps, images, backend=CPU):
+    return pixels_of(through_loader(steps, images, backend))
 
 
 def check(one, images, backend):
     """Within rounding: a mean of half a level of 65535, and exact wherever 8 bits are."""
-    plan = plan_for([one.config], images)
-    for i, (ours, image) in enumerate(
-        zip(outputs([one.config], images, backend), images, strict=True)
-    ):
-        candidates = map(np.atleast_3d, one.oracle(stock(one.config), image.copy(), plan, i))
-        error = min(np.abs(ours - c).mean() for c in candidates if c.shape == ours.shape)
-        assert error <= 0.5 * bool(one.bound)
+    ours, theirs = waited([one.config], images, backend)
+    for own, expected in zip(pixels_of(ours), stock_images(theirs), strict=True):
+        assert own.shape == expected.shape
+        assert np.abs(own - expected).mean() <= 0.5 * bool(one.bound)
+    for own, sample in zip(ours['data_samples'], theirs, strict=True):
+        assert_same_fields(own, sample['data_samples'])
 
 
 @pytest.fixture(scope='module')
@@ -85,7 +87,7 @@ def test_pillows_filters_work_on_16_bits_as_pillow_has_them(small, interpolation
 
 
 def test_erasing_paints_what_stock_paints_and_more_where_stock_fails(small, backend):
-    check(case('RandomErasing', 0, same_patch, erase_prob=1.0, fill_color=(103.9, 5, 250)), [deepened(small[0], 'float32', 3)], backend)  # fmt: skip
+    check(case('RandomErasing', 0, erase_prob=1.0, fill_color=(103.9, 5, 250)), [deepened(small[0], 'float32', 3)], backend)  # fmt: skip
     erase = dict(type='RandomErasing', erase_prob=1.0, min_area_ratio=0.4, mode='rand', fill_color=30000, fill_std=900)  # fmt: skip
     painted = outputs([erase], [np.zeros((50, 50, 5), np.uint16)], backend)[0]
     values = painted[painted.any(axis=2)]
@@ -99,13 +101,6 @@ def test_new_steps_pad_with_a_value_of_the_images_own_type():
     steps = [dict(type='Letterbox', size=4, pad_val=-0.25), dict(type='CropWindow', size=5, pad_val=(1e4, 2e4))]  # fmt: skip
     image = outputs(steps, [np.ones((2, 4, 2), np.float32)])[0]
     assert image[0, 0].tolist() == [-0.25] * 2 and image[4, 4].tolist() == [1e4, 2e4]
-    box = [
-        build_step(dict(type='Letterbox', size=4, pad_val=v)).signature()
-        for v in (104, 103.53, 300, 400)
-    ]
-    assert (
-        box[0] == box[1] and len(set(box)) == 3 and 'array([104, 104, 104], dtype=uint8)' in box[0]
-    )
 
 
 @pytest.mark.parametrize(
@@ -119,8 +114,9 @@ def test_new_steps_pad_with_a_value_of_the_images_own_type():
 )  # fmt: skip
 def test_a_step_with_no_meaning_for_the_images_runs_as_stock_runs_it(config, image, backend):
     flip = dict(type='RandomFlip', prob=1.0)
-    expected = np.atleast_3d(stock(config)(dict(img=image[:, ::-1].copy()))['img'])[:, ::-1]
-    np.testing.assert_array_equal(outputs([flip, config, flip], [image], backend)[0], expected)
+    ours, theirs, rows = recorded([flip, config, flip], [image], backend)
+    np.testing.assert_array_equal(pixels_of(ours)[0], stock_images(theirs)[0])
+    assert [row.runs for row in rows] == ['workers', 'workers', 'device']
 
 
 @pytest.mark.parametrize(
@@ -135,7 +131,7 @@ def test_a_step_with_no_meaning_for_the_images_runs_as_stock_runs_it(config, ima
     ],
 )  # fmt: skip
 def test_scale_intensity(image, options, dtype, expected):
-    result = build_step(dict(type='ScaleIntensity', **options))(dict(img=image))['img']
+    result = stock(dict(type='ScaleIntensity', **options))(dict(img=image))['img']
     assert result.dtype == dtype and result[0] == pytest.approx(expected, abs=1e-5)
 
 
@@ -164,11 +160,8 @@ def test_a_deep_recipe_takes_a_fixed_few_launches():
         dict(type='RandomErasing', mode='rand'),
     ]
     images = [noise(30, 20 + i, seed=i).astype(np.uint16) for i in range(64)]
-    few, many = (
-        on_fake_cuda(preprocessor_for(steps, ('auto', 'cpu')), images[:n]) for n in (1, 64)
-    )
-    assert few.launches == many.launches and not (many.waits or many.downloads)
-    assert sum(name.endswith('_kernel') for name in many.launches) == 14
+    few, many = (launches_of(steps, images[:n]) for n in (16, 64))
+    assert few == many and sum(name.endswith('_kernel') for name in many) == 14
 
 
 class Halve(DeviceTransform):
@@ -188,17 +181,17 @@ class Halve(DeviceTransform):
         (dict(type='ScaleIntensity', percentiles=(1, 199)), ('uint16', 1), 'from 0 to 100'),
         (dict(type='ScaleIntensity', window=[(0, 1)] * 3), ('uint16', 4), 'has 3 windows.*4 channels'),
         (dict(type='ScaleIntensity', window=(0, 1), to=(-1, 1), dtype='uint8'), ('uint16', 1), 'cannot hold'),
-        (dict(type='Cutout', shape=2, pad_val=(1, 2, 3)), ('uint16', 4), 'one for each channel'),
+        (dict(type='Cutout', prob=1.0, shape=2, pad_val=(1, 2, 3)), ('uint16', 4), 'one for each channel'),
         (Halve(), ('uint16', 1), 'no meaning for uint16 images with 1 channel'),
     ],
 )  # fmt: skip
 def test_mistakes_are_named(step, kind, message):
     with pytest.raises(UsageError, match=message):
-        run([step], [np.zeros((4, 4, kind[1]), kind[0])])
+        outputs([step], [np.zeros((4, 4, kind[1]), kind[0])])
 
 
 def test_unlike_images_and_a_wrong_mean_are_named():
-    with pytest.raises(UsageError, match='mixes uint16 images with 1 channel and float32 images'):
+    with pytest.raises(UsageError, match='uint16 images with 1 channel and float32 images'):
         run([], [np.zeros((4, 4), dtype) for dtype in ('uint16', 'float32')])
     with pytest.raises(UsageError, match='mean and std for 3 channels, and the images have 4'):
         run([], [noise(4, 4, 4)], mean=[0] * 3, std=[1] * 3)

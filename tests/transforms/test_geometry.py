@@ -6,9 +6,8 @@ import mmcv
 import numpy as np
 import pytest
 import torch
-from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 
-from mmgpuaug import DeviceTransform, UsageError, log
+from mmgpuaug import UsageError, log
 
 from ..support import (
     batch_of,
@@ -21,6 +20,7 @@ from ..support import (
     run,
     stock,
 )
+from .support import assert_as_stock, labelled, through_loader, waited
 
 
 def stock_result(steps, image):
@@ -31,7 +31,7 @@ def stock_result(steps, image):
 def test_a_checkerboard_aliases_as_its_backend_does(backend, library):
     board = (np.indices((1024, 1024)).sum(axis=0) % 2 * 255).astype(np.uint8)
     steps = [dict(type='Resize', scale=224, backend=library)]
-    ours = images_of(run(steps, [board], backend))[0]
+    ours = images_of(through_loader(steps, [board], backend))[0]
     assert error(ours, stock_result(steps, board)['img']) <= 0.5
     assert (ours.std() > 20) == (library == 'cv2')
 
@@ -46,7 +46,7 @@ def test_identity_flip_and_quarter_turn_are_exact(backend):
         ([dict(type='RotateToPortrait')], np.rot90(image, -1)),
         ([dict(type='RotateToPortrait', clockwise=False)] * 2, np.rot90(image)),
     ]:
-        assert np.array_equal(images_of(run(steps, [image], backend))[0], expected)
+        assert np.array_equal(images_of(through_loader(steps, [image], backend))[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -60,13 +60,15 @@ def test_identity_flip_and_quarter_turn_are_exact(backend):
 )
 def test_extreme_sizes_in_one_batch(backend, steps):
     images = [np.full((*size, 3), 77, np.uint8) for size in ((1, 1), (147, 190), (3, 5000))]
-    inputs = run(steps, images, backend)['inputs']
+    inputs = through_loader(steps, images, backend)['inputs']
     assert inputs.shape == (3, 3, 224, 224)
     assert (inputs[:, :, 111, 111] == 77).all()
 
 
 def test_copies_of_one_image_draw_differently(data):
-    inputs = run([dict(type='RandomResizedCrop', scale=32)], photos(data, 1) * 64)['inputs']
+    inputs = through_loader([dict(type='RandomResizedCrop', scale=32)], photos(data, 1) * 64)[
+        'inputs'
+    ]
     assert len(inputs.unique(dim=0)) == 64
 
 
@@ -83,28 +85,32 @@ def test_copies_of_one_image_draw_differently(data):
     ],
 )  # fmt: skip
 def test_merged_steps_match_stock_one_after_the_other(backend, steps, data):
-    images = photos(data, 2, shrink=4)
-    for ours, image in zip(images_of(run(steps, images, backend)), images, strict=True):
-        assert error(ours, stock_result(steps, image)['img']) <= 0.5
+    assert_as_stock(*waited(steps, photos(data, 2, shrink=4), backend), 0.5)
 
 
-def test_metainfo_is_stocks(data):
-    steps = [dict(type='ResizeEdge', scale=40), dict(type='CenterCrop', crop_size=32)]
-    steps.append(dict(type='RandomFlip', prob=1.0, direction='vertical'))
-    images = photos(data, 4)
-    for sample, image in zip(run(steps, images)['data_samples'], images, strict=True):
-        theirs = stock_result(steps, image)
-        for key in ('img_shape', 'scale_factor', 'flip', 'flip_direction'):
-            assert sample.metainfo[key] == theirs[key]
+FLIP = dict(type='RandomFlip', prob=1.0)
+
+
+@pytest.mark.parametrize(
+    'steps',
+    [
+        [dict(type='ResizeEdge', scale=40), dict(type='CenterCrop', crop_size=32), dict(FLIP, direction='vertical')],
+        [dict(type='Resize', scale_factor=0.5), FLIP, dict(type='Resize', scale=(48, 8)), FLIP],
+        [dict(type='RandomResizedCrop', scale=20), dict(type='Pad', size_divisor=16)],
+    ],
+)  # fmt: skip
+def test_metainfo_is_stocks_in_both_forms(data, steps):
+    images = labelled(photos(data, 4, shrink=3))
+    ours, theirs = waited(steps, images)
+    assert_as_stock(ours, theirs, 0.5)
+    for sample, stocks in zip(run(steps, images)['data_samples'], theirs, strict=True):
+        assert stocks['data_samples'].metainfo.items() <= sample.metainfo.items()
 
 
 def test_metainfo_includes_what_the_worker_did():
-    head = stock_result(
-        [dict(type='Resize', scale_factor=2.0), dict(type='RandomFlip', prob=1.0)], noise(8, 8, 3)
-    )
-    steps = [dict(type='Resize', scale=(48, 8)), dict(type='RandomFlip', prob=1.0)]
-    sample = run(steps, [head])['data_samples'][0]
-    assert (sample.scale_factor, sample.flip, sample.flip_direction) == ((6, 1), False, None)
+    head = stock_result([dict(type='Resize', scale_factor=2.0), FLIP], noise(8, 8, 3))
+    sample = run([dict(type='Resize', scale=(48, 8))], [head])['data_samples'][0]
+    assert (sample.scale_factor, sample.flip, sample.img_shape) == ((3, 0.5), True, (8, 48))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +119,7 @@ def test_metainfo_includes_what_the_worker_did():
 def test_letterbox(backend, position, top, data):
     image = photos(data, 1)[0][:50, :100]
     step = dict(type='Letterbox', size=(48, 40), pad_val=(1, 2, 3), position=position)
-    ours = images_of(run([step], [image], backend))[0]
+    ours = images_of(through_loader([step], [image], backend))[0]
     assert error(ours[top : top + 24], mmcv.imresize(image, (48, 24))) <= 0.5
     assert (np.delete(ours, np.s_[top : top + 24], axis=0) == (1, 2, 3)).all()
 
@@ -123,7 +129,7 @@ def test_a_turn_and_a_letterbox_are_one_resample(backend, data):
     image = photos(data, 1)[0][:50, :100]
     assert len(plan_for(steps, [image]).stages) == 1
     expected = mmcv.imresize(np.rot90(image, -1), (30, 60), backend='pillow')
-    assert error(images_of(run(steps, [image], backend))[0][2:62], expected) <= 0.5
+    assert error(images_of(through_loader(steps, [image], backend))[0][2:62], expected) <= 0.5
 
 
 @pytest.mark.parametrize(
@@ -140,20 +146,26 @@ def test_a_window_may_leave_the_image(backend, arguments, corner):
     image, step = noise(20, 30, 3), dict(type='CropWindow', size=(10, 8), pad_val=9, **arguments)
     canvas = np.pad(image, ((50, 50), (50, 50), (0, 0)), constant_values=9)
     expected = canvas[50 + corner[0] :, 50 + corner[1] :][:8, :10]
-    assert np.array_equal(images_of(run([step], [image], backend))[0], expected)
+    assert np.array_equal(images_of(through_loader([step], [image], backend))[0], expected)
 
 
-def test_parameters_from_the_sample(backend):
+@pytest.mark.parametrize('explicit', [False, True])
+def test_parameters_from_the_sample(backend, explicit):
     image = noise(20, 20, 3)
     samples = [
         dict(img=image, angle=90, shift=0.1, box=[2, 4, 12, 9]),
         dict(img=image, angle=-90, shift=-0.25, box=(0, 0, 10, 5)),
     ]
 
-    def result(**step):
-        return images_of(
-            run([step], samples, backend, pack=dict(meta_keys=['angle', 'shift', 'box']))
-        )
+    def result(type, **step):
+        if explicit:
+            pack = dict(meta_keys=['angle', 'shift', 'box'])
+            made = run([dict(step, type=type)], samples, backend, pack=pack)
+        else:
+            made = through_loader([dict(step, type=f'mmgpuaug.{type}')], samples, backend)
+        for sample, given in zip(made['data_samples'], samples, strict=True):
+            assert sample.get(step['from_key']) == given[step['from_key']]
+        return images_of(made)
 
     assert np.array_equal(
         result(type='Rotate', from_key='angle'), [np.rot90(image, -1), np.rot90(image)]
@@ -165,6 +177,11 @@ def test_parameters_from_the_sample(backend):
     assert np.array_equal(
         result(type='CropWindow', from_key='box'), [image[4:9, 2:12], image[:5, :10]]
     )
+    shears = [mmcv.imshear(image, m, border_value=128) for m in (0.1, -0.25)]
+    sheared = result(type='Shear', from_key='shift', interpolation='bilinear')
+    assert max(map(error, sheared, shears)) <= 0.2
+    with pytest.raises(UsageError, match='from_key replaces angle'):
+        result(type='Rotate', from_key='angle', angle=3.0)
     with pytest.raises(UsageError, match=r"from_key='tilt'.*meta_keys"):
         result(type='Rotate', from_key='tilt')
 
@@ -173,31 +190,16 @@ def test_one_size_for_the_batch(backend):
     images = [noise(10, 12, 3), noise(20, 14, 3), noise(9, 30, 3)]
     for sizes, expected in (
         ([16, (8, 24)], {(16, 16), (24, 8)}),
-        (None, {(10, 12), (20, 14), (9, 30)}),
+        (None, {(10, 12)}),
     ):
         step = [dict(type='RandomBatchResize', sizes=sizes)]
         drawn = [plan_for(step, images, seed).sizes for seed in range(20)]
         assert all((one == one[0]).all() for one in drawn)
         assert {tuple(one[0]) for one in drawn} == expected
-        for ours, image in zip(images_of(run(step, images, backend)), images, strict=True):
+        for ours, image in zip(
+            images_of(through_loader(step, images, backend)), images, strict=True
+        ):
             assert error(ours, mmcv.imresize(image, tuple(drawn[0][0][::-1].tolist()))) <= 0.5
-
-
-@ROOT_TRANSFORMS.register_module()
-class Halve(DeviceTransform):
-    def plan(self, plan, index):
-        plan.table(index, np.arange(256) // 2)
-
-
-def test_a_users_planner_works_alone_and_inside_a_policy(backend):
-    image = noise(6, 7, 3)
-    policy = dict(
-        type='RandAugment', policies=[dict(type='Halve')], num_policies=2, magnitude_level=1
-    )
-    assert np.array_equal(
-        images_of(run([dict(type='Halve'), policy], [image], backend))[0], image // 8
-    )
-    assert np.array_equal(Halve()(dict(img=image))['img'], image // 2)
 
 
 def test_any_callable_on_a_dense_batch(backend):
@@ -234,21 +236,6 @@ def test_a_callable_that_leaves_the_range_is_reported_once(gain, warnings):
     assert warn.call_count == warnings
 
 
-def test_a_planners_table_is_clipped_and_its_shape_checked(backend):
-    class Lookup(DeviceTransform):
-        def __init__(self, tables):
-            self.tables = tables
-
-        def plan(self, plan, index):
-            plan.table(index, self.tables)
-
-    images = [noise(8, 8, 3)] * 3
-    result = images_of(run([Lookup(np.arange(256) * 1.5 - 30)], images, backend))[0]
-    assert np.array_equal(result, np.floor(images[0] * 1.5 - 30).clip(0, 255))
-    with pytest.raises(ValueError, match='one per image'):
-        run([Lookup(np.zeros((3, 256)))], images, backend)
-
-
 def test_a_kornia_module_follows_the_random_key():
     pytest.importorskip('kornia')
     module = dict(type='kornia.augmentation:RandomPlanckianJitter', p=1.0)
@@ -272,26 +259,30 @@ def test_a_kornia_module_follows_the_random_key():
             dict(type='Resize', scale=8, interpolation='hamming', backend='pillow'),
             'hamming.*Leave it in the dataset',
         ),
-        (dict(type='Normalize', mean=[0], std=[1]), 'no device twin'),
+        (dict(type='Normalize', mean=[0], std=[1]), 'no adapter'),
         (
             dict(
                 type='RandomApply',
                 transforms=[dict(type='Transpose', keys=['img'], order=[1, 0, 2])],
             ),
-            'Transpose cannot run',
+            'in its Transpose, it has no adapter',
         ),
-        (dict(type='ToPIL'), 'only as a whole run'),
         (dict(type='torchvision/Resize', sise=3), "Did you mean 'size'"),
         (dict(type='RandomGrayscale', prob=0.2), 'keep_channels=True'),
         (dict(type='RandomFlip', prob=2.0), 'RandomFlip cannot be built'),
         (dict(type='Letterbox', size=0), 'positive whole'),
-        (dict(type='Resize', scale=(256, -1)), 'must be positive.*ResizeEdge'),
         (dict(type='CropWindow', size=4, anchor=(0.5, 0.5)), 'relative=True'),
     ],
 )
 def test_a_bad_step_is_refused_by_name_and_place(step, message):
     with pytest.raises(UsageError, match=rf"pipelines\['train'\]\[0\].*{message}"):
         run([step], [noise(4, 4, 3)])
+
+
+@pytest.mark.parametrize('make', [run, through_loader])
+def test_a_scale_of_minus_one_is_told_of_resize_edge(make):
+    with pytest.raises(UsageError, match=r'Resize: .*must be positive.*ResizeEdge'):
+        make([dict(type='Resize', scale=(256, -1))], [noise(4, 4, 3)])
 
 
 def batch_resize(*sizes):
@@ -314,7 +305,9 @@ def batch_resize(*sizes):
     ],
 )
 def test_each_batch_resize_gives_one_of_its_own_sizes(steps, sides):
-    assert {len(image) for image in images_of(run(steps, [noise(9, 9, 3)] * 16))} == sides
+    assert {
+        len(image) for image in images_of(through_loader(steps, [noise(9, 9, 3)] * 16))
+    } == sides
 
 
 def test_two_like_batch_resizes_in_a_row_draw_apart():

@@ -1,12 +1,30 @@
-"""A run on the flowers whose model takes any views."""
+"""A run on the flowers whose model takes any views, and mmpretrain's own configs."""
+
+import contextlib
+import functools
 
 import torch
+from mmengine import Config
 from mmengine.model import BaseModel
 from mmpretrain.registry import MODELS
 
-from ..support import flower_config
+from mmgpuaug.compat import openmmlab
+
+from ..support import bases_read_once, flower_config
 
 NORM = dict(mean=[123.0, 116.0, 103.0], std=[58.0, 57.0, 56.0], to_rgb=True)
+NEED_NO_PIXELS = {'LoadImageFromFile', 'BEiTMaskGenerator', 'SimMIMMaskGenerator'}
+
+
+@functools.cache
+def shipped_configs():
+    """Every config in mmpretrain's wheel that stock can read, by its path there."""
+    folder, configs, quickly = openmmlab.stock_folder('configs'), {}, bases_read_once()
+    for path in sorted(folder.rglob('*.py')):
+        if '_base_' not in path.parts:
+            with quickly, contextlib.suppress(ImportError, KeyError, RuntimeError):
+                configs[str(path.relative_to(folder))] = Config.fromfile(path)
+    return configs
 
 
 def views_config(data, work_dir, steps, preprocessor=None, workers=0, **rest):

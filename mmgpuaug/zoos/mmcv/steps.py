@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import mmcv
-import numpy as np
 from mmengine.registry import TRANSFORMS
 
 from ...lazy import Adapter, EightBit, LazyImage, adapter_for, ops
@@ -82,18 +81,23 @@ class CenterCrop(Moving):
     draws = False
 
     def declines(self, image: LazyImage) -> str:
-        if self.auto_pad and self.pad_cfg.get('type') not in ('Pad', mmcv.Pad):
+        pad = self._pad_for(image)
+        if pad is not None and not isinstance(adapter_for(pad), Pad):
             return 'its pad_cfg is not a Pad'
         return super().declines(image) or _keeps_boxes_whole(self, image)
 
     def transform(self, results: dict) -> dict:
         """Stock would call the ``Pad`` that it builds, so the image is padded before it looks."""
         require_positive(self, self.crop_size, 'crop_size')
-        size = results['img'].size[::-1]
-        if self.auto_pad and (self.crop_size[0] > size[0] or self.crop_size[1] > size[1]):
-            config = {**self.pad_cfg, 'size': tuple(np.maximum(size, self.crop_size).tolist())}
-            results = adapter_for(TRANSFORMS.build(config)).transform(results)  # type: ignore[union-attr]
+        if (pad := self._pad_for(results['img'])) is not None:
+            results = adapter_for(pad).transform(results)  # type: ignore[union-attr]
         return super().transform(results)  # type: ignore[misc]
+
+    def _pad_for(self, image: LazyImage) -> Any:
+        size = image.size[::-1]
+        if not self.auto_pad or (self.crop_size[0] <= size[0] and self.crop_size[1] <= size[1]):
+            return None
+        return TRANSFORMS.build({**self.pad_cfg, 'size': tuple(map(max, size, self.crop_size))})
 
 
 @adapts(mmcv.RandomFlip)
@@ -101,9 +105,12 @@ class RandomFlip(Moving):
     def _flip(self, results: dict) -> None:
         super()._flip(results)  # type: ignore[misc]
         image = results['img']
-        if self.swap_seg_labels and getattr(image, 'followers', None) is not None:
-            pairs = tuple(map(tuple, self.swap_seg_labels))
-            results['img'] = image.moved(ops.swap_labels, (pairs,), (), image.size)
+        followers = getattr(image, 'followers', None)
+        if followers is not None and 'gt_seg_map' in followers.moved_keys:
+            results['swap_seg_labels'] = self.swap_seg_labels
+            if self.swap_seg_labels:
+                pairs = tuple(map(tuple, self.swap_seg_labels))
+                results['img'] = image.moved(ops.swap_labels, (pairs,), (), image.size)
 
 
 @adapts(mmcv.RandomGrayscale)
@@ -111,6 +118,11 @@ class RandomGrayscale(EightBit):
     def declines(self, image: LazyImage) -> str:
         if self.color_format == 'hsv':
             return "color_format='hsv' has no kernel"
+        if image.pixel.channels == 3:
+            if len(self.channel_weights) != 3 or min(self.channel_weights) < 0:
+                return 'its channel_weights are not three numbers of 0 or more'
+            if 0 < self.prob < 1 and not self.keep_channels:
+                return 'it leaves only some images with one channel, which keep_channels=True mends'
         return super().declines(image)
 
     def transform(self, results: dict) -> dict:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from mmpretrain.datasets import transforms as stock
 
@@ -64,24 +62,26 @@ class ColorJitter(EightBit):
         return unsupported_filter('bilinear', self.backend or 'cv2') or super().declines(image)
 
 
-def _magnitude(step: Any, fixed: float | None) -> float:
-    return step.random_magnitude() if fixed is None else fixed
-
-
 @adapts(stock.SolarizeAdd)
 class SolarizeAdd(EightBit):
+    """Stock's code makes the table, so a whole or negative magnitude wraps round as it does there."""
+
     def transform(self, results: dict) -> dict:
-        if not self.random_disable():
-            added = float(_magnitude(self, self.magnitude))
-            results['img'] = results['img'].then(ops.solarize_add, (float(self.thr),), added)
+        table = super().transform({'img': ops.LEVELS})['img']  # type: ignore[misc]
+        if table is not ops.LEVELS:
+            results['img'] = results['img'].then(ops.table, (), table)
         return results
 
 
 @adapts(stock.GaussianBlur)
 class GaussianBlur(EightBit):
+    def declines(self, image: LazyImage) -> str:
+        return 'it has a radius for each axis' if np.ndim(self.radius) else super().declines(image)
+
     def transform(self, results: dict) -> dict:
         if not self.random_disable():
-            results['img'] = results['img'].then(ops.blur, (), _magnitude(self, self.radius))
+            radius = self.random_magnitude() if self.radius is None else self.radius
+            results['img'] = results['img'].then(ops.blur, (), radius)
         return results
 
 
