@@ -105,19 +105,30 @@ class OrdinarySteps(PausingStep):
 
 
 class Call(NamedTuple):
-    """A sample that waits for a BatchStep, with the Walker that has brought it there."""
+    """A sample that waits for a BatchStep, with the Walker that has brought it there.
+
+    Attributes:
+        seed: For a batch of one. Every sample draws it, so later draws do not depend on the route.
+    """
 
     step: BatchStep
     results: dict
     at: tuple[int, ...]
     walker: Walker
+    seed: int
 
 
 class BatchStep(PausingStep):
-    """A pausing step that works on many samples at once."""
+    """A pausing step that works on many samples at once.
 
-    def run_batch(self, calls: Sequence[Call], seed: int | None) -> None:
-        """Give each call's results the new ``'img'``. With no ``seed``, draw one from NumPy."""
+    Attributes:
+        random: False if the result depends on the image alone.
+    """
+
+    random = True
+
+    def run_batch(self, calls: Sequence[Call], seed: int) -> None:
+        """Give each call's results the new ``'img'``."""
         raise NotImplementedError
 
 
@@ -221,7 +232,7 @@ class Walker:
                 raise NeedsTrainingProcess(
                     f'{type_name(call.step)} stands where no sample can pause'
                 )
-            call.step.run_batch([call], None)
+            call.step.run_batch([call], call.seed)
 
     def _call(self, step: Any, shown: dict) -> Any:
         try:
@@ -268,7 +279,7 @@ class Walker:
         if image is None or image.pillow is not None:
             raise unpackable(results, type_name(step))
         image.at, line = at, self.run.line
-        yield Call(step, results, at, self)
+        yield Call(step, results, at, self, int(np.random.randint(1 << 62)) if step.random else 0)
         self.run.line = line
         if not self.follows:
             put_down(results, as_given=True)

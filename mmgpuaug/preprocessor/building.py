@@ -130,6 +130,7 @@ def build_pipeline(name: str, configs: Sequence[Any]) -> list[Any]:
 def _check_arguments(step: Any) -> None:
     """Name a misspelt argument, which stock reports from whichever base class meets it last."""
     kind = lookup(step)
+    kind = getattr(kind, 'keywords', {}).get('transform', kind)  # a torchvision step is a partial
     if not isinstance(step, Mapping) or not inspect.isclass(kind):
         return
     known = {'type', 'magnitude_key', '_scope_'}
