@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..kernels import upload
 from ..targets import KINDS, MOVING_KEYS, TARGET_KEYS
 from ..targets.kinds import Map
 from ..targets.maps import require_room
+
+# The own size of each map that we have padded. Its batch may be preprocessed again, in parts.
+_own_sizes = WeakIdKeyDictionary()
 
 
 def packed_keys(samples: Sequence[Any]) -> list[str]:
@@ -35,16 +39,20 @@ def on_device(
             to the second.
         ignore: A segmentation map's padding.
     """
-    groups = defaultdict(list)
+    groups, padded = defaultdict(list), set()
     for row, sample in enumerate(samples):
         for key in (
             key for key in TARGET_KEYS if key in sample and key not in sample.metainfo_keys()
         ):
             value = sample.get(key)
-            value = value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+            if isinstance(value, torch.Tensor):
+                own = map(slice, _own_sizes.get(value, ()))
+                value = value[(..., *own)].cpu().numpy()
             if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in 'biuf':
                 if isinstance(kind := KINDS[key], Map):
-                    value = _padded(value, sizes[row].tolist(), size, ignore * kind.ignores)
+                    given = value
+                    value = _padded(given, sizes[row].tolist(), size, ignore * kind.ignores)
+                    padded.update([(row, key)] * (value is not given))
                 groups[key, value.dtype, value.shape[1:]].append((row, value))
     targets: list[dict] = [{} for _ in samples]
     for (key, _, _), members in groups.items():
@@ -52,6 +60,8 @@ def on_device(
         parts = upload(np.concatenate(values), device).split([len(value) for value in values])
         for row, part in zip(rows, parts, strict=True):
             targets[row][key] = part
+            if (row, key) in padded:
+                _own_sizes[part] = sizes[row].tolist()
     return targets
 
 
