@@ -17,7 +17,7 @@ from ..compat import pytorch
 from ..files import LoadOptions
 from ..kernels.reference import ReferenceKernels
 from ..lazy import PausingStep, ReadOptions, Run, adapter_for
-from ..lazy.record import Place, Record, Row, format_rows
+from ..lazy.record import AFTER_THE_STEPS, Place, Record, Row, format_rows
 from ..lazy.run import NewKernels, host_kernels
 from ..plan import Key
 from . import datasets
@@ -173,6 +173,8 @@ class Loader(DataLoader):
         if self.options.hindrance:
             paused = [row for row in rows if row.runs != Place.WORKERS]
             return [Row(name, 'every step', Place.WORKERS, self.options.hindrance), *paused]
+        if not rows and any(place < AFTER_THE_STEPS for _, place in self.findings.record.lines):
+            return [Row(name, 'every step', Place.DEVICE, 'it only packs the image')]
         return rows or [Row(name, 'every step', Place.WORKERS, 'its dataset calls no Compose')]
 
     def announce(self) -> None:
