@@ -14,8 +14,6 @@ from ..engine.config_tree import detached
 from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError
-from ..feed import pipelines_of
-from ..feed.tail import has_network
 from ..files import nvcodec
 from ..guards.limits import Limits
 from ..networks import ViewingStep
@@ -76,7 +74,7 @@ def _needs_the_training_process(cfg: Config, phase: str) -> bool:
     """Whether a step holds a network or uses CUDA, which stock can run only with no workers."""
     with quiet_runner(cfg, level='ERROR') as runner:
         loader = loader_of(runner, phase)
-        return has_network(pipelines_of(loader.dataset)) or bool(loader.cuda_steps())
+        return any(step.is_network for step in loader.pausing_steps()) or bool(loader.cuda_steps())
 
 
 def crop_steps(config: Any) -> Iterator[dict]:

@@ -6,10 +6,11 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
-from ..feed import FeedLoader
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.reading import settle
+from ..loader import Loader
+from ..networks import model_crops
 from .routes import Route
 from .sampling import batches_of
 from .timing import Clock
@@ -20,7 +21,7 @@ WORKER, PREPROCESSOR = 'worker', 'preprocessor'
 class StagedEpoch:
     """Loads and preprocesses the same few batches at each call, for ``timing.compare``.
 
-    The preprocessor's stage includes the upload, and any decoding on the device.
+    The preprocessor's stage includes the upload, any decoding on the device, and paused samples.
     """
 
     def __init__(self, stack: contextlib.ExitStack, route: Route, phase: str, batches: int) -> None:
@@ -31,7 +32,7 @@ class StagedEpoch:
         self.loader = loader_of(runner, phase, num_workers=0, **changes)
         self.preprocessor = unwrapped(runner).data_preprocessor
         self.batches, self.training = batches, phase == 'train'
-        crops = self.loader.crops() if isinstance(self.loader, FeedLoader) else []
+        crops = model_crops(self.loader.steps()) if isinstance(self.loader, Loader) else []
         settle({phase: self.loader}, {}, Limits.read(), repeated=True)
         if any(crop.cache for crop in crops):  # the image cache fills only once the boxes are known
             list(self(Clock()))

@@ -23,7 +23,6 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument('--rounds', type=positive, default=3)
     parser.add_argument('--cores', type=positive, help='use this many cores, and as many workers')
-    parser.add_argument('--model', action='store_true', help='no effect: the model always runs')
     parser.add_argument('-o', '--out', type=Path, default=Path('bench.png'), help='the plot')
     args = parser.parse_args(arguments)
     cfg, phase = load_config(args), args.phase

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from mmengine import Config
-from mmengine.runner import Runner
 
-from ..engine import GpuAugRunner
-from ..engine.inspection import loader_of, quiet_runner, trial_size, whole_batches
+from ..engine.inspection import loader_of, preprocessed, quiet_runner, trial_size
+from ..engine.snapshots import Snapshot, Snapshots
+from ..engine.verification.stock import Stock
 from ..errors import UsageError
-from ..feed import PackedBatch
-from ..feed.steps import type_name
 from ..guards.memory import unwrapped
 from ..networks import ViewingStep
-from ..pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
-from ..plan import Paste, Pick, Pixel
-from ..preprocessor.barriers import Job
-from ..transforms import Track
-from ..transforms.base import Form
 from .common import config_parser, load_config, positive
+from .pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -33,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument('-o', '--out', type=Path, default=Path('browse.png'))
     parser.add_argument('--seed', type=int, default=0)
     parser.add_argument(
-        '--stock', action='store_true', help='add the stock result, which makes its own draws'
+        '--stock', action='store_true', help="add stock's result from the same seeds"
     )
     args = parser.parse_args(arguments)
     if args.number > 64:
@@ -46,81 +40,72 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> list[list[Cell]]:
-    rows = _rows(cfg, GpuAugRunner, 'model input', phase, number)
-    others = _rows(cfg, Runner, 'stock', phase, number) if stock else [[]] * len(rows)
-    return [row + other for row, other in zip(rows, others, strict=True)]
-
-
-def _rows(cfg: Config, cls: type[Runner], title: str, phase: str, number: int) -> list[list[Cell]]:
     sampler, size = dict(type='DefaultSampler', shuffle=True), trial_size(cfg, phase, number)
     changes = dict(sampler=sampler, batch_sampler=None, drop_last=False, num_workers=0)
-    found = []
-    with quiet_runner(cfg, cls) as runner:
+    found, training = [], phase == 'train'
+    with quiet_runner(cfg) as runner:
         loader = loader_of(runner, phase, batch_size=size, **changes)
+        loader.watch = snapshots = Snapshots(deepest=1)
         classes = getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
-        preprocessor = unwrapped(runner).data_preprocessor
-        for batch in whole_batches(loader, number // size):
-            rows, pixel = [list[Cell]() for _ in batch['data_samples']], None
-            if isinstance(batch['inputs'], PackedBatch) and cls is GpuAugRunner:
-                job = preprocessor.job(batch['inputs'], batch['data_samples'], phase == 'train')
-                batch['inputs'].key, (rows, pixel) = job.key, _steps(job, preprocessor)
-            _add_inputs(rows, title, preprocessor, batch, phase, classes, pixel)
-            found += rows
+        preprocessor, key = unwrapped(runner).data_preprocessor, copy.copy(loader.keys).for_pass()
+        theirs, indices = Stock(runner, phase, loader) if stock else None, iter(loader.sampler)
+        for batch in itertools.islice(loader, number // size):
+            results = preprocessed(preprocessor, batch, training)
+            watched = snapshots.take(len(results[0]['data_samples']))
+            rows = [_step_cells(own, loader.options.new_kernels) for own in watched]
+            shown = {'model input': results}
+            if theirs is not None:
+                own = itertools.islice(indices, size)
+                samples = [theirs.fetch(index, key, row).require() for row, index in enumerate(own)]
+                shown['stock'] = preprocessed(preprocessor, theirs.collate(samples), training)
+            last = [next((s for s in own[::-1] if s.image is not None), None) for own in watched]
+            for title, views in shown.items():
+                _add_inputs(rows, title, views, preprocessor, classes, last, not training)
+            found, key = found + rows, key._replace(batch=key.batch + 1)
     return found
+
+
+def _step_cells(snapshots: Sequence[Snapshot], new_kernels: Any) -> list[Cell]:
+    """Of a pipeline that has run several times for one sample, the last run is shown."""
+    cells: dict[Any, list[Cell]] = {}
+    before, source = None, None
+    for snapshot in snapshots:
+        step = snapshot.step
+        if step is None:
+            before = None
+        if snapshot.image is None:
+            continue
+        if before is None:
+            source = step_cell('source', snapshot)
+            cells['source'] = [source]
+        elif snapshot.name.startswith('Load') and source is not None:  # annotations are its own
+            source.targets.update(step_cell('', snapshot).targets)
+        else:
+            looks = isinstance(step, ViewingStep) and not step.shares_with(before.step)
+            network = [network_cell(step, before, new_kernels)] if looks else []
+            cells[id(step)] = [*network, step_cell(snapshot.name, snapshot)]
+        before = snapshot
+    return [cell for own in cells.values() for cell in own]
 
 
 def _add_inputs(
     rows: list[list[Cell]],
     title: str,
+    results: list[dict],
     preprocessor: Any,
-    batch: dict,
-    phase: str,
-    classes: Sequence,
-    pixel: Pixel | None = None,
+    classes: Sequence[str],
+    last: Sequence[Snapshot | None],
+    at_source_size: bool,
 ) -> None:
-    result = preprocessor(batch, phase == 'train')
-    inputs = result['inputs']
-    has_views = isinstance(inputs, list) or inputs.ndim == 5
-    for view, images in enumerate(inputs) if has_views else [(None, inputs)]:
-        name = title if view is None else f'{title}, view {view + 1}'
-        for row, pixels, sample in zip(rows, images, result['data_samples'], strict=True):
-            row.append(model_input(name, pixels, sample, preprocessor, classes, view, pixel))
-            add_annotations(row[-1], sample, classes, at_source_size=phase != 'train')
-
-
-@torch.no_grad()
-def _steps(job: Any, preprocessor: Any) -> tuple[list[list[Cell]], Pixel | None]:
-    """The batch after each step, by replaying its plan, and the kind of pixel that they leave.
-
-    A row shows its own pipeline's steps. Views are left to the columns of the model's input.
-    """
-    if any(isinstance(op, Paste | Pick) for op in job.batch.plan.stages):  # no one source each
-        return [[] for _ in job.facts.fields], None
-    rows = [[cell] for cell in step_cell('source', job, 0)]
-    if not job.tracks:  # mmseg's and mmdet's steps have run in the worker
-        return rows, None
-
-    def add(track: Track, column: list[Cell]) -> None:
-        for row in track.rows:
-            rows[row].append(column[row])
-
-    while isinstance(job, Job):
-        for track in job.tracks:
-            own = replace(job, tracks=[track])
-            for position in range(track.start, track.host_steps.start):
-                step, before = track.steps[position], track.steps[track.start : position][-1:]
-                if step._form_after(Form.ARRAY) is Form.VIEWS:
-                    break
-                if isinstance(step, ViewingStep) and not any(map(step.shares_with, before)):
-                    add(track, network_cell(step, own, position))
-                add(track, step_cell(type_name(step), own, position + 1))
-        if not job.has_host_steps:
-            break
-        tracks, job = job.tracks, preprocessor.job_after_host_steps(job)
-        for track in (track for track in tracks if track.host_steps and isinstance(job, Job)):
-            title = ' + '.join(type_name(track.steps[position]) for position in track.host_steps)
-            add(track, step_cell(title, job, 0))
-    if not isinstance(job, Job):
-        return rows, None
-    plan = job.replay(max(len(track.steps) for track in job.tracks))[0]
-    return rows, plan.pixel
+    """A cell for each view of each sample. ``last`` has each one's last image before the pack."""
+    for number, result in enumerate(results, 1):
+        inputs = result['inputs']
+        has_views = isinstance(inputs, list) or inputs.ndim == 5
+        for view, images in enumerate(inputs) if has_views else [(None, inputs)]:
+            count = view + 1 if view is not None else number * (len(results) > 1)
+            name = f'{title}, view {count}' if count else title
+            for row, pixels, sample, before in zip(
+                rows, images, result['data_samples'], last, strict=True
+            ):
+                row.append(model_input(name, pixels, sample, preprocessor, classes, view, before))
+                add_annotations(row[-1], sample, classes, at_source_size)

@@ -17,6 +17,8 @@ from ..compat import openmmlab, pytorch
 from ..engine import GpuAugRunner, offload
 from ..engine.config_tree import add_our_import, detached, library_of
 from ..errors import UsageError
+from ..guards.memory import device_of, unwrapped
+from ..kernels import select_kernels
 
 _CONFIG_ENDINGS = ('.py', '.yaml', '.yml', '.json')
 
@@ -50,6 +52,15 @@ def load_config(args: argparse.Namespace) -> Config:
     cfg = detached(read_config(args.config))
     cfg.merge_from_dict(args.cfg_options or {})
     return cfg
+
+
+def kernels_line(runner: Any) -> str:
+    """Says where the runner's pixels are made, and by which kernel set."""
+    asked, device = (
+        getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto'),
+        device_of(runner),
+    )
+    return f'On {device}, with {type(select_kernels(asked, device)).__name__}.'
 
 
 def run_stock_tool(name: str, arguments: Sequence[str]) -> None:

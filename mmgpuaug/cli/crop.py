@@ -9,14 +9,12 @@ import numpy as np
 from rich.progress import track
 
 from .. import log
-from ..engine.inspection import in_order, loader_of, phases_of, quiet_runner
+from ..engine.inspection import in_order, loader_of, phases_of, preprocessed, quiet_runner
 from ..errors import UsageError, describe
-from ..feed import PackedBatch
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.workers import WorkerGuardHook
 from ..networks import ModelCrop, model_crops
-from ..preprocessor.barriers import Job
 from .common import config_parser, load_config, positive
 
 _OUTLYING = 3.5  # robust standard deviations
@@ -44,15 +42,12 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
-    loader = loader_of(runner, phase, num_workers=0, **in_order(batch_size))
+    loader = loader_of(runner, phase, **in_order(batch_size))
     preprocessor = unwrapped(runner).data_preprocessor
-    in_workers = model_crops(loader.worker_steps())
-    if not (in_workers or loader.crops() or getattr(preprocessor, 'crops', None)):
+    crops = model_crops(loader.steps()) + getattr(preprocessor, 'crops', [])
+    if not crops:
         return []
-    if not in_workers:  # only then may workers load: they run no network
-        loader = loader_of(runner, phase, **in_order(batch_size))
-        WorkerGuardHook().guard({phase: loader}, Limits.read())
-    crops = in_workers + loader.crops() + getattr(preprocessor, 'crops', [])
+    WorkerGuardHook().guard({phase: loader}, Limits.read())
     found: dict[str, np.ndarray] = {}
 
     def record(sample: Any, box: np.ndarray, size: np.ndarray) -> None:
@@ -62,11 +57,9 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
         crop.on_boxes = record
     try:
         for batch in track(loader, f'{phase:5}'):
-            if isinstance(batch['inputs'], PackedBatch):
-                job = preprocessor.last_job(batch['inputs'], batch['data_samples'])
-                if isinstance(job, Job):
-                    job.complete()
+            preprocessed(preprocessor, batch, training=False)  # paused samples go on here
     finally:  # an interrupted run keeps what it has found
+        loader.close()
         for crop in crops:
             crop.store.save(must=True)
     if found:

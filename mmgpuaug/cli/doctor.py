@@ -6,32 +6,37 @@ import contextlib
 import copy
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from mmengine import Config
 
 from .. import log
 from ..engine.class_names import ClassNamesHook, is_retriever, names_in
 from ..engine.config_tree import loader_defaults
 from ..engine.hooks import probe_networks, viewers_of
-from ..engine.inspection import loader_of, phases_of, quiet_runner, trial_size
-from ..engine.offload import offload_with_report
+from ..engine.inspection import (
+    distinct_phases,
+    loader_of,
+    phases_of,
+    preprocessed,
+    quiet_runner,
+    trial_size,
+)
 from ..engine.scan import left_out, scan, skips_bad_files
-from ..errors import UsageError
-from ..feed.split import format_report
-from ..feed.steps import type_name
+from ..errors import UsageError, type_name
 from ..files.formats import count_by_ending
 from ..guards import WorkerGuardHook, memory_report
 from ..guards.budget import peak_shared_memory
 from ..guards.forecast import forecast, holdings
 from ..guards.limits import Limits
 from ..guards.memory import device_of, unwrapped
-from ..kernels import select_kernels
+from ..lazy.record import Outcome, Record, format_rows
+from ..loader.parcel import RECORDED_BATCHES
 from ..networks import model_crops
 from . import plain_message
-from .common import config_parser, load_config, positive
+from .common import config_parser, kernels_line, load_config, positive
 from .machine import machine_table
 
 _TRIED = 4  # samples of each phase that go through the model
@@ -71,12 +76,9 @@ def main(arguments: Sequence[str]) -> int:
         print(machine_table(limits))
     with contextlib.ExitStack() as stack:
         runner = None
-        with findings.section('Where each step runs'):
-            print(format_report(offload_with_report(cfg, for_runner=True)[1]))
+        with findings.section('Model'):
             runner = stack.enter_context(quiet_runner(cfg))
-            kernels = getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto')
-            chosen = type(select_kernels(kernels, device_of(runner))).__name__
-            print(f'\nOn {device_of(runner)}, with {chosen}.')
+            print(kernels_line(runner))
         if runner is not None:
             _examine(runner, limits, args.scan, findings)
     print('\n== What to change')
@@ -89,19 +91,21 @@ def main(arguments: Sequence[str]) -> int:
 
 def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings) -> None:
     phases = [phase for phase in phases_of(runner.cfg) if phase != 'test'] or ['test']
-    scanned = _distinct(runner.cfg) if scan_files else []
+    scanned = distinct_phases(runner.cfg) if scan_files else []
 
     @functools.cache  # building a dataset may walk a million files
     def loader(phase: str) -> Any:
         size = trial_size(runner.cfg, phase, _TRIED)
         return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
 
+    with findings.section('Where each step runs'):
+        _steps(runner, {phase: loader(phase) for phase in phases}, findings)
     with findings.section('Workers'):
         _workers(runner, phases, limits, findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
             runner.load_checkpoint(runner.cfg.load_from)
-        steps = [step for phase in phases for step in loader(phase).networks()] + viewers_of(runner)
+        steps = [s for phase in phases for s in loader(phase).pausing_steps()] + viewers_of(runner)
         probe_networks(steps, device_of(runner))
         for phase in phases:
             _try_phase(runner, phase, loader(phase), limits, findings)
@@ -113,12 +117,35 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         _classes(runner, scanned or phases, loader, findings)
     for phase in scanned:
         with findings.section(f'Files and labels of {phase}'):
-            _scan(runner, phase, loader(phase).dataset, findings)
+            _scan(runner, phase, loader(phase), findings)
 
 
-def _distinct(cfg: Config) -> list[str]:
-    datasets = {phase: cfg[f'{phase}_dataloader']['dataset'] for phase in phases_of(cfg)}
-    return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val')]
+def _steps(runner: Any, loaders: dict[str, Any], findings: _Findings) -> None:
+    """Load some batches, and say what happened to them."""
+    preprocessor, rows = unwrapped(runner).data_preprocessor, []
+    for phase, loader in loaders.items():
+        for _ in range(2):  # the first time also pays for imports, and fills the box cache
+            for batch in itertools.islice(loader, RECORDED_BATCHES):
+                preprocessed(preprocessor, batch, training=False)
+        rows += loader.rows()
+        findings.advice += _losses(loader.findings.record)
+        findings.advice += [f'In {phase}, {one}' for one in loader.findings.warnings.first.values()]
+    print(format_rows(rows))
+    hindrances = dict.fromkeys(loader.options.hindrance for loader in loaders.values())
+    findings.advice += [f'No pixels wait for the device, since {why}.' for why in hindrances if why]
+
+
+def _losses(record: Record) -> Iterator[str]:
+    """For each step that has made pixels: the steps that lose by it, its cost, and the mend."""
+    waited: dict[str, list[str]] = defaultdict(list)
+    for (pipeline, _), line in sorted(record.lines.items()):
+        if line.outcome is Outcome.WAITED:
+            waited[pipeline].append(line.name)
+        elif line.outcome is Outcome.MADE and (names := waited.pop(pipeline, None)):
+            yield (
+                f'In {pipeline}, {line.name} keeps {", ".join(names)} in the workers: '
+                f'{line.advice()}.'
+            )
 
 
 def _classes(runner: Any, phases: list[str], loader: Callable, findings: _Findings) -> None:
@@ -206,7 +233,8 @@ def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _
         findings.advice.append(f'In {phase}, {problem}')
 
 
-def _scan(runner: Any, phase: str, dataset: Any, findings: _Findings) -> None:
+def _scan(runner: Any, phase: str, loader: Any, findings: _Findings) -> None:
+    dataset, load = loader.dataset, loader.options.load
     unseen_classes = phase != 'train' and is_retriever(runner)
     preprocessor = unwrapped(runner).data_preprocessor
     one_hot = getattr(preprocessor, 'to_onehot', False)
@@ -216,11 +244,11 @@ def _scan(runner: Any, phase: str, dataset: Any, findings: _Findings) -> None:
         findings.advice.append(
             f"In {phase}'s class folders, {others} type='ImageListDataset' reads more endings."
         )
-    files, labels = scan(dataset, classes, one_hot)
+    files, labels = scan(dataset, load, classes, one_hot)
     print(f'{len(files)} unreadable file(s), {len(labels)} sample(s) with a label out of range.')
     if files or labels:
         print(log.table(('sample', 'problem'), files + labels))
-    if files and phase == 'train' and skips_bad_files(dataset):
+    if files and phase == 'train' and skips_bad_files(dataset, load):
         findings.advice.append(f'{len(files)} file(s) of train will be skipped.')
     elif files:
         findings.fail(f'{len(files)} file(s) of {phase} cannot be read. Mend or remove them.')

@@ -10,10 +10,10 @@ import torch
 from mmengine.utils import digit_version
 
 from .. import log
-from ..feed.upload import device_decoder
 from ..files import nvcodec
 from ..guards.limits import Limits
 from ..kernels.select import triton_problem
+from ..loader.upload import device_decoder
 
 # The oldest and the newest of each that the tests have passed with.
 TESTED = {'OpenCV': ('4.10', '5.1'), 'torch': ('2.6', '2.14'), 'Triton': ('3.2', '3.8')}

@@ -1,4 +1,4 @@
-"""Show which steps of a config would move to the device, and why the others stay."""
+"""Write a config in the explicit form, and show which of its steps move to the device there."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..engine.offload import offload_with_report
 from ..errors import UsageError
-from ..feed.split import format_report
+from ..lazy.record import format_rows
 from .common import config_parser, load_config
 
 
@@ -16,7 +16,7 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument('-o', '--out', type=Path, help='write the rewritten config to this file')
     args = parser.parse_args(arguments)
     cfg, rows = offload_with_report(load_config(args))
-    print(format_report(rows))
+    print(format_rows(rows))
     if args.out is not None:
         if args.out.suffix not in ('.py', '.yaml', '.yml', '.json'):
             raise UsageError(f'--out {args.out} must end in .py, .yaml, .yml or .json.')

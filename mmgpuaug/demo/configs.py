@@ -1,4 +1,4 @@
-"""The demo's configs. They are written as any user's would be, and the runner offloads them."""
+"""The demo's configs. They are written as any user's would be, with stock's steps."""
 
 from __future__ import annotations
 

@@ -9,10 +9,8 @@ from mmengine import Config
 from mmengine.hooks import Hook
 
 from ..engine import GpuAugRunner
-from ..engine.inspection import loader_of, whole_batches
-from ..pictures import contact_sheet, network_cell, step_cell
 from . import configs
-from .images import CLASSES, write_dataset
+from .images import write_dataset
 
 
 class _Progress(Hook):
@@ -25,18 +23,18 @@ class _Progress(Hook):
         self.metrics = metrics or {}
 
 
-def _train(title: str, cfg: Config, metric: str) -> tuple[GpuAugRunner, float]:
+def _train(title: str, cfg: Config, metric: str) -> float:
     print(f'{title}, {cfg.train_cfg.max_epochs} epochs:', end='', flush=True)
     cfg.log_level = 'ERROR'
     runner, progress = GpuAugRunner.from_cfg(cfg), _Progress()
     runner.register_hook(progress)
     runner.train()
     print(f'  {metric} {progress.metrics[metric]:.0f}%')
-    return runner, progress.metrics[metric]
+    return progress.metrics[metric]
 
 
-def run_demo(work_dir: Path) -> tuple[float, float]:
-    """Returns the accuracy on whole images, and on crops."""
+def run_demo(work_dir: Path) -> tuple[float, float, Config]:
+    """Returns the accuracy on whole images, that on crops, and the config with the crop."""
     data, counts = work_dir / 'data', dict(train=240, val=90)
     print(f'[1/4] Generating {sum(counts.values())} images in {data}', flush=True)
     write_dataset(data, counts)
@@ -44,23 +42,6 @@ def run_demo(work_dir: Path) -> tuple[float, float]:
     _train('[2/4] UNet', cfg, 'mask/IoU')
     unet = work_dir / 'unet' / f'epoch_{cfg.train_cfg.max_epochs}.pth'
     cfg = configs.classification(data, work_dir / 'whole', None)
-    _, whole = _train('[3/4] Classifier on whole images', cfg, 'accuracy/top1')
+    whole = _train('[3/4] Classifier on whole images', cfg, 'accuracy/top1')
     cfg = configs.classification(data, work_dir / 'cropped', unet)
-    cfg.dump(work_dir / 'crop_config.py')
-    runner, cropped = _train('[4/4] Classifier with CropBySeg', cfg, 'accuracy/top1')
-    _draw(runner, work_dir / 'crops.png')
-    print(
-        f'\nAccuracy without the crop: {whole:.1f}% (chance is {100 / len(CLASSES):.1f}%)\n'
-        f'Accuracy with the crop:    {cropped:.1f}%\n'
-        f'Source, mask and crop:     {work_dir / "crops.png"}\n'
-        f'A config to start from:    {work_dir / "crop_config.py"}'
-    )
-    return whole, cropped
-
-
-def _draw(runner: GpuAugRunner, path: Path) -> None:
-    (batch,) = whole_batches(loader_of(runner, 'val', num_workers=0, batch_size=len(CLASSES)), 1)
-    job = runner.model.data_preprocessor.job(batch['inputs'], batch['data_samples'])
-    crop = job.tracks[0].steps[0]
-    columns = step_cell('source', job, 0), network_cell(crop, job, 0), step_cell('crop', job, 1)
-    contact_sheet(list(zip(*columns, strict=True)), path)
+    return whole, _train('[4/4] Classifier with CropBySeg', cfg.copy(), 'accuracy/top1'), cfg

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import tempfile
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
 from ..compat import pytorch
 from ..errors import UsageError
-from ..lazy import ReadOptions
-from ..loader import Loader
+from ..loader import Batch
 from . import config_tree
 from .runner import GpuAugRunner
 
@@ -33,12 +32,18 @@ def quiet_runner(cfg: Config, cls: type[Runner] = GpuAugRunner, level: str = 'WA
             if cfg.get('train_dataloader'):
                 cfg.train_dataloader['batch_size'] = max(shares)
         runner = cls.from_cfg(cfg)
-        runner.message_hub.update_info('iter', 0)  # mmdet's batch augments read it
+        runner.message_hub.update_info_dict(dict(epoch=0, iter=0))  # steps and augments read them
         yield runner
 
 
 def phases_of(cfg: Config) -> list[str]:
     return [phase for phase in ('train', 'val', 'test') if cfg.get(f'{phase}_dataloader')]
+
+
+def distinct_phases(cfg: Config) -> list[str]:
+    """Those of :func:`phases_of`, less a test whose dataset is that of validation."""
+    datasets = {phase: cfg[f'{phase}_dataloader'].get('dataset') for phase in phases_of(cfg)}
+    return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val', False)]
 
 
 def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
@@ -55,11 +60,15 @@ def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
     return runner.build_dataloader(config, seed=runner.seed)
 
 
-def whole_batches(loader: Any, count: int) -> list[dict]:
-    """A loader's first batches, with all of every image, so that their steps can be replayed."""
-    if isinstance(loader, Loader):
-        loader.options.read = ReadOptions(windows=False)
-    return list(itertools.islice(loader, count))
+def preprocessed(preprocessor: Any, batch: Any, training: bool) -> list[Any]:
+    """What the model gets of a batch. Under test-time augmentation there is one for each view."""
+    parts = batch.unmade() if isinstance(batch, Batch) else batch
+    samples = parts.get('data_samples') if isinstance(parts, dict) else None
+    with torch.no_grad():
+        if not (samples and isinstance(samples[0], list | tuple)):
+            return [preprocessor(batch, training)]
+        views = zip(parts['inputs'], samples, strict=True)
+        return [preprocessor(dict(inputs=i, data_samples=s), training) for i, s in views]
 
 
 def trial_size(cfg: Config, phase: str, wanted: int) -> int:

@@ -19,16 +19,17 @@ from matplotlib.font_manager import FontProperties, findfont, fontManager, get_f
 from matplotlib.patches import Rectangle
 from mmengine.model import ImgDataPreprocessor
 
-from .compat import openmmlab
-from .errors import UsageError, printable
-from .networks import ModelCrop, ViewingStep
-from .networks.segmenting import Segmenting
-from .plan import Pixel, Planning, Stream
-from .preprocessor.barriers import Job
-from .targets import move_targets
+from ..compat import openmmlab
+from ..engine.snapshots import Snapshot
+from ..engine.verification.differences import normalisation
+from ..errors import UsageError, printable
+from ..lazy import LazyImage
+from ..lazy.run import NewKernels
+from ..networks import ModelCrop, ViewingStep
+from ..networks.segmenting import Segmenting
 
 _LONGEST_SIDE = 480  # of a cell's bitmap
-_TARGETS = ('gt_seg_map', 'gt_masks', 'gt_bboxes', 'gt_keypoints')
+_TARGET_AXES = dict(gt_seg_map=2, gt_masks=3, gt_bboxes=2, gt_keypoints=3)
 
 
 @dataclass
@@ -42,11 +43,19 @@ class Cell:
 
 
 def _on_host(sample: Any) -> dict[str, np.ndarray]:
-    found = {key: sample.get(key) for key in _TARGETS}
-    return {k: torch.as_tensor(v).cpu().numpy() for k, v in found.items() if v is not None}
+    """Those of its targets that have a shape that can be drawn."""
+    found = {key: sample.get(key) for key in _TARGET_AXES}
+    return {
+        key: value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+        for key, value in found.items()
+        if getattr(value, 'ndim', None) == _TARGET_AXES[key]
+        and (key != 'gt_bboxes' or value.shape[1] == 4)
+    }
 
 
-def _cell(title: str, values: np.ndarray, is_rgb: bool, is_bytes: bool, masks: int = 0) -> Cell:
+def image_cell(
+    title: str, values: np.ndarray, is_rgb: bool, is_bytes: bool, masks: int = 0
+) -> Cell:
     """An image of any kind: its first three channels, or its first, with its last mask over it.
 
     One that is not bytes is shown from its least to its greatest value, which the caption gives.
@@ -61,38 +70,31 @@ def _cell(title: str, values: np.ndarray, is_rgb: bool, is_bytes: bool, masks: i
     return Cell(title, np.nan_to_num(image).round().clip(0, 255).astype('u1'), caption, targets)
 
 
-def step_cell(title: str, job: Job, stop: int) -> list[Cell]:
-    """Each image of the batch after the first ``stop`` steps."""
-    plan, execution = job.replay(stop)
-    images = execution.follow(plan).result()
-    targets = move_targets(plan, job.sources, job.kernels)
-    cells = []
-    for i, (height, width) in enumerate(plan.sizes.tolist()):
-        name = Path(job.facts.fields[i].get('img_path') or '').name if title == 'source' else ''
-        name = printable(name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}')
-        values = images.tensor(i).float().cpu().numpy()
-        cell = _cell(title, values, False, plan.pixel.dtype == 'uint8', plan.pixel.masks)
-        cell.caption = f'{name}\n{width} x {height}\n{cell.caption}'.strip()
-        cell.targets.update(_on_host(targets[i]))
-        cells.append(cell)
-    return cells
+def step_cell(title: str, snapshot: Snapshot) -> Cell:
+    """A sample after one of its steps."""
+    image, fields = snapshot.image, snapshot.fields
+    assert image is not None
+    name = Path(fields.get('img_path', '')).name if title == 'source' else ''
+    name = printable(name if len(name) <= 24 else f'{name[:12]}…{name[-11:]}')
+    is_bytes, values = image.dtype == np.uint8, image.astype(np.float32)
+    cell = image_cell(title, values, bool(snapshot.pillow), is_bytes, snapshot.masks)
+    cell.caption = f'{name}\n{image.shape[1]} x {image.shape[0]}\n{cell.caption}'.strip()
+    cell.targets.update(_on_host(fields))
+    return cell
 
 
-def network_cell(step: ViewingStep, job: Job, position: int) -> list[Cell]:
-    """Each image before ``step``, with its network's mask, and the window if it is a crop."""
-    cells, (plan, execution) = step_cell('network', job, position), job.replay(position)
-    plan.planning = Planning(job.facts, Stream(job.key), pixels=execution)
-    plan.seal()
-    reduced = step.predict(plan, np.arange(len(plan)))
-    for cell, found in zip(cells, reduced, strict=True):
-        cell.caption = ''
-        cell.targets = {'mask': found != 0} if isinstance(step, Segmenting) else {}
+def network_cell(step: ViewingStep, before: Snapshot, new_kernels: NewKernels) -> Cell:
+    """The image before ``step``, with its network's mask, and the window if it is a crop."""
+    assert before.image is not None
+    cell, image = step_cell('network', before), LazyImage.of(before.image.copy(), before.masks)
+    with torch.no_grad():
+        (found,) = step.predict([image], new_kernels)
+    cell.caption, cell.targets = '', {'mask': found != 0} if isinstance(step, Segmenting) else {}
     if isinstance(step, ModelCrop):
-        corner, size = step.windows(step.pixel_boxes(reduced, plan.sizes), plan.sizes)
-        windows = np.concatenate([corner[:, ::-1], (corner + size)[:, ::-1]], axis=1)
-        for cell, window in zip(cells, windows, strict=True):
-            cell.targets['gt_bboxes'] = window[None]
-    return cells
+        sizes = np.array([image.size])
+        corner, size = step.windows(step.pixel_boxes([found], sizes), sizes)
+        cell.targets['gt_bboxes'] = np.hstack([corner[:, ::-1], (corner + size)[:, ::-1]])
+    return cell
 
 
 def model_input(
@@ -102,29 +104,24 @@ def model_input(
     preprocessor: Any,
     classes: Sequence[str],
     view: int | None = None,
-    pixel: Pixel | None = None,
+    before: Snapshot | None = None,
 ) -> Cell:
     """One normalised C x H x W input, with the normalisation undone, and its labels.
 
     Args:
-        pixel: What the steps have left, if that is known.
+        before: What the steps have left, if that is known.
     """
-    pixels, second = (
-        pixels.float(),
-        'second_' * (view == 1 and hasattr(preprocessor, 'second_mean')),
-    )
-    if hasattr(preprocessor, 'mean'):
-        pixels = pixels * getattr(preprocessor, f'{second}std') + getattr(
-            preprocessor, f'{second}mean'
-        )
-    values, masks = pixels.permute(1, 2, 0).cpu().numpy(), pixel.masks if pixel else 0
+    mean, std = normalisation(preprocessor, view)
+    values = (pixels.float().cpu().numpy() * std + mean).transpose(1, 2, 0)
+    masks = before.masks if before else 0
     if isinstance(preprocessor, ImgDataPreprocessor):
         is_rgb = openmmlab.converts_channels(preprocessor)
     else:
         asked = (getattr(preprocessor, name, False) for name in ('to_rgb', 'channel_conversion'))
         is_rgb = any(asked) and len(pixels) == 3
-    is_bytes = pixel.dtype == 'uint8' if pixel else values.min() > -1 and 2 < values.max() < 256
-    cell = _cell(title, values, is_rgb, is_bytes, masks)
+    was_bytes = before is not None and getattr(before.image, 'dtype', None) == np.uint8
+    is_bytes = values.min() > -1 and 2 * (not was_bytes) <= values.max() < 256
+    cell = image_cell(title, values, is_rgb, is_bytes, masks)
     if not view and getattr(sample.get('mask'), 'ndim', 0) == 2:  # the patches that it hides
         cell.targets['mask'] = sample.mask.cpu().numpy() != 0
 
@@ -172,9 +169,13 @@ def _class_name(label: int, classes: Sequence[str]) -> str:
     return printable(str(classes[label])[:22]) if 0 <= label < len(classes) else f'class {label}'
 
 
-def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:
+def check_ending(path: Path) -> None:
     if path.suffix.lower() not in ('.png', '.jpg', '.jpeg', '.pdf', '.svg'):
         raise UsageError(f'{path} must end in .png, .jpg, .pdf or .svg.')
+
+
+def contact_sheet(rows: Sequence[Sequence[Cell]], path: Path) -> None:
+    check_ending(path)
     columns, above = max(map(len, rows)), None
     figure = Figure((2 * columns, 2.2 * len(rows)), layout='constrained')
     for row, line in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):

@@ -1,0 +1,158 @@
+"""Check that the same seed gives stock's sample. Exits non-zero past the documented bounds."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine import Config
+
+from .. import log
+from ..engine import config_tree
+from ..engine.inspection import distinct_phases, quiet_runner
+from ..engine.verification import Report, verify
+from ..engine.verification.differences import Difference, Kind
+from ..engine.verification.samples import Reach, Verdict
+from ..errors import UsageError, printable
+from ..guards.memory import unwrapped
+from .common import config_parser, kernels_line, load_config, positive
+from .pictures import (
+    Cell,
+    add_annotations,
+    check_ending,
+    contact_sheet,
+    model_input,
+    step_cell,
+)
+
+_FAULTS = 4  # that are shown for one step
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = config_parser('verify', __doc__)
+    parser.add_argument('--phase', choices=('train', 'val', 'test'), help='by default, each')
+    parser.add_argument(
+        '-n', '--number', type=positive, default=16, help='images of each loader; each runs twice'
+    )
+    parser.add_argument('--seed', type=int, default=0)
+    parser.add_argument('--tta', action='store_true', help="test with the config's tta_pipeline")
+    parser.add_argument('-o', '--out', type=Path, default=Path('verify.png'), help='the worst pair')
+    args = parser.parse_args(arguments)
+    check_ending(args.out)
+    cfg = load_config(args)
+    cfg.randomness = {**(cfg.get('randomness') or {}), 'seed': args.seed}
+    if args.tta:
+        _use_tta(cfg)
+    phases = [args.phase] if args.phase else ['test'] if args.tta else distinct_phases(cfg)
+    if not phases:
+        raise UsageError(
+            f'{args.config} has no train_dataloader, val_dataloader or test_dataloader.'
+        )
+    with quiet_runner(cfg, level='ERROR') as runner:
+        print(kernels_line(runner), flush=True)
+        reports = verify(runner, phases, args.number)
+        print('\n'.join(map(printable, _lines(reports))))
+        rows = _worst_pair(reports, unwrapped(runner).data_preprocessor)
+    if rows:
+        contact_sheet(rows, args.out)
+        print(f'The worst pair is in {args.out}.')
+    return int(any(report.departures or report.is_empty for report in reports))
+
+
+def _use_tta(cfg: Config) -> None:
+    sites = list(config_tree.sites((cfg.get('test_dataloader') or {}).get('dataset'), ''))
+    if not (sites and cfg.get('tta_pipeline')):
+        raise UsageError('--tta needs a tta_pipeline, and a test_dataloader that has a pipeline.')
+    for site in sites:
+        site.holder[site.key] = cfg.tta_pipeline
+
+
+def _lines(reports: Sequence[Report]) -> Iterator[str]:
+    yield from (f'{one.phase}: {"; ".join(one.settings)}.' for one in reports if one.settings)
+    yield ''
+    header = ('worst difference', 'samples compared', *(kind.value for kind in Kind))
+    yield from log.table(header, list(map(_row, reports))).split('\n')
+    gaps = [line for report in reports for line in _gaps(report)]
+    yield from ['', 'Not compared:', *gaps] if gaps else ()
+    yield ''
+    for report in reports:
+        yield from _departures(report)
+        if report.is_empty:
+            yield f'FAIL: nothing of {report.phase} could be compared, for the reasons above.'
+    if not any(report.departures or report.is_empty for report in reports):
+        yield f'PASS: {"all that was compared" if gaps else "every sample"} is within the bounds.'
+
+
+def _row(report: Report) -> list[str]:
+    reached, total = Counter(one.reach for one in report.verdicts), len(report.verdicts)
+    count = f'{reached[Reach.MODEL_INPUT]} of {total}'
+    if reached[Reach.SOME_STEPS]:
+        count += f', and {reached[Reach.SOME_STEPS]} in part'
+    found: dict[Kind, list[Difference]] = {kind: [] for kind in Kind}
+    for difference in (one for verdict in report.verdicts for one in verdict.differences):
+        found[difference.kind].append(difference)
+    return [report.phase, count, *map(_worst, found.values())]
+
+
+def _worst(differences: list[Difference]) -> str:
+    if not differences:
+        return '-'
+    worst = max(differences, key=lambda one: (one.is_past, one.amount, one.bound))
+    if worst.kind in (Kind.LABELS, Kind.METAINFO) or not np.isfinite(worst.amount):
+        return 'DIFFER' if worst.is_past else 'equal'
+    if worst.kind is Kind.MASKS:
+        return f'{100 * worst.amount:.2g}% DIFFER' if worst.is_past else 'equal'
+    unit = 'levels' if worst.kind is Kind.PIXELS else 'px'
+    past = ', PAST its' if worst.is_past else ','
+    bound = f'{past} bound {worst.bound:.2g}' if worst.amount else ''
+    return f'{worst.amount:.3f} {unit}{bound}'
+
+
+def _gaps(report: Report) -> Iterator[str]:
+    counts = Counter(gap for verdict in report.verdicts for gap in sorted(verdict.gaps))
+    yield from (f'- {report.phase}: {gap}.' for gap in report.gaps)
+    total = len(report.verdicts)
+    yield from (f'- {report.phase}, {n} of {total} samples: {gap}.' for gap, n in counts.items())
+
+
+def _departures(report: Report) -> Iterator[str]:
+    by_step: dict[str, list[Verdict]] = defaultdict(list)
+    for verdict in report.departures:
+        by_step[verdict.departs_at].append(verdict)
+    for step, verdicts in by_step.items():
+        worst = max(verdicts, key=lambda one: one.badness)
+        yield (
+            f'FAIL: in {report.phase}, {len(verdicts)} of {len(report.verdicts)} samples first '
+            f'depart from stock at {step}. In {worst.name}:'
+        )
+        yield from (f'  {fault}' for fault in worst.faults[:_FAULTS])
+
+
+def _worst_pair(reports: Sequence[Report], preprocessor: Any) -> list[list[Cell]]:
+    """A row for the step at which it departs, if it does, and one for the model's input."""
+    drawn = [(v, r.phase) for r in reports for v in r.verdicts if v.inputs or v.steps]
+    if not drawn:
+        return []
+    verdict, phase = max(drawn, key=lambda one: one[0].badness)
+    pairs = []
+    if verdict.steps and all(one.image is not None for one in verdict.steps):
+        pairs.append([step_cell(f'after {one.name}', one) for one in verdict.steps])
+    if verdict.inputs:
+        pairs.append([])
+        for pixels, sample, view in verdict.inputs:
+            pairs[-1].append(model_input('model input', pixels, sample, preprocessor, (), view))
+            add_annotations(pairs[-1][-1], sample, (), at_source_size=phase != 'train')
+    for ours, theirs in pairs:
+        ours.title, theirs.title = f'mmgpuaug\n{ours.title}', f'stock\n{theirs.title}'
+    return [[theirs, ours, *_difference(ours, theirs)] for ours, theirs in pairs]
+
+
+def _difference(ours: Cell, theirs: Cell) -> list[Cell]:
+    if ours.image.shape != theirs.image.shape:
+        return []
+    gaps = np.abs(ours.image.astype(int) - theirs.image).max(axis=2, keepdims=True)
+    stretched = (gaps * 255 // max(gaps.max(), 1)).astype(np.uint8)
+    return [Cell('difference', stretched, f'white is {gaps.max()}' if gaps.any() else 'none')]

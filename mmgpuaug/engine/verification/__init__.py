@@ -1,0 +1,5 @@
+"""Checks that a config's loaders give stock's samples from the same seeds; see docs/verify.md."""
+
+from .loaders import Report, verify
+
+__all__ = ['Report', 'verify']

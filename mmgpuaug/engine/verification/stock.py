@@ -1,0 +1,287 @@
+"""A loader's samples as stock makes them, with a snapshot after each step."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from mmcv.transforms import TestTimeAug
+from mmengine.dataset import pseudo_collate
+from mmengine.registry import DATASETS
+from mmpretrain.datasets import PackInputs
+from mmpretrain.datasets.transforms import MultiView, RandomErasing
+
+from ...errors import type_name
+from ...files import is_packable
+from ...guards.decoder import MOST_ERROR
+from ...guards.memory import unwrapped
+from ...lazy import BatchStep, LazyImage, Run, Walker, adapter_for, peek, steps_in
+from ...loader import Loader, pipelines_of
+from ...loader.pipeline import CALL_STRIDE
+from ...loader.recipe import own_generators, seeded
+from ...networks import NetworkStep
+from ...plan import Key, global_seed
+from ...zoos.mmcv.pipeline import DeferPixels
+from ...zoos.pretrain import PackRawInputs
+from .. import config_tree
+from ..snapshots import Snapshot
+from .bounds import step_error
+from .targets import with_targets
+
+HOST = torch.device('cpu')
+# A step's name, and how often a step of that name has run for the sample before.
+Turn = tuple[str, int]
+
+
+def by_turn(snapshots: Iterable[Snapshot]) -> dict[Turn, Snapshot]:
+    """Our snapshots of one sample, under the keys that stock's have."""
+    turns, found = Counter[str](), {}
+    for snapshot in (one for one in snapshots if one.step is not None):
+        found[snapshot.name, turns[snapshot.name]] = snapshot
+        turns[snapshot.name] += 1
+    return found
+
+
+@dataclass
+class Seen:
+    """Stock's sample after one step.
+
+    Attributes:
+        label: Names the step in a message, with the containers round it.
+        bound: How far our image may be from this one.
+        noise: H x W x 1: where the step has put per-pixel noise, if it has.
+        unknown: The keys of the targets whose right value stock cannot tell from here on.
+    """
+
+    snapshot: Snapshot
+    label: str
+    bound: float
+    noise: np.ndarray | None
+    unknown: frozenset[str]
+
+
+@dataclass
+class Fetched:
+    """One call of stock's dataset.
+
+    Attributes:
+        given: Our snapshots. If there are any, each step goes on from our image of the one before.
+        running: The label of the step that was called last.
+        bound: How far our image may be from the one that the next step gets.
+        calls: How many pipelines have been called.
+        left_behind: For each target that stock cannot move as we do, the step at fault.
+    """
+
+    seed: int
+    given: Mapping[Turn, Snapshot]
+    sample: Any = None
+    error: Exception | None = None
+    seen: dict[Turn, Seen] = field(default_factory=dict)
+    running: str = 'the dataset'
+    bound: float = 0.0
+    calls: int = 0
+    left_behind: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def widest_bound(self) -> float:
+        return max((one.bound for one in self.seen.values()), default=0.0)
+
+    def require(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.sample
+
+
+class Stock:
+    """A second dataset from the config of ``loader``, which no loader of ours has taken over.
+
+    An explicit form is undone: its steps are put back in the dataset's pipeline.
+
+    Attributes:
+        steps: All its steps, at any depth.
+        decoder_error: How far from stock's the pixels of our decoder may be.
+    """
+
+    def __init__(self, runner: Any, phase: str, loader: Loader) -> None:
+        self._options, self._collate, self._fetches = loader.options, loader.collate_fn, 0
+        self._pipelines = getattr(unwrapped(runner).data_preprocessor, 'pipelines', {})
+        self.decoder_error = MOST_ERROR if loader.options.read.device_kinds else 0.0
+        config = config_tree.detached(dict(loader=runner.built_cfg[f'{phase}_dataloader']))
+        for site in config_tree.sites(config.loader.dataset, ''):
+            if type_name(site.holder) == 'DeferringMixDataset':
+                site.holder['type'] = 'MultiImageMixDataset'
+        with global_seed(runner.seed, HOST):
+            self.dataset = DATASETS.build(config.loader.dataset)
+            getattr(self.dataset, 'full_init', lambda: None)()
+        self.steps: list[Any] = []
+        for pipeline in pipelines_of(self.dataset):
+            steps = getattr(pipeline, 'transforms', pipeline)
+            if isinstance(steps, list) and steps and not isinstance(steps[0], _Watched):
+                self._watch(steps, '', Walker.of(Run(), steps).follows)
+                steps[0].starts = own_generators([one.step for one in steps])
+
+    def fetch(
+        self, index: Any, key: Key, row: int, given: Mapping[Turn, Snapshot] | None = None
+    ) -> Fetched:
+        """The sample at this place of the batch that has this key."""
+        self.fetched = fetched = Fetched(key.sample_seed(row), given or {})
+        options, self._fetches = self._options, self._fetches + 1
+        # Only our own steps read it: they have no stock version, and run here on one image.
+        self._run = Run(key, training=options.name == 'train', ignore=options.ignore)
+        self._run.shared = self._shared = getattr(self, '_shared', {}) if row else {}
+        with global_seed(fetched.seed, HOST), self._run.active():
+            try:
+                fetched.sample = self.dataset[index]
+            except Exception as error:
+                fetched.error = error
+        return fetched
+
+    def collate(self, samples: Sequence[Any]) -> Any:
+        """Copies, since a preprocessor edits its samples."""
+        try:
+            return self._collate(copy.deepcopy(list(samples)))
+        except RuntimeError:  # images of several sizes, which we pad as pseudo_collate lets stock
+            return pseudo_collate(copy.deepcopy(list(samples)))
+
+    def call(self, watched: _Watched, results: Any) -> Any:
+        """Run one step, and keep what it gives."""
+        step, fetched = watched.step, self.fetched
+        if watched.starts is not None:
+            attach = seeded(watched.starts, fetched.seed + CALL_STRIDE * fetched.calls)
+            fetched.calls += 1
+            if attach is not None:
+                attach()
+        if not isinstance(results, dict):
+            return step(results)
+        image, start = peek(results, 'img'), fetched.bound
+        before = np.atleast_3d(image.copy()) if isinstance(image, np.ndarray) else None
+        if image is None:
+            fetched.bound = self.decoder_error
+        elif 'mix_results' in results:
+            fetched.bound = fetched.widest_bound
+        fetched.running = watched.label
+        results = self._called(watched, results)
+        if watched.is_view:
+            fetched.bound = start
+        elif isinstance(results, dict) and 'inputs' not in results and watched.label:
+            self._keep(watched, results, before)
+        return results
+
+    def _called(self, watched: _Watched, results: dict) -> Any:
+        step, adapter = watched.step, adapter_for(watched.step)
+        if isinstance(step, BatchStep):
+            # In our loader it takes none of the sample's draws. Its own are new in each fetch,
+            # which shows whether it has any. A network stays on its device.
+            device = self._options.new_kernels if isinstance(step, NetworkStep) else None
+            run = replace(self._run, new_kernels=device or self._run.new_kernels)
+            with global_seed(self._fetches, HOST), run.active():
+                return step(results)
+        moves = watched.follows and adapter and adapter.moves_pixels and not adapter.carries_targets
+        if not moves or isinstance(image := peek(results, 'img'), list | None):
+            return step(results)
+        if is_packable(image) and adapter.declines(LazyImage.of(image)):  # type: ignore[union-attr]
+            return step(results)
+        results, unknown = with_targets(step, results, self._options.ignore)
+        self.fetched.left_behind = dict.fromkeys(unknown, watched.label) | self.fetched.left_behind
+        return results
+
+    def _keep(self, watched: _Watched, results: dict, before: np.ndarray | None) -> None:
+        step, fetched = watched.step, self.fetched
+        snapshot, noise = Snapshot.of(step, results), None
+        if before is None or not np.array_equal(before, snapshot.image):  # type: ignore[arg-type]
+            fetched.bound += watched.error
+            if isinstance(step, RandomErasing) and step.mode != 'const' and adapter_for(step):
+                noise = _rectangle((before != snapshot.image).any(axis=2))
+        elif fetched.seen and np.array_equal(before, last := _last_image(fetched)):  # type: ignore[arg-type]
+            snapshot.image = last if last.dtype == before.dtype else before  # type: ignore[union-attr]
+        turn = snapshot.name, sum(name == snapshot.name for name, _ in fetched.seen)
+        unknown = frozenset(fetched.left_behind)
+        fetched.seen[turn] = Seen(snapshot, watched.label, fetched.bound, noise, unknown)
+        ours, image = getattr(fetched.given.get(turn), 'image', None), peek(results, 'img')
+        if isinstance(image, np.ndarray) and ours is not None and ours.size == image.size:
+            with contextlib.suppress(TypeError):
+                results['img'] = ours.astype(image.dtype, casting='no').reshape(image.shape)
+                fetched.bound = 0.0
+
+    def _watch(self, steps: list, within: str, follows: bool, views: bool = False) -> None:
+        """Put a _Watched in the place of each step, here and in the containers that we adapt."""
+        own: list[tuple[Any, bool]] = []
+        for step in steps:
+            if isinstance(step, PackRawInputs):
+                pack = step.tasks or PackInputs('img', step.algorithm_keys, step.meta_keys)
+                named = copy.deepcopy(self._pipelines[step.pipeline])
+                own += [(one, True) for one in (*named, pack)]
+            else:
+                deferred = step.transforms if isinstance(step, DeferPixels) else [step]
+                own += [(one, follows) for one in deferred]
+        steps[:] = [
+            step if isinstance(step, _Watched) else self._watched(step, within, moves, views)
+            for step, moves in own
+        ]
+
+    def _watched(self, step: Any, within: str, follows: bool, is_view: bool) -> _Watched:
+        name, adapter, error = type_name(step), adapter_for(step), step_error(step)
+        label = '' if name == 'Compose' else f'{within}{name}'
+        self.steps += steps_in([step])
+        inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
+        if adapter is not None and adapter.holds_steps and inner is not None:
+            splits, error = isinstance(step, MultiView | TestTimeAug), 0.0
+            follows = follows and not isinstance(step, MultiView)
+            inner = getattr(inner, 'transforms', inner)
+            self._watch(inner, f"{label}'s " if label else within, follows, splits)
+        return _Watched(step, self, label, error, follows, is_view)
+
+
+@dataclass(eq=False)
+class _Watched:
+    """Stands for a step in its list. A dataset that reads or sets the step's attributes still can.
+
+    Attributes:
+        label: Empty for a Compose, which is not worth a snapshot.
+        error: What it adds to the bound if it changes the image.
+        follows: Whether targets follow it in our loader.
+        is_view: Whether it makes one of several views.
+        starts: If it is a pipeline's first step, the generators of albumentations in that.
+    """
+
+    step: Any
+    stock: Stock
+    label: str
+    error: float
+    follows: bool
+    is_view: bool
+    starts: list | None = None
+
+    def __call__(self, results: Any) -> Any:
+        return self.stock.call(self, results)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.step, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dataclass_fields__:
+            super().__setattr__(name, value)
+        else:
+            setattr(self.step, name, value)
+
+    def __deepcopy__(self, memo: dict) -> _Watched:
+        return self
+
+
+def _last_image(fetched: Fetched) -> np.ndarray | None:
+    return next(reversed(fetched.seen.values())).snapshot.image
+
+
+def _rectangle(changed: np.ndarray) -> np.ndarray:
+    """The bounds of what has changed. By chance, noise leaves a few pixels as they were."""
+    spans = [
+        np.maximum.accumulate(one) & np.maximum.accumulate(one[::-1])[::-1]
+        for one in (changed.any(axis=1), changed.any(axis=0))
+    ]
+    return np.outer(*spans)[..., None]
