@@ -31,13 +31,14 @@ class Adapter:
         holds_steps: Whether it has :meth:`walk`, in place of ``transform``.
         takes_pillow: Whether its step works on a PIL image, and not on an array.
         packs: Whether it returns the sample, with ``'inputs'`` and ``'data_samples'``.
+        makes_views: Whether it leaves a list of images under ``'img'``.
         keeps_state: Whether it remembers earlier samples.
         outcome: What the record says of it.
     """
 
     draws = needs_image = True
     moves_pixels = carries_targets = holds_steps = packs = keeps_state = False
-    takes_pillow = False
+    takes_pillow = makes_views = False
     outcome = Outcome.WAITED
 
     def declines(self, image: LazyImage) -> str:

@@ -121,6 +121,12 @@ def build_pipeline(name: str, configs: Sequence[Any]) -> list[Any]:
                     f'{type_name(config)} cannot run on the device: {why}. Leave it in the dataset '
                     f'pipeline, before PackRawInputs, or wrap it in {RunInPreprocessor.__name__}.'
                 )
+            before = [adapter_for(one) for one in steps_in(steps[-2:-1])]
+            if adapter_for(steps[-1]) and any(one and one.makes_views for one in before):
+                raise UsageError(
+                    f'{type_name(config)} takes one image, and {type_name(steps[-2])} leaves a '
+                    'list of views. Make that the last step.'
+                )
         except UsageError as error:
             raise UsageError(f'pipelines[{name!r}][{position}]: {error}') from error
     check_size_is_fixed(steps, f'pipelines[{name!r}]')
