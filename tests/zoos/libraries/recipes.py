@@ -1,10 +1,10 @@
 """The stock recipes with small models and small images, and the two lines."""
 
 from mmengine import Config
-from mmgpuaug.feed.steps import nested_steps
 
 from benchmarks.zoo_recipes import zoo_recipe
 from mmgpuaug.compat import openmmlab
+from mmgpuaug.preprocessor.building import nested_steps
 
 TWO_LINES = dict(custom_imports=dict(imports=['mmgpuaug']), runner_type='GpuAugRunner')
 _SIZES = ('scale', 'img_scale', 'size', 'crop_size', 'border', 'random_size_range')

@@ -1,20 +1,19 @@
-"""Datasets of the collages, and the comparison of one batch by both routes."""
+"""Datasets of the collages, and the comparison of our batches with stock's."""
 
 import copy
-from unittest import mock
 
 import numpy as np
 import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 from mmengine.structures import BaseDataElement
-from mmgpuaug.feed import FeedOptions
-from mmgpuaug.feed.fetch import Ticket
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset
 
 from benchmarks.zoo_recipes import CLASSES
-from mmgpuaug.plan import Key, global_seed
-from mmgpuaug.zoos import TracedLoader, det, seg  # noqa: F401
+from mmgpuaug.lazy.record import Outcome
+from mmgpuaug.loader import PackedBatch
+from mmgpuaug.zoos import det, seg  # noqa: F401
+from tests.support import our_loader, stock_samples
 
 LOAD = dict(type='LoadImageFromFile')
 MASKS, BOXES = dict(type='LoadAnnotations', with_mask=True), dict(type='LoadAnnotations')
@@ -66,32 +65,44 @@ def assert_same(ours, theirs, path='sample'):
         ), path
 
 
-def by_both_routes(
-    library, dataset, backend=('cpu', 'cpu'), training=True, batches=2, count=4, **options
-):
-    """Each batch as the two preprocessors give it, from the same draws.
+def readers(loader):
+    """The steps that have made pixels in its first batches."""
+    lines = loader.findings.record.lines.values()
+    return {line.name for line in lines if Outcome.MADE in line.outcomes}
 
-    Ours comes through the loader's own fetcher, and its samples travel as they do from a worker.
+
+def with_stocks(loader, plain):
+    """Each batch of an in-order loader, and stock's batch from the same seeds."""
+    for number, batch in enumerate(loader):
+        start = number * loader.batch_size
+        indices = range(start, min(start + loader.batch_size, len(plain)))
+        yield batch, pseudo_collate(stock_samples(plain, indices, batch.key))
+
+
+def by_both_routes(
+    library, dataset, backend=('cpu', 'cpu'), training=True, passes=1, workers=0, reading=(),
+    oracle=None, **options,
+):  # fmt: skip
+    """Each batch as the two preprocessors give it, from the same seeds.
+
+    Args:
+        dataset: Its config, or a function that builds it.
+        reading: The steps that are to make pixels, and no other may. None if that is left open.
+        oracle: The config of stock's dataset, if that is another.
     """
     name = dict(mmseg='SegDataPreProcessor', mmdet='DetDataPreprocessor')[library]
     options = {**({'size_divisor': 8} if library == 'mmseg' else {}), **options}
     stock = build(MODELS, dict(type=name, **options), library)
-    ours = build(MODELS, dict(type=f'Gpu{name}', kernels=backend[0], **options), library).to(
-        backend[1]
+    ours = build(MODELS, dict(type=f'Gpu{name}', kernels=backend[0], **options), library)
+    plain, own = (
+        ConcatDataset([one() if callable(one) else build(DATASETS, one, library)] * passes)
+        for one in (oracle or dataset, dataset)
     )
-    plain, traced = (build(DATASETS, dataset, library) for _ in range(2))
-    fetcher = TracedLoader(
-        DataLoader(traced, count, collate_fn=pseudo_collate), FeedOptions()
-    ).fetcher()
-    assert fetcher is not None, 'the pipeline stays stock'
-    for number in range(batches):
-        indices, key = [(number * count + k) % len(plain) for k in range(count)], Key(batch=number)
-        with mock.patch.object(torch.utils.data, 'get_worker_info', return_value=mock.Mock(id=0)):
-            parcel, _ = fetcher[Ticket(indices, key)]
-        assert not parcel.obstacle
-        with global_seed(key.number('workers'), torch.device('cpu')):
-            theirs = pseudo_collate([plain[index] for index in indices])
-        yield ours(parcel.open(None), training), stock(theirs, training)
+    loader = our_loader(own, ours.to(backend[1]), size=4, workers=workers, collate=pseudo_collate)
+    for batch, theirs in with_stocks(loader, plain):
+        assert reading is None or isinstance(batch.unmade()['inputs'], PackedBatch)
+        yield ours(batch, training), stock(theirs, training)
+    assert reading is None or readers(loader) == set(reading)
 
 
 def assert_same_batches(pairs, bound):

@@ -1,49 +1,151 @@
 """The configs that mmseg and mmdet ship."""
 
 import re
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
+import cv2
+import numpy as np
 import pytest
+from mmdet.datasets import MultiImageMixDataset
+from mmdet.datasets.transforms import text_transformers
 from mmengine import Config
-from mmengine.registry import TRANSFORMS
+from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.registry import DATASETS, TRANSFORMS, DefaultScope
 
+from benchmarks.zoo_recipes import CLASSES
 from mmgpuaug import offload
 from mmgpuaug.compat import openmmlab
-from mmgpuaug.engine.offload import offload_with_report
+from mmgpuaug.engine.rewrite import Rewrite
+from mmgpuaug.lazy import adapter_for
+from mmgpuaug.lazy.record import Place
+from mmgpuaug.preprocessor.building import nested_steps
 from tests.conftest import ROOT
-from tests.support import bases_read_once, python
+from tests.support import bases_read_once, our_loader, python
 
 from . import support
 
-
-def training_rows(path):
-    try:
-        cfg = Config.fromfile(path, import_custom_modules=False, format_python_code=False)
-    except (OSError, ImportError, KeyError, AttributeError):  # stock cannot read a few of its own
-        return None
-    if not (cfg.get('train_dataloader') and cfg.get('model')):
-        return None
-    cfg.update(val_dataloader=None, test_dataloader=None)
-    return offload_with_report(cfg, for_runner=True)[1]
+# They need a package that the tests lack, or other files than an image and its labels.
+UNBUILT = {'Albu', 'InstaBoost', 'LoadMultipleRSImageFromFile'}
+# All that has no adapter in the pipelines that count. None could read pixels on another draw.
+PIXEL_FREE = {
+    'FilterAnnotations', 'GenerateEdge', 'GTBoxSubOne_GLIP', 'LoadDepthAnnotation',
+    'LoadPanopticAnnotations', 'LoadTextAnnotations', 'RandomSamplingNegPos',
+}  # fmt: skip
 
 
-@pytest.mark.parametrize('library, least, share', [('mmseg', 650, 0.95), ('mmdet', 750, 0.8)])
-def test_most_training_pipelines_leave_no_pixel_step_in_the_workers(library, least, share):
-    paths = sorted(openmmlab.stock_folder('configs', library).rglob('*.py'))
+class Records(BaseDataset):
+    def __init__(self, records, pipeline):
+        self.records = records
+        super().__init__(pipeline=pipeline, serialize_data=False)
+
+    def load_data_list(self):
+        return self.records
+
+
+def records_of(library, folder):
+    """The collages, with whatever the libraries' other datasets give their steps."""
+    dataset = support.build(DATASETS, support.dataset_config(library, folder, []), library)
+    for index in range(len(dataset)):
+        record, labels = dataset.get_data_info(index), str(folder / f'maps/{index}.png')
+        things = len(record.get('instances', ()))
+        segments = [dict(id=0x010101 * k, category=k, is_thing=k <= things) for k in range(1, 11)]  # fmt: skip
+        yield record | dict(
+            seg_map_path=labels,
+            depth_map_path=labels,
+            segments_info=segments,
+            text={str(number): name for number, name in enumerate(CLASSES)},
+            gt_label=index,
+        )
+
+
+@pytest.fixture
+def stand_ins():
+    """For panopticapi's one function, and for a tokenizer that would be downloaded."""
+    utils = SimpleNamespace(rgb2id=lambda image: image.astype(np.int32) @ (1, 1 << 8, 1 << 16))
+    words = SimpleNamespace(from_pretrained=lambda _: SimpleNamespace(tokenize=str.split))
+    sys.modules['panopticapi'] = SimpleNamespace(utils=utils)
+    with mock.patch.object(text_transformers, 'AutoTokenizer', words):
+        yield
+    del sys.modules['panopticapi']
+
+
+def shipped(library):
+    """The configs that train a model."""
     with bases_read_once():
-        tables = [rows for path in paths if (rows := training_rows(path))]
-    reasons = [{row.why for row in rows if row.runs == 'workers'} for rows in tables]
-    moved = sum(why <= {'it reads the files', 'it needs no pixels'} for why in reasons)
-    print(f'{library}: {moved} of {len(tables)}')
-    assert len(tables) >= least and moved >= share * len(tables)
-    assert all(map(all, reasons))
+        for path in sorted(openmmlab.stock_folder('configs', library).rglob('*.py')):
+            try:
+                cfg = Config.fromfile(path, import_custom_modules=False, format_python_code=False)
+            except (OSError, ImportError, KeyError, AttributeError):  # nor can stock read these
+                continue
+            if cfg.get('train_dataloader') and cfg.get('model'):
+                yield cfg
+
+
+def pipelines_in(dataset):
+    """Each as its steps, and those of a mixing dataset round it."""
+    inner = dataset.get('datasets') or [dataset.get('dataset')]
+    if inner == [None]:
+        return [(dataset['pipeline'], None)]
+    found = [one for part in inner for one in pipelines_in(part)]
+    return [(steps, dataset['pipeline']) for steps, _ in found] if 'pipeline' in dataset else found
+
+
+def compare(scope, records, steps, mixing):
+    """Hold a pipeline to stock's samples. Returns whether it left no pixel step in the workers."""
+    configs = list(nested_steps([*steps, *(mixing or ())]))
+    names = {one['type'] for one in configs}
+    if names & UNBUILT:
+        return False
+    for config in configs:  # the records are local, and have their own text
+        for key in ('backend_args', 'label_map_file'):
+            config.pop(key, None)
+    if 'LoadProposals' in names:
+        records = [dict(one, proposals=dict(bboxes=np.array([[9, 9, 70, 50]]))) for one in records]
+    count = 8 if 'CachedMosaic' in names else 4 if any('Random' in one for one in names) else 1
+    with DefaultScope.overwrite_default_scope(scope):
+        datasets = [Records(records[:count], steps) for _ in range(2)]
+        own, plain = (MultiImageMixDataset(one, mixing) if mixing else one for one in datasets)
+        loader = our_loader(own, collate=pseudo_collate)
+        ((ours, theirs),) = support.with_stocks(loader, plain)
+    for mine, stocks in zip(ours['inputs'], theirs['inputs'], strict=True):
+        assert (mine.shape, mine.dtype) == (stocks.shape, stocks.dtype), configs
+        assert cv2.norm(mine.numpy().ravel(), stocks.numpy().ravel(), cv2.NORM_L1) <= 0.5 * mine.numel(), configs  # fmt: skip
+    for sample in ours['data_samples'] if scope == 'mmpretrain' else ():
+        for key in ('homography_matrix', 'source_shape', 'output_shape'):
+            sample.pop(key, None)
+    support.assert_same(list(ours['data_samples']), list(theirs['data_samples']), str(configs))
+    stays = {row.why for row in loader.rows() if row.runs != Place.DEVICE}
+    unknown = {type(step).__name__ for step in loader.steps() if adapter_for(step) is None}
+    moved = stays <= {'it reads the files', 'it reads no pixels'}
+    return moved and unknown <= PIXEL_FREE
+
+
+@pytest.mark.parametrize('library, least', [('mmseg', 678), ('mmdet', 737)])
+def test_each_shipped_pipeline_gives_stocks_samples_and_most_leave_no_pixel_step_in_the_workers(
+    collages, stand_ins, library, least
+):
+    records, known, moved = list(records_of(library, collages)), {}, []
+    for cfg in shipped(library):
+        phases = [] if Rewrite(cfg).hindrance else ['test', 'val', 'train']
+        verdicts = [False]
+        for loader in filter(None, (cfg.get(f'{phase}_dataloader') for phase in phases)):
+            pipelines = {repr(one): one for one in pipelines_in(loader.dataset.to_dict())}
+            for key in pipelines.keys() - known.keys():
+                known[key] = compare(cfg.get('default_scope'), records, *pipelines[key])
+            verdicts = [known[key] for key in pipelines]
+        moved.append(all(verdicts))
+    print(f'{library}: {sum(moved)} of {len(moved)}, with {len(known)} distinct pipelines')
+    assert sum(moved) >= least
 
 
 def test_a_library_is_imported_only_for_its_own_configs():
-    """mmpretrain itself imports mmdet where it finds it, so there we look for our twins."""
+    """mmpretrain itself imports mmdet where it finds it, so there we look for our adapters."""
     script = """
 import sys, mmgpuaug, mmgpuaug.cli.doctor
 from mmengine import Config
-from mmgpuaug.compat import stock_folder
+from mmgpuaug.compat.openmmlab import stock_folder
 for library, path in (('mmpretrain', 'resnet/resnet18_8xb32_in1k.py'), ('mmseg', 'fcn/fcn_r50-d8_4xb4-80k_ade20k-512x512.py')):
     mmgpuaug.offload(Config.fromfile(stock_folder('configs', library) / path))
     print('imported', [name for name in ('mmseg', 'mmgpuaug.zoos.det') if name in sys.modules])

@@ -10,11 +10,11 @@ import torch
 from mmdet.apis import inference_detector, init_detector
 from mmengine import Config
 from mmengine.hooks import Hook
-from mmgpuaug.feed import PackedBatch
 from mmseg.apis import MMSegInferencer
 
 from mmgpuaug import offload
 from mmgpuaug.files import EncodedImage
+from mmgpuaug.loader import Batch, PackedBatch
 from tests.support import Watch, bright_crop, build, log_of
 
 from .recipes import fundus_unet, small
@@ -31,7 +31,7 @@ class Arrivals(Hook):
         self.sources = []
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        batch = data_batch['inputs']
+        batch = (data_batch.unmade() if isinstance(data_batch, Batch) else data_batch)['inputs']
         packed = isinstance(batch, PackedBatch)
         self.sources.append(len(batch.sources) / len(batch) if packed else None)
 
@@ -126,20 +126,20 @@ def test_neither_workers_nor_the_image_cache_change_a_batch(collages, tmp_path, 
     assert_same(*(watch.samples(True) for _, watch, _ in runs))
 
 
-def test_a_step_with_no_twin_runs_as_in_stock_and_the_log_says_why(collages, tmp_path):
+def test_a_step_with_no_adapter_runs_as_in_stock_and_the_log_says_why(collages, tmp_path):
     cfg = small('Mask R-CNN', collages, tmp_path)
-    cfg.train_dataloader.dataset.pipeline.insert(3, dict(type='Solarize'))
+    cfg.train_dataloader.dataset.pipeline.insert(3, dict(type='Solarize', prob=1.0))
     runner, _, sources = trained(cfg)
     assert None not in sources
-    assert re.search('Solarize +workers +it has no device twin', log_of(runner))
+    assert re.search('Solarize +workers +it reads the pixels', log_of(runner))
     assert re.search('train +RandomFlip +device', log_of(runner))
 
 
-def test_a_batch_that_cannot_move_is_made_as_in_stock(collages, tmp_path):
+def test_a_step_that_has_no_kernel_for_its_image_runs_as_in_stock(collages, tmp_path):
     cfg = small('ADE20K', collages, tmp_path)
     cfg.train_dataloader.dataset.pipeline[0].update(color_type='color', to_float32=True)
     runner, watch, _ = trained(cfg)
-    assert len(watch.inputs(True)) == 4 and 'no device twin for' in log_of(runner)
+    assert len(watch.inputs(True)) == 4 and 'no kernel for float32' in log_of(runner)
     assert next(iter(runner.train_dataloader))['data_samples']  # its endless sampler goes on
 
 
@@ -202,8 +202,7 @@ def test_tritons_kernels_make_the_same_batches_from_a_workers_launches(collages,
         preprocessor = runner.model.data_preprocessor
         assert type(preprocessor.new_kernels(deep=True)).__name__.lower().startswith(kernels)
         batch = next(iter(runner.train_dataloader))
-        assert isinstance(batch['inputs'], PackedBatch)
-        assert (batch['inputs'].recording is not None) == (kernels == 'triton')
+        assert (batch.unmade()['inputs'].recording is not None) == (kernels == 'triton')
         batches.append(preprocessor(batch, True))
         runner.train_dataloader.close()
     assert_same_batches([batches], 0.5)
@@ -213,5 +212,6 @@ def test_a_crop_network_in_a_segmentation_pipeline(collages, tmp_path):
     cfg = small('ADE20K', collages, tmp_path, workers=2, **NO_VALIDATION)
     cfg.train_dataloader.dataset.pipeline.insert(2, bright_crop(margin=0))
     runner, watch, sources = trained(cfg)
-    assert runner.train_dataloader.num_workers == 0 and None not in sources
+    assert runner.train_dataloader.num_workers == 2 and None not in sources
+    assert 'loads batches itself' not in log_of(runner)
     assert all(one.gt_sem_seg.shape == (64, 64) for one in watch.samples(True))

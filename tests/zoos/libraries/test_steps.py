@@ -1,5 +1,6 @@
 """Each step against stock. They draw as stock does, so one seed gives both the same parameters."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -9,19 +10,16 @@ import numpy as np
 import pytest
 import torch
 from mmdet.structures.mask import BitmapMasks
-from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, TRANSFORMS
-from mmgpuaug.feed import FeedOptions
-from mmgpuaug.feed.steps import nested_steps
-from mmgpuaug.zoos.twins import TRACING_TWINS
 from PIL import Image
 from pycocotools import mask as coco
-from torch.utils.data import DataLoader
 
+from mmgpuaug.lazy import ADAPTERS
 from mmgpuaug.plan import global_seed
-from mmgpuaug.zoos import TracedLoader
+from mmgpuaug.preprocessor.building import nested_steps
 from mmgpuaug.zoos.det.masks import SparseMasks
 from mmgpuaug.zoos.det.runs import polygons_patch
+from tests.support import our_loader
 
 from .support import (
     BOXES,
@@ -89,22 +87,23 @@ def dataset_of(library, folder, steps, load=LOAD):
 )
 def test_a_step_gives_stocks_batch(collages, kernels, library, bound, steps):
     backend = kernels, 'cuda' if kernels == 'triton' else 'cpu'
-    assert_same_batches(
-        by_both_routes(*dataset_of(library, collages, steps), backend, batches=4), bound
-    )
+    reading = [step['type'] for step in steps if step['type'] == 'RandomRotate']
+    options = dict(passes=2, workers=int(kernels != 'reference'), reading=reading)
+    pairs = by_both_routes(*dataset_of(library, collages, steps), backend, **options)
+    assert_same_batches(pairs, bound)
 
 
 @pytest.mark.parametrize('library, _, steps', CASES, ids=lambda v: v[-1]['type'] if isinstance(v, list) else '')  # fmt: skip
-def test_given_an_array_a_twin_is_stocks_step(collages, library, _, steps):
+def test_outside_our_loader_its_dataset_gives_stocks_sample(collages, library, _, steps):
     library, config = dataset_of(library, collages, steps)
-    plain, twinned = (build(DATASETS, config, library) for _ in range(2))
-    assert TracedLoader(DataLoader(twinned, 2, collate_fn=pseudo_collate), FeedOptions()).routes()
+    plain, adopted = (build(DATASETS, config, library) for _ in range(2))
+    assert our_loader(adopted).prepare()
     for index in range(6):
         pair = []
-        for dataset in (twinned, plain):
+        for dataset in (adopted, plain):
             with global_seed(index, torch.device('cpu')):
                 pair.append(dataset[index])
-        assert_same(dict(pair[0]), pair[1])
+        assert_same(*pair)
 
 
 @TRANSFORMS.register_module()
@@ -119,19 +118,17 @@ class BlurIntoOneBuffer:
 @pytest.mark.parametrize('case', [0, 7])
 def test_a_users_step_may_use_its_buffer_again(collages, case):
     library, bound, steps = CASES[case]
-    steps = [dict(type='BlurIntoOneBuffer'), *steps]
-    assert_same_batches(by_both_routes(*dataset_of(library, collages, steps)), bound)
+    dataset = dataset_of(library, collages, [dict(type='BlurIntoOneBuffer'), *steps])
+    assert_same_batches(by_both_routes(*dataset, reading=['BlurIntoOneBuffer']), bound)
 
 
-def test_the_cases_hold_every_twin():
+def test_the_cases_hold_every_adapter():
     held = {
         step['type'].rpartition('.')[2] for _, _, steps in CASES for step in nested_steps(steps)
     }
-    assert {twin.__name__ for twin in TRACING_TWINS.values()} <= {
-        *held,
-        'PackSegInputs',
-        'PackDetInputs',
-    }
+    held |= {step.get('resize_type') for _, _, steps in CASES for step in steps}
+    adapted = {one.__name__ for one in ADAPTERS if one.__module__.startswith(('mmseg', 'mmdet'))}
+    assert adapted - held == {'PackSegInputs', 'PackDetInputs'}
 
 
 @pytest.mark.parametrize('load', [dict(LOAD, to_float32=True), dict(LOAD, color_type='grayscale')])
@@ -140,7 +137,15 @@ def test_float_and_grey_images(collages, load, case):
     library, bound, steps = CASES[case]
     if 'color_type' in load and library == 'mixing':
         steps = [step for step in steps if step is not MIX_UP]  # stock's needs three channels
-    assert_same_batches(by_both_routes(*dataset_of(library, collages, steps, load)), bound)
+    reading = [step['type'] for step in steps if step in (MOSAIC, MIX_UP)]
+    pairs = by_both_routes(*dataset_of(library, collages, steps, load), reading=reading)
+    assert_same_batches(pairs, bound)
+
+
+def test_images_of_which_only_some_become_float(collages):
+    some = dict(type='RandomApply', transforms=[dict(type='PhotoMetricDistortion')])
+    dataset = dataset_of('mmdet', collages, [BOXES, FLIP, some])
+    assert_same_batches(by_both_routes(*dataset, reading=None), 0.01)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +207,7 @@ def test_sparse_masks_are_bitmap_masks_under_any_chain_of_moves(seed):
     rng = np.random.default_rng(seed)
     patches = [(*rng.integers(12, size=2), rng.integers(2, size=rng.integers(9, size=2), dtype=np.uint8)) for _ in range(seed % 4)]  # fmt: skip
     ours = SparseMasks.of(patches, 21, 30)
-    theirs = BitmapMasks(ours.masks, 21, 30)
+    theirs = BitmapMasks(ours.dense().masks, 21, 30)
     for _ in range(5):
         size, (y, x) = tuple(rng.integers(2, 50, 2).tolist()), rng.integers(-9, 9, 2).tolist()
         larger = theirs.height + 9, theirs.width + 9
@@ -219,6 +224,22 @@ def test_sparse_masks_are_bitmap_masks_under_any_chain_of_moves(seed):
         sent = pickle.loads(pickle.dumps(ours))
         assert type(sent) is BitmapMasks and np.array_equal(sent.masks, theirs.masks), name
         assert np.array_equal(ours.areas, theirs.areas)
+        assert_same(ours.get_bboxes('hbox'), theirs.get_bboxes('hbox'))
+        assert ours.is_sparse
+
+
+def test_an_edit_of_sparse_masks_is_kept_and_reaches_no_copy():
+    ours = SparseMasks.of([(1, 2, np.ones((3, 3), np.uint8))], 8, 9)
+    theirs, earlier = ours.dense(), copy.deepcopy(ours)
+    for masks in (ours, theirs):
+        masks.masks[0, 6] = 1
+    later = copy.deepcopy(ours)
+    for masks in (ours, theirs):
+        masks.masks[0, 7] = 1
+    assert [one.areas.tolist() for one in (earlier, later, ours)] == [[9], [18], [27]]
+    assert_same(pickle.loads(pickle.dumps(ours)), theirs)
+    assert_same(ours.flip().resize((16, 18))[[0]], theirs.flip().resize((16, 18))[[0]])
+    assert len(SparseMasks.cat([earlier, type(ours)(ours.masks, 8, 9)])) == 2
 
 
 @pytest.mark.parametrize('seed', range(5))

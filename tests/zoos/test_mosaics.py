@@ -1,32 +1,37 @@
-"""Traced images on every kernel set, against NumPy and OpenCV. They need neither mmseg nor mmdet."""
+"""The ops of mmseg and mmdet on every kernel set, against NumPy and OpenCV alone."""
 
 from dataclasses import replace
 
 import cv2
 import numpy as np
 import pytest
-from mmgpuaug.zoos.graph import Graph
-from mmgpuaug.zoos.traced import Tinted, Traced
 
-from mmgpuaug.errors import StaysStockError
+from mmgpuaug.errors import UnlikeImagesError
 from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.kernels.memory import upload
-from mmgpuaug.plan import Finish, Images, Interp, Pixel, Plan
+from mmgpuaug.lazy import LazyImage, ReadOptions
+from mmgpuaug.lazy.making import Planned
+from mmgpuaug.plan import Finish, Images, Interp, Pixel, Plan, Tint
 
 from ..fake_cuda import CUDA, fake_cuda
 from ..kernels.test_primitives import execute, smooth_images
 from ..support import error, noise
 
 
+def planned(images):
+    """Their distinct sources, and their Plan."""
+    found = Planned([images], ReadOptions())
+    return [root.loaded.image for root in found.roots], found.plans[0]
+
+
 def made(backend, images):
-    graph = Graph.of(images)
-    return execute(backend, [one.image for one in graph.loaded], graph.plan)
+    return execute(backend, *planned(images))
 
 
 def collage(rng, sources, depth):
-    """A random chain of crops, flips, pads and pastes, as a traced image and as an array."""
+    """A random chain of crops, flips, pads and pastes, as a lazy image and as an array."""
     if depth == 0 or rng.random() < 0.2:
-        traced, array = sources[rng.integers(len(sources))]
+        lazy, array = sources[rng.integers(len(sources))]
     else:
         parts = [collage(rng, sources, depth - 1) for _ in range(rng.integers(5))]
         corners, fill = rng.integers(4, size=(len(parts), 2)), rng.integers(256, size=3)
@@ -39,22 +44,22 @@ def collage(rng, sources, depth):
             total[place] += piece
             count[place] += 1
         pieces = [(one, *at) for (one, _), at in zip(parts, corners, strict=True)]
-        traced = Traced.pasted(pieces, size, fill)
+        lazy = LazyImage.pasted(pieces, size, fill)
         array = np.where(count, total // count.clip(1), fill)
-    window = tuple(slice(rng.integers(side), None, rng.choice([1, -1])) for side in traced.size)
-    traced, array, extra = traced[window], array[window], rng.integers(3)
+    window = tuple(slice(rng.integers(side), None, rng.choice([1, -1])) for side in lazy.size)
+    lazy, array, extra = lazy[window], array[window], rng.integers(3)
     array = np.pad(array, [(0, extra), (0, extra), (0, 0)], constant_values=7)
-    return traced.padded(array.shape[:2], 7), array
+    return lazy.padded((0, 0), (extra, extra), (7, 7, 7)), array
 
 
 @pytest.mark.parametrize('seed', range(3))
 def test_pastes_within_pastes_are_exact(backend, seed):
     rng = np.random.default_rng(seed)
     arrays = [noise(*rng.integers(1, 20, 2), 3, seed=k) for k in range(4)]
-    sources = [(Traced.of(array), array) for array in arrays]
-    traced, expected = zip(*(collage(rng, sources, 2) for _ in range(3)), strict=True)
-    assert len(Graph.of(traced).sources) <= 4  # each is sent once, however often it is used
-    for ours, theirs in zip(made(backend, traced), expected, strict=True):
+    sources = [(LazyImage.of(array), array) for array in arrays]
+    lazy, expected = zip(*(collage(rng, sources, 2) for _ in range(3)), strict=True)
+    assert len(planned(lazy)[0]) <= 4  # each is sent once, however often it is used
+    for ours, theirs in zip(made(backend, lazy), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
 
 
@@ -62,7 +67,7 @@ def test_tables_of_hue_saturation_and_value(backend):
     image, levels = noise(30, 32, 3), np.arange(256)
     tables = np.uint8([(levels + 77) % 180, (levels + 30).clip(0, 255), (levels - 30).clip(0)])
     ours, untouched = made(
-        backend, [Traced.of(image).noted(Plan._hsv_tables, tables), Traced.of(image)]
+        backend, [LazyImage.of(image).then(Plan.hsv_tables, (), tables), LazyImage.of(image)]
     )
     hsv = cv2.LUT(cv2.cvtColor(image, cv2.COLOR_BGR2HSV), tables.T[None].copy())
     assert error(ours, cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)) <= 0.2
@@ -76,8 +81,9 @@ def test_a_tint_is_not_clipped(backend, shift, saturation, hue):
     hsv[..., 0], hsv[..., 1] = (hsv[..., 0] + hue) % 360, hsv[..., 1] * saturation
     hsv[..., 1] = hsv[..., 1].clip(0, 1) if saturation > 1 else hsv[..., 1]
     theirs = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)[..., [2, 0, 1]] * 0.9
-    tinted = Tinted(Traced.of(image), (shift, 1.3, saturation, hue, 0.9, (2, 0, 1)))
-    (ours,) = made(backend, [Traced(tinted, (9, 20), Pixel('float32'))])
+    plan, amounts = Plan(np.array([(9, 20)]), 3), (shift, 1.3, saturation, hue, 0.9, (2, 0, 1))
+    plan.convert(np.arange(1), Tint(*(np.array([one]) for one in amounts)), Pixel('float32'))
+    (ours,) = execute(backend, [image], plan)
     assert error(ours, theirs) <= 0.01 and ours.max() > 255
 
 
@@ -86,31 +92,31 @@ def test_a_warp_to_another_size(backend):
         smooth_images(np.random.default_rng(0), 4, 3)[2:],
         [[1.2, 0.2, -3], [0.1, 0.8, 2]],
     )
-    sizes, fill = [(50, 9), (7, 44)], np.array([114, 9, 0])
-    traced = [
-        Traced.of(image).noted(Plan.warp, matrix, Interp.CV2_BILINEAR, fill, size, size=size)
+    sizes, fill = [(50, 9), (7, 44)], (114, 9, 0)
+    lazy = [
+        LazyImage.of(image).warped(matrix, Interp.CV2_BILINEAR, fill, size)
         for image, size in zip(images, sizes, strict=True)
     ]
-    for ours, image, size in zip(made(backend, traced), images, sizes, strict=True):
-        theirs = cv2.warpAffine(image, np.array(matrix), size[::-1], borderValue=fill.tolist())
+    for ours, image, size in zip(made(backend, lazy), images, sizes, strict=True):
+        theirs = cv2.warpAffine(image, np.array(matrix), size[::-1], borderValue=fill)
         assert error(ours, theirs) <= 0.2
 
 
 def test_a_mosaic_recipe_takes_a_fixed_few_launches():
     def sample(seed):
-        tiles = [Traced.of(noise(20 + k, 30, 3, seed=seed)).resized((16, 16)) for k in range(5)]
-        mosaic = Traced.pasted([(tiles[k], k // 2 * 16, k % 2 * 16) for k in range(4)], (32, 32))
-        image = mosaic.resized((40, 40))[seed % 9 :, :: (-1) ** seed][:16, :16]
-        image = image.noted(Plan._hsv_tables, np.zeros((3, 256), np.uint8))
-        return Traced.pasted([(image, 0, 0), (tiles[4], 0, 0)], (16, 16))
+        tiles = [LazyImage.of(noise(20 + k, 30, 3, seed=seed)).resized((16, 16)) for k in range(5)]
+        mosaic = LazyImage.pasted([(tiles[k], k // 2 * 16, k % 2 * 16) for k in range(4)], (32, 32))
+        image = mosaic.resized((40, 40))[seed % 9 :, :: (-1) ** seed].but(at=(1,))[:16, :16]
+        image = image.but(at=(2,)).then(Plan.hsv_tables, (), np.zeros((3, 256), np.uint8))
+        return LazyImage.pasted([(image, 0, 0), (tiles[4], 0, 0)], (16, 16))
 
     def launches(count):
-        graph = Graph.of([sample(seed) for seed in range(count)])
-        images = Images.from_arrays([one.image for one in graph.loaded])
+        arrays, plan = planned([sample(seed) for seed in range(count)])
+        images = Images.from_arrays(arrays)
         with fake_cuda() as device:
             images = replace(images, data=upload(images.data, CUDA))
             execution = Execution(select_kernels('triton', CUDA, deep=True), images)
-            execution.run(graph.plan.stages).finish(Finish((16, 16), np.ones(3), np.zeros(3)))
+            execution.run(plan.stages).finish(Finish((16, 16), np.ones(3), np.zeros(3)))
         assert not (device.waits or device.downloads)
         return device.launches
 
@@ -119,7 +125,10 @@ def test_a_mosaic_recipe_takes_a_fixed_few_launches():
 
 
 def test_unlike_images_do_not_share_a_batch():
-    with pytest.raises(StaysStockError, match='unlike images'):
-        Graph.of([Traced.of(noise(4, 4, 3)), Traced.of(noise(4, 4))])
-    with pytest.raises(IndexError, match='no crop or flip'):
-        Traced.of(noise(4, 4, 3))[::2, :]
+    with pytest.raises(UnlikeImagesError):
+        planned([LazyImage.of(noise(4, 4, 3)), LazyImage.of(noise(4, 4))])
+
+
+def test_a_slice_that_is_no_crop_or_flip_is_taken_from_the_pixels():
+    image = noise(4, 4, 3)
+    np.testing.assert_array_equal(LazyImage.of(image)[::2, :], image[::2, :])
