@@ -36,6 +36,8 @@ def fill_value(pixel: Pixel, value: Any, first_only: bool = False) -> tuple:
 @functools.lru_cache(maxsize=256)
 def _fill_value(pixel: Pixel, value: Any, first_only: bool) -> tuple:
     values, channels = np.ravel(value), pixel.channels
+    if pixel.masks and len(values) == pixel.depth:  # a stock step has counted MaskBySeg's channel
+        values = values[:channels]
     if first_only and 1 <= len(values) <= 4:
         values = np.append(values, (0, 0, 0))[:4]
     elif len(values) not in (1, channels) and not (

@@ -54,10 +54,9 @@ class DeviceTransform(BatchStep, Step):
         return f'{type(self).__name__}{sorted(vars(self).items())}'
 
     @torch.no_grad()
-    def run_batch(self, calls: Sequence[Call], seed: int | None) -> None:
+    def run_batch(self, calls: Sequence[Call], seed: int) -> None:
         """The images are made before the step, which gets a Plan of its own, and again after it."""
         run, images = calls[0].walker.run, [call.results['img'] for call in calls]
-        seed = int(np.random.randint(1 << 62)) if seed is None else seed
         try:
             made = executed(images, run.new_kernels).result()
         except UnlikeImagesError:
@@ -97,7 +96,7 @@ class DeviceTransform(BatchStep, Step):
 
 
 def steps_before(call: Call) -> tuple:
-    """The steps of its pipeline that have changed the image of a call, since it was loaded or read."""
+    """The steps of its pipeline that have changed a call's image since it was loaded or read."""
     found: list = []
     for step in call.walker.pipeline[: call.at[0]] if call.at else ():
         adapter = adapter_for(step)
@@ -142,8 +141,8 @@ def _add_step(calls: Sequence[Call], step: Any, plan: Plan, index: np.ndarray) -
             results = walker.at_once(walker.walk(step, results, ()))
             if getattr((results or {}).get('img'), 'base', None) is not base:
                 raise UsageError(
-                    f'{type_name(step)} needs the pixels, so a DeviceTransform cannot plan it. Give '
-                    'it a place of its own in the pipeline.'
+                    f'{type_name(step)} needs the pixels, so a DeviceTransform cannot plan it. '
+                    'Give it a place of its own in the pipeline.'
                 )
             images.append(results['img'])
     add_ops(plan, images, index.tolist())

@@ -147,8 +147,8 @@ class CropWindow(OpStep):
             size = np.floor(points[:1:-1] * unit + 0.5).astype(np.int64) - corner
             if (size < 1).any():
                 raise UsageError(
-                    f'CropWindow: {self.from_key!r} of {describe(results)} is an empty box. It must '
-                    'be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
+                    f'CropWindow: {self.from_key!r} of {describe(results)} is an empty box. It '
+                    'must be (x0, y0, x1, y1), with x1 > x0 and y1 > y0.'
                 )
         else:
             size = np.array(self.size[::-1])

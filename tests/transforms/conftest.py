@@ -1,11 +1,8 @@
-import mmcv
 import pytest
 
-from mmgpuaug.compat import openmmlab
+from .support import mend_stocks_hue
 
 
 @pytest.fixture(autouse=True)
 def stock_takes_a_negative_hue(monkeypatch):
-    """As it does on NumPy 1, and under our runner."""
-    monkeypatch.setattr(mmcv, 'adjust_hue', mmcv.image.adjust_hue)
-    openmmlab.mend_hue()
+    mend_stocks_hue(monkeypatch)

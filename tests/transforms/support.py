@@ -2,10 +2,12 @@
 
 from unittest import mock
 
+import mmcv
 import numpy as np
 import torch
 
 from mmgpuaug import GpuDataPreprocessor
+from mmgpuaug.compat import openmmlab
 from mmgpuaug.lazy import ReadOptions
 from mmgpuaug.loader import Loader
 
@@ -13,6 +15,12 @@ from ..fake_cuda import CUDA, fake_cuda
 from ..support import CPU, PACK, InMemory, error, images_of, our_loader, stock_images, with_stock
 
 OUR_METAINFO = {'homography_matrix', 'source_shape', 'output_shape'}
+
+
+def mend_stocks_hue(monkeypatch):
+    """For one test, stock takes a negative hue, as it does on NumPy 1 and under our runner."""
+    monkeypatch.setattr(mmcv, 'adjust_hue', mmcv.image.adjust_hue)
+    openmmlab.mend_hue()
 
 
 def recorded(steps, samples, backend=CPU, **options):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 from mmengine.utils import digit_version
+from PIL import Image
 
 from mmgpuaug import GpuDataPreprocessor
 from mmgpuaug.lazy import ADAPTERS, steps_in
@@ -280,6 +281,17 @@ def test_an_argument_with_no_kernel_runs_as_in_stock_and_the_table_says_why(conf
     ours, theirs, rows = recorded([flip, config, flip], labelled(small))
     assert_as_stock(ours, theirs, 0)
     assert [row.runs for row in rows] == ['workers', 'workers', 'device'] and why in rows[1].why
+
+
+@pytest.mark.parametrize('to_rgb', [False, True])
+def test_a_pil_image_may_be_read_or_packed(to_rgb, small):
+    def transposed(results):
+        return {**results, 'img': results['img'].transpose(Image.Transpose.TRANSPOSE)}
+
+    steps = [dict(type='ToPIL', to_rgb=to_rgb), dict(type='torchvision/RandomCrop', size=(20, 31))]
+    assert_as_stock(*waited(steps, labelled(small)), 0)
+    back = [dict(type='ToNumpy', to_bgr=True), dict(type='CenterCrop', crop_size=18)]
+    assert_as_stock(*recorded([*steps, transposed, *back], labelled(small))[:2], 0)
 
 
 @ROOT_TRANSFORMS.register_module()

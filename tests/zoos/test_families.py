@@ -8,6 +8,7 @@ from mmengine import Config
 from mmgpuaug.compat import openmmlab
 
 from ..support import Watch, build, log_of
+from .support import NEED_NO_PIXELS
 
 RESNET = {'backbone': dict(type='ResNet', depth=18, stem_channels=4, base_channels=4), 'neck.in_channels': 32, 'neck.hid_channels': 16}  # fmt: skip
 VIT = dict(embed_dims=16, num_layers=2, num_heads=2, feedforward_channels=16)
@@ -57,4 +58,5 @@ def test_two_steps_of_training(data, tmp_path, pattern):
     losses = runner.message_hub.get_scalar('train/loss').data[0]
     assert len(losses) == len(watch.batches) == 2 and all(map(math.isfinite, losses))
     assert type(runner.model.data_preprocessor).__name__ == 'GpuSelfSupDataPreprocessor'
-    assert 'stays stock' not in log_of(runner) and 'runs now' not in log_of(runner)
+    staying = {row.step for row in runner.train_dataloader.rows() if row.runs != 'device'}
+    assert staying <= NEED_NO_PIXELS and 'stays stock' not in log_of(runner)

@@ -3,36 +3,31 @@
 import copy
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from mmengine.hooks import Hook
-from mmgpuaug.feed.steps import build_step
 from mmpretrain.registry import MODELS
-from scipy import stats
 
 from mmgpuaug import UsageError, offload
 from mmgpuaug.cli.browse import sheet_rows
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.kernels.reference import ReferenceKernels
-from mmgpuaug.plan import Facts, Key
-from mmgpuaug.transforms import Track, make_plan
-from mmgpuaug.zoos import GpuSelfSupDataPreprocessor
+from mmgpuaug.zoos.pretrain import GpuSelfSupDataPreprocessor
 
-from ..fake_cuda import CUDA, fake_cuda
 from ..support import (
+    PACK,
+    InMemory,
     Watch,
     batch_of,
     bright_crop,
     build,
-    error,
     log_of,
     noise,
+    our_loader,
     photos,
-    set_moment,
-    stock,
+    stock_samples,
 )
-from ..transforms.test_draws import assert_same_distribution
+from ..transforms.support import assert_same_fields, labelled, launches_of
 from .support import NORM, views_config
 
 FLIP, INVERT = dict(type='RandomFlip', prob=1.0), dict(type='Invert', prob=1.0)
@@ -87,74 +82,40 @@ def test_the_model_gets_what_stock_gives(
     cfg = views_config(data, tmp_path, steps, preprocessor, workers)
     (runner, ours), (_, theirs) = trained(cfg), trained(cfg, stock_runner=True)
     assert_as_stock(ours, theirs)
-    staying = {row.step for row in runner._setup.rows if row.runs != 'device'}
+    staying = {row.step for row in runner.train_dataloader.rows() if row.runs != 'device'}
     assert moved == (staying <= {'LoadImageFromFile', 'SimMIMMaskGenerator', 'RandomApply'})
     assert not moved or 'stays stock' not in log_of(runner)
     assert_as_stock(trained(offload(cfg), stock_runner=True)[1], theirs)
 
 
-def preprocessor_with(steps, kernels='cpu', **options):
-    return GpuSelfSupDataPreprocessor(pipelines=dict(train=steps), kernels=kernels, **options)
+def check_views(steps, images, backend, bound):
+    built = GpuSelfSupDataPreprocessor(kernels=backend[0]).to(backend[1])
+    ours, theirs = (InMemory(labelled(images), [*steps, PACK]) for _ in range(2))
+    loader = our_loader(ours, built)
+    (batch,) = loader
+    result = built(batch, True)
+    assert {row.runs for row in loader.rows()} == {'device'}
+    for row, sample in enumerate(stock_samples(theirs, range(len(images)), batch.key)):
+        for view, expected in zip(result['inputs'], sample['inputs'], strict=True):
+            assert view[row].shape == expected.shape
+            assert (view[row].cpu() - expected).abs().mean() <= bound
+        assert_same_fields(result['data_samples'][row], sample['data_samples'])
 
 
-def test_each_view_matches_stock_with_the_same_parameters(data, backend):
+def test_the_same_seed_gives_stocks_views(data, backend):
     def pipeline(scale, *rest):
         jitter = dict(type='ColorJitter', saturation=(1.3, 1.3))
         return [dict(type='RandomResizedCrop', scale=scale, backend='pillow'), jitter, *rest]
 
     blur, grey = dict(type='GaussianBlur', radius=1.3, prob=1.0), dict(type='RandomGrayscale', prob=1.0, keep_channels=True)  # fmt: skip
     config = dict(type='MultiView', num_views=[2, 1], transforms=[pipeline(32, blur), pipeline(20, grey, FLIP)])  # fmt: skip
-    images, built = (
-        photos(data, 2, shrink=4),
-        preprocessor_with([config], backend[0]).to(backend[1]),
-    )
-    set_moment()
-    batch = batch_of(images)
-    batch['inputs'].key = Key()
-    op = built.job(batch['inputs'], batch['data_samples']).complete()[0].stages[-1].plan.stages[0]
-    windows = np.column_stack([op.origin, op.length]).reshape(3, 2, 4)
-    views = built(batch, True)['inputs']
-    for i, image in enumerate(images):
-        with mock.patch(
-            'mmpretrain.datasets.RandomResizedCrop.rand_crop_params',
-            side_effect=windows[:, i].tolist(),
-        ):
-            theirs = stock(config)(dict(img=image))['img']
-        for view, expected in zip(views, theirs, strict=True):
-            assert error(view[i].permute(1, 2, 0).cpu().numpy(), expected) <= 0.5
+    check_views([dict(FLIP, prob=0.5), config], photos(data, 2, shrink=4), backend, 0.5)
 
 
-def views_plan(config, n, size=(60, 90)):
-    track = Track('a', [build_step(config)], np.arange(n))
-    return make_plan([track], Facts(np.tile(size, (n, 1))), Key()).stages[-1].plan
-
-
-def test_views_are_drawn_independently_with_stocks_distributions():
-    steps = [dict(type='RandomResizedCrop', scale=16), dict(type='RandomFlip', prob=0.5)]
-    op = views_plan(dict(type='MultiView', num_views=[2, 1], transforms=[steps] * 2), 3000).stages[
-        0
-    ]
-    draws = np.column_stack([op.origin, op.length, op.step[:, 1] < 0]).reshape(3, 3000, 5)
-    crop = stock(steps[0])
-    theirs = [
-        [*crop.rand_crop_params(np.zeros((60, 90))), np.random.rand() < 0.5] for _ in range(3000)
-    ]
-    for view in range(3):
-        assert_same_distribution(draws[view], theirs)
-        assert stats.pearsonr(draws[view], draws[view - 1]).pvalue.min() > 1e-3
-
-
-@pytest.mark.parametrize('size', [(60, 90), (7, 5), (9, 200)])
-def test_the_two_pictures_share_a_window_that_is_drawn_as_stocks(size):
-    config = dict(TWO_PIC, interpolation='random')
-    op, crop = views_plan(config, 4000, size).stages[0], stock(config)
-    first, second = np.column_stack([op.origin, op.length]).reshape(2, -1, 4)
-    theirs = [crop.get_params(np.zeros(size), crop.scale, crop.ratio) for _ in range(4000)]
-    assert np.array_equal(first, second)
-    assert_same_distribution(first, theirs)
-    assert np.bincount(op.interp).tolist()[2:] == pytest.approx(
-        [2000, 2000, 0, 0, 0, 4000], abs=120
-    )
+def test_the_same_seed_gives_stocks_two_pictures(data, backend):
+    images = photos(data, 4, shrink=4)
+    images[2:] = images[2][:7, :5], images[3][:9]
+    check_views([dict(TWO_PIC, interpolation='random')], images, backend, 0.5)
 
 
 def test_a_source_is_decoded_once_and_the_workers_change_no_draw(data, tmp_path):
@@ -187,17 +148,12 @@ def test_all_views_share_a_fixed_few_launches_and_one_upload():
 
     def launches(n, views):
         steps = [[dict(type='RandomResizedCrop', scale=side), jitter, dict(type='GaussianBlur', radius=1)] for side in (24, 12)]  # fmt: skip
-        built = preprocessor_with(
-            [dict(type='MultiView', num_views=views, transforms=steps)], 'auto'
-        )
-        built._device, batch = CUDA, batch_of([dict(img=noise(30, 40 + i, 3), gt_label=i, mask=noise(4, 4)) for i in range(n)])  # fmt: skip
-        with fake_cuda() as device:
-            result = built(batch, True)
-        assert result['data_samples'][0].mask.is_cuda and not batch['data_samples'][0].mask.is_cuda
-        assert not (device.waits or device.downloads)
-        return [name for name in device.launches if 'split' not in name]
+        samples = [dict(img=noise(30, 40 + i, 3), gt_label=i, mask=noise(4, 4)) for i in range(n)]
+        step = dict(type='MultiView', num_views=views, transforms=steps)
+        found = launches_of([step], samples, preprocessor=GpuSelfSupDataPreprocessor())
+        return [name for name in found if 'split' not in name]
 
-    few = launches(2, [1, 1])
+    few = launches(8, [1, 1])
     assert few == launches(64, [2, 6]) and few.count('finish_kernel') == 2 and len(few) == 16, (
         ' '.join(few)
     )
@@ -243,7 +199,7 @@ def test_datasets_with_views_of_their_own_share_batches(data, tmp_path):
 @pytest.mark.parametrize(
     'steps, preprocessor, message',
     [
-        ([VIEWS, FLIP], {}, r"\['train'\]\[0\]: MultiView cannot stand there.*last step"),
+        ([VIEWS, FLIP], {}, r"\['train'\]\[1\]: RandomFlip takes one image.*MultiView.*last step"),
         ([LARGE], TWO_NORM, 'needs two views.*second_size'),
     ],
 )

@@ -1,4 +1,4 @@
-"""Makes the adapter of a stock step: that step's own code, calling our versions of mmcv's functions."""
+"""Makes a stock step's adapter: the step's own code, calling our versions of mmcv's functions."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class Pack(_Packing):
         return {'inputs': as_inputs(image), 'data_samples': sample}
 
     def unfinished(self, results: dict, step: Any, recipe: Any, position: int) -> dict:
-        """A sample that leaves the steps from ``position`` to the pack ``step`` to the preprocessor."""
+        """A sample for the preprocessor to take from ``position`` through the pack ``step``."""
         image = lift(results, Run(), carry=False)
         if image is None:
             raise unpackable(results, 'A network')

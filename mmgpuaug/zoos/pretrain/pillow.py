@@ -1,4 +1,4 @@
-"""The adapters of torchvision's geometric steps, and of the two conversions that they stand between.
+"""The adapters of torchvision's geometric steps, and of the conversions that they stand between.
 
 Stock turns the image into a PIL one for them, usually RGB. Geometry treats all channels alike, so
 here the image stays as it is, and its channels are reversed at the end only where stock's stay so.

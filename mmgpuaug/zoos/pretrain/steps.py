@@ -64,7 +64,7 @@ class ColorJitter(EightBit):
 
 @adapts(stock.SolarizeAdd)
 class SolarizeAdd(EightBit):
-    """Stock's code makes the table, so a whole or negative magnitude wraps round as it does there."""
+    """Stock's code makes the table, so an integer or negative magnitude wraps round as there."""
 
     def transform(self, results: dict) -> dict:
         table = super().transform({'img': ops.LEVELS})['img']  # type: ignore[misc]

@@ -26,7 +26,7 @@ def _split(results: dict) -> None:
 
 @adapts(stock.MultiView)
 class MultiView(Container):
-    draws = False
+    draws, makes_views = False, True
 
     def walk(self, walker: Walker, results: dict, at: tuple[int, ...]) -> Walk:
         lift(results, walker.run, carry=False)
@@ -41,6 +41,10 @@ class MultiView(Container):
 
 @adapts(stock.processing.RandomResizedCropAndInterpolationWithTwoPic)
 class TwoPictures(Moving):
+    @property
+    def makes_views(self) -> bool:  # type: ignore[override]
+        return self.second_size is not None
+
     def declines(self, image: LazyImage) -> str:
         first: Any = self.interpolation
         names = [first] if isinstance(first, str) else list(first)
@@ -49,7 +53,7 @@ class TwoPictures(Moving):
         return next(filter(None, problems), '') or super().declines(image)
 
     def transform(self, results: dict) -> dict:
-        if self.second_size is not None:
+        if self.makes_views:
             _split(results)
         results = super().transform(results)  # type: ignore[misc]
         if isinstance(results['img'], list):
