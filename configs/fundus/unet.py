@@ -1,4 +1,4 @@
-# Trains a small UNet to find the optic disc. The masks follow the images on the device.
+# Trains a small UNet to find the optic disc. The masks follow the images through every step.
 # data_root holds images/NAME.jpg and masks/NAME.png; the first 14 train and the next 6 validate.
 custom_imports = dict(imports=['mmgpuaug'])
 runner_type = 'GpuAugRunner'

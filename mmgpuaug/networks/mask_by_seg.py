@@ -83,6 +83,11 @@ class MaskBySeg(Segmenting):
     def needs_pixel_hash(self, has_file: bool) -> bool:
         return bool(self.cache) and not has_file
 
+    def for_a_worker(self) -> Any:
+        light = super().for_a_worker()
+        light._masks = {}
+        return light
+
     def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
         masks, images = self._find(looks, calls[0].walker.run.new_kernels), []
         empty = [call for call, mask in zip(calls, masks, strict=True) if not mask.any()]

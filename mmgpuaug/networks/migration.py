@@ -8,6 +8,7 @@ A box that is found here goes through the same check as any other, and is stored
 from __future__ import annotations
 
 import base64
+import itertools
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +28,9 @@ from .box_cache import BoxCache
 from .box_file import NO_OWNER
 from .segmenting import Segmenting
 from .viewing import Look, ViewingStep, cache_key
+
+# Steps, the hash of the image that they begin with, and whether that is the hash of a file.
+Start = tuple[list, bytes | None, bool]
 
 
 class Release(Enum):
@@ -76,18 +80,28 @@ def older_box(
     return None
 
 
-def _starts(look: Look, pipeline: Sequence) -> Iterator[tuple[list, bytes | None, bool]]:
-    """Hashes of an image, each with the steps that make ``look.image`` of it.
+def _starts(look: Look, pipeline: Sequence) -> Iterator[Start]:
+    """The ways in which an older release may have come to ``look.image``.
 
-    The two must belong together, since the file may also hold this image's box after other steps.
-    The last item of each says whether the hash is a file's.
+    Each must really give that image, since the file may also hold its box after other steps.
     """
-    image, origin = look.image, look.origin
     before = _steps_before(look.step, pipeline) or []
+    yield from _sources(look, before, pipeline)
+    # Of a Compose that a worker of 0.2.0 had planned, only the Compose itself counted.
+    in_workers = itertools.takewhile(lambda step: not _pauses(step), pipeline)
+    if inner := {id(one) for step in in_workers for one in _counted(step)[:-1]}:
+        yield from _sources(look, [step for step in before if id(step) not in inner], pipeline)
+    if look.origin.history:  # a worker ran all the steps before the crop
+        yield [], _hashed(look.image), False
+
+
+def _sources(look: Look, before: list, pipeline: Sequence) -> Iterator[Start]:
+    """The starts from which the last steps of ``before`` were planned."""
+    image, origin = look.image, look.origin
     cut = max((n + 1 for n, step in enumerate(before) if not _was_planned(step)), default=0)
     steps, base = before[cut:], image.base
     last = adapter_for(pipeline[-1]) if pipeline else None
-    from_workers = isinstance(base, Resident) and not any(map(_makes_pixels, steps))
+    from_workers = isinstance(base, Resident) and not any(map(_has_own_plan, steps))
     if from_workers and not (last and last.packs) and base.origin(False).history:
         # In the explicit form, the dataset's pipeline has added ops of its own.
         yield steps, _hashed(LazyImage(base, base.size, image.pixel)), False
@@ -97,8 +111,6 @@ def _starts(look: Look, pipeline: Sequence) -> Iterator[tuple[list, bytes | None
             if start == 0 or not origin.history or _declines(steps[start - 1], image):
                 yield steps[start:], origin.pixels, False
                 yield steps[start:], origin.file, True
-    if origin.history:  # a worker ran all the steps before the crop
-        yield [], _hashed(image), False
 
 
 def _steps_before(crop: ViewingStep, steps: Iterable[Any], in_a_row: bool = True) -> list | None:
@@ -131,7 +143,12 @@ def _was_planned(step: Any) -> bool:
     return waits and all(map(_was_planned, _children(step)))
 
 
-def _makes_pixels(step: Any) -> bool:
+def _pauses(step: Any) -> bool:
+    return any(isinstance(one, BatchStep) for one in steps_in([step]))
+
+
+def _has_own_plan(step: Any) -> bool:
+    """Whether it makes its images, which then become the base of the later ops."""
     return isinstance(step, BatchStep) and not isinstance(step, ViewingStep)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 import weakref
@@ -96,10 +95,9 @@ class ModelCrop(ViewingStep):
 
     def for_a_worker(self) -> Any:
         """One that only looks boxes up."""
-        if self.known is None:
-            return super().for_a_worker()
-        light = copy.copy(self)
-        light.model = light.adapter = None
+        light = super().for_a_worker()
+        if self.on_boxes is not None:  # it wants every sample, in this process
+            light.known = light.on_boxes = None
         return light
 
     def __getstate__(self) -> dict:

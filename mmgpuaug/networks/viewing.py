@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import copy
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -45,6 +46,7 @@ class Look:
     """An image as a step found it. The step beside that one may ask about the same.
 
     Attributes:
+        position: That of the step in its pipeline, or of the container that holds it.
         corner: Where the step has cropped it.
         found: By :meth:`ViewingStep.reduction`, what the network has given for it.
     """
@@ -52,6 +54,7 @@ class Look:
     step: ViewingStep
     image: LazyImage
     origin: Origin
+    position: int
     corner: tuple[int, int] = (0, 0)
     found: dict[tuple, np.ndarray] = field(default_factory=dict)
 
@@ -131,6 +134,12 @@ class ViewingStep(NetworkStep, Scaling):
     def needs_pixel_hash(self, has_file: bool) -> bool:
         return bool(self.cache)
 
+    def for_a_worker(self) -> Any:
+        """A copy with no network, which can still tell whether it shares one with another."""
+        light = copy.copy(self)
+        light.model, light.adapter = f'<network {id(self.network)}, adapter {id(self.adapt)}>', None
+        return light
+
     def shares_with(self, other: Any) -> bool:
         """Whether one run of the network serves both, if ``other`` stands right beside it."""
         if not isinstance(other, ViewingStep) or self._blanks == other._blanks:
@@ -140,7 +149,7 @@ class ViewingStep(NetworkStep, Scaling):
 
     @torch.no_grad()
     def run_batch(self, calls: Sequence[Call], seed: int | None) -> None:
-        looks = [self._look(call.results) for call in calls]
+        looks = [self._look(call.results, call.at[0] if call.at else 0) for call in calls]
         for call, look, image in zip(calls, looks, self.changed(calls, looks), strict=True):
             image.note = look if look.step is self else None
             call.results['img'] = image
@@ -172,18 +181,19 @@ class ViewingStep(NetworkStep, Scaling):
         _last_alone.set(looks)
         return done
 
-    def _look(self, results: dict) -> Look:
+    def _look(self, results: dict, position: int) -> Look:
         """What the network is to see: the image now, or as the step beside this one saw it."""
         image = results['img']
         left = image.note or results.get(_LOOK)
-        if left is not None and self.shares_with(left.step):
+        # A container that has run none of its steps leaves the note, but still stands between.
+        if left is not None and self.shares_with(left.step) and position - left.position <= 1:
             return left
         # A RandomApply that has chosen this step has drawn, but has not changed the image by that.
         known = image.but(random=any(op.position[0] for op in image.ops))
         origin = known.origin()
         if self.needs_pixel_hash(origin.file is not None):
             origin = known.origin(hash_pixels=True)
-        return Look(self, image.but(followers=None, note=None), origin)
+        return Look(self, image.but(followers=None, note=None), origin, position)
 
     def probe(self, device: torch.device) -> None:
         """Run the network on a blank image, so that a wrong output shows before training."""

@@ -10,6 +10,8 @@ from torch.fx.experimental.optimization import fuse
 
 from benchmarks.recipes import recipe
 from mmgpuaug import to_source
+from mmgpuaug.cli import main
+from mmgpuaug.networks import model_crops
 
 from ..conftest import ROOT, missing
 from ..support import Watch, build, log_of
@@ -22,7 +24,7 @@ def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
     cfg = Config.fromfile(ROOT / 'configs/fundus/unet.py')
     cfg.work_dir = str(tmp_path / 'unet')
     for loader in (cfg.train_dataloader, cfg.val_dataloader):
-        loader.dataset.data_root = str(fundus)
+        loader.num_workers, loader.dataset.data_root = 2, str(fundus)
     trainer = build(cfg)
     trainer.train()
     overlap = trainer.message_hub.get_scalar('val/mask/IoU').current()
@@ -44,20 +46,30 @@ def test_a_unet_trained_on_14_photographs_crops_the_other_6(data, tmp_path):
         loader.dataset.pipeline[1].checkpoint = str(tmp_path / 'unet/iter_300.pth')
     runner = build(cfg, watch)
     calls = []
-    runner.train_dataloader.crops()[0].network.module.register_forward_hook(
+    model_crops(runner.train_dataloader.steps())[0].network.module.register_forward_hook(
         lambda *_: calls.append(runner.epoch)
     )
     runner.train()
     assert set(calls) == {0} and log_of(runner).count('6 images, 0 through the network') == 3
 
-    whole = 0
+    whole, crops = 0, {}
     for sample in watch.samples(False)[-6:]:
         window = to_source(sample, boxes=np.array([0, 0, 224, 224]))
         disc = discs[sample.img_path.rpartition('/')[2]]
         assert sample.source_shape == (2848, 4288) and (window[2:] - window[:2]).max() < 1400
+        crops[sample.img_path] = list(sample.source_crop), int(sample.pred_label)
         whole += bool((window[:2] <= disc[:2]).all() and (window[2:] >= disc[2:]).all())
     print(f'mask IoU {overlap:.1f}%; {whole} of 6 crops hold the whole disc')
     assert whole >= 5
+
+    cfg.dump(config := tmp_path / 'crop.py')
+    files = [str(config), str(tmp_path / 'crop/epoch_2.pth'), *crops]
+    assert main(['predict', *files, '-o', str(tmp_path / 'out.csv')]) == 0
+    with open(tmp_path / 'out.csv') as file:
+        assert crops == {
+            row['file']: ([int(row[k]) for k in ('x0', 'y0', 'x1', 'y1')], int(row['label']))
+            for row in csv.DictReader(file)
+        }
 
 
 @pytest.fixture(scope='module')

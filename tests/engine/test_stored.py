@@ -1,8 +1,9 @@
-"""What a run stores: this release's dumped config and checkpoint, and the files of 0.1.0."""
+"""What a run stores: this release's dumped config and checkpoint, and the files of older ones."""
 
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import mmcv
 import numpy as np
@@ -13,25 +14,30 @@ from mmengine.dataset import default_collate
 from mmengine.runner import CheckpointLoader
 from mmpretrain import ImageClassificationInferencer, get_model
 
-from mmgpuaug import to_source
+from mmgpuaug import GpuDataPreprocessor, log, offload, to_source
 from mmgpuaug.cli import main
 from mmgpuaug.compat import openmmlab
+from mmgpuaug.networks import CropBySeg, factories, model_crops
 
 from ..support import (
     LOAD,
     PACK,
+    InMemory,
     Watch,
     bright_crop,
     build,
     flower_config,
     log_of,
+    our_loader,
     photo_paths,
     python,
     stock,
 )
-from .test_runner import MIXING, RESIZE
 
-OLD = Path(__file__).with_name('written_by_0.1.0')
+WRITTEN = {one: Path(__file__).with_name(f'written_by_{one}') for one in ('0.1.0', '0.2.0')}
+OWN = factories.resolve(f'{WRITTEN["0.2.0"]}/own.py:__dict__')
+RESIZE = dict(type='Resize', scale=32)
+MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
 
 
 def trained(cfg, folder):
@@ -117,22 +123,44 @@ print(json.dumps([metrics, scores]))
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize('form', ['dumped', 'dumped, stock Runner', 'typed'])
-def test_a_run_of_the_first_release_trains_on(data, tmp_path, monkeypatch, form):
-    """Its config has a Resize, then a CropBySeg with a DemoUNet and a cache file, then Mixup."""
-    shutil.copytree(OLD, tmp_path, dirs_exist_ok=True)
+@pytest.fixture
+def stored(data, tmp_path, monkeypatch, release):
+    """The working directory holds what `release` has written, and the images."""
+    shutil.copytree(WRITTEN[release], tmp_path, dirs_exist_ok=True)
+    (tmp_path / 'own.py').unlink(missing_ok=True)  # a copy would register its classes again
+    shutil.copy(WRITTEN['0.2.0'] / 'segmentor.py', tmp_path)
+    (tmp_path / 'own.py').symlink_to(WRITTEN['0.2.0'] / 'own.py')
     (tmp_path / 'flowers').symlink_to(data / 'flowers')
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    'release, form',
+    [
+        ('0.1.0', 'dumped'),
+        ('0.1.0', 'dumped, stock Runner'),
+        ('0.1.0', 'typed'),
+        ('0.2.0', 'dumped'),
+        ('0.2.0', 'explicit, stock Runner'),
+    ],
+)
+def test_a_run_of_an_older_release_trains_on(stored, release, form):
+    """Its config scales each image, crops it with a UNet and a cache file, and has Mixup."""
     cfg, watch = Config.fromfile('dumped.py'), Watch()
     for phase in ('train', 'val'):
         cfg[f'{phase}_dataloader'].num_workers = 2
         if form == 'typed':
             steps = cfg.data_preprocessor.pipelines.pop(phase)
             cfg[f'{phase}_dataloader'].dataset.pipeline = [LOAD, *steps, PACK]
+    cfg = offload(cfg) if 'explicit' in form else cfg
     cfg.update(load_from='epoch_1.pth', log_level='INFO')
-    build(cfg, watch, stock_runner='stock' in form).val()
-    expected = json.loads((OLD / 'validation.json').read_text())
+    with mock.patch.object(CropBySeg, 'predict', autospec=True, side_effect=CropBySeg.predict) as predict:  # fmt: skip
+        build(cfg, watch, stock_runner='stock' in form).val()
+        cfg.resume, cfg.train_cfg.max_epochs = True, 3
+        runner = build(cfg, stock_runner='stock' in form)
+        runner.train()
+
+    expected = json.loads(Path('validation.json').read_text())
     for sample, then in zip(watch.samples(False), expected, strict=True):
         assert np.allclose(
             to_source(sample, boxes=np.array([0, 0, 32, 32])), then['window'], atol=0.01
@@ -140,10 +168,25 @@ def test_a_run_of_the_first_release_trains_on(data, tmp_path, monkeypatch, form)
         torch.testing.assert_close(
             sample.pred_score, torch.tensor(then['scores']), atol=1e-6, rtol=0
         )
-
-    cfg.resume, cfg.train_cfg.max_epochs = True, 2
-    runner = build(cfg, stock_runner='stock' in form)
-    runner.train()
-    assert 'resumed epoch: 1, iter: 2' in log_of(runner) and runner.iter == 4
+    assert 'resumed epoch: 1, iter: 2' in log_of(runner) and runner.iter == 6
     for line in ('train: 8 images, 0 through the network', 'val: 4 images, 0 through the network'):
-        assert line in log_of(runner)
+        assert log_of(runner).count(line) == 2
+    assert sum(len(call.args[1]) for call in predict.call_args_list) == 8  # the check, of 12 boxes
+
+
+@pytest.mark.parametrize(
+    'release, name',
+    [(one, name) for one in WRITTEN for name in (*OWN['RECIPES'][one], *OWN['EXPLICIT'])],
+)
+def test_an_older_box_cache_serves_whatever_stands_before_the_crop(stored, release, name):
+    """The file has the same images' boxes after all the other recipes, and a wrong one would warn."""
+    head, steps = OWN['EXPLICIT'].get(name) or (OWN['RECIPES'][release][name], None)
+    preprocessor = GpuDataPreprocessor(pipelines=steps and dict(val=[*steps, RESIZE]))
+    end = [dict(type='PackRawInputs', pipeline='val')] if steps else [RESIZE, PACK]
+    paths = sorted(Path('flowers/val').glob('*/*.jpg'))[:39:38]
+    loader = our_loader(InMemory(map(str, paths), [LOAD, *head, *end]), preprocessor, name='val')
+    with mock.patch.object(log, 'warn') as warn:
+        preprocessor(next(iter(loader)))
+    crops = model_crops(loader.dataset.pipeline.transforms) + preprocessor.crops
+    assert {(crop.counts['seen'], crop.counts['predicted']) for crop in crops} == {(2, 0)}
+    assert not warn.called

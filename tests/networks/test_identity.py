@@ -12,7 +12,7 @@ from torch import nn
 
 from mmgpuaug import log
 from mmgpuaug.cli import main
-from mmgpuaug.networks import CropByDet, CropBySeg, box_cache, factories, network
+from mmgpuaug.networks import CropByDet, CropBySeg, box_cache, factories, migration, network
 from mmgpuaug.networks.box_cache import BoxCache
 
 from ..support import flower_config
@@ -44,7 +44,7 @@ def new_run(model, path, images=range(12), first_release=False):
     box_cache._caches.clear()
     crop = CropBySeg(model, resize_shape=64, margin=0, cache=path)
     if first_release:  # its keys, with no owner
-        vars(crop).update(_key=crop._first_key, _owner=bytes(8))
+        vars(crop).update(_key=migration._network_keys(crop)[migration.Release.FIRST], _owner=bytes(8))  # fmt: skip
     heights = {crop(dict(img=two_colours(k)))['img'].shape[0] for k in images}
     crop.store.save()
     return heights, crop.counts['predicted']

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from mmgpuaug import UsageError
 from mmgpuaug.registry import TRANSFORMS
-from mmgpuaug.zoos import GpuSelfSupDataPreprocessor
+from mmgpuaug.zoos.pretrain import GpuSelfSupDataPreprocessor
 
 from ..support import (
     BrightNet,
@@ -19,10 +19,11 @@ from ..support import (
     images_of,
     log_of,
     noise,
+    preprocessor_for,
     run,
     set_moment,
 )
-from .test_model_crops import Fixed, scene
+from .test_model_crops import Fixed, scene, windows
 from .test_ordinary import RESIZE, TWO_EPOCHS, assert_same, trained
 
 
@@ -94,6 +95,26 @@ def test_in_a_run_the_pair_needs_its_network_in_the_first_epoch_alone(data, tmp_
     (ours, seen), (theirs, _) = go(1), go(0, cache=False)
     assert seen == 8 + 4 + 2  # each image, and a trial of each step
     assert_same(ours, theirs)
+
+
+def test_a_container_between_them_parts_the_pair_though_it_runs_nothing():
+    never = dict(type='RandomApply', transforms=[dict(type='Invert')], prob=0.0)
+    steps, seen = (
+        [bright_crop(cache=False), never, bright_mask(cache=False), RESIZE],
+        BrightNet.seen,
+    )
+    run(steps, [photo()])
+    assert BrightNet.seen == seen + 2
+
+
+def test_a_crop_never_takes_one_networks_mask_for_anothers():
+    crop, image = bright_crop(margin=0, keep='all', threshold=0.6), photo()
+    keeps = [bright_mask(cache=False, keep=keep, resize_shape=128) for keep in ('all', 'largest')]
+    preprocessors = [preprocessor_for([mask, crop, RESIZE]) for mask in keeps]
+    assert [windows(one(batch_of([image]))) for one in preprocessors] == [
+        [[2, 2, 44, 40]],
+        [[20, 24, 44, 40]],
+    ]
 
 
 @pytest.mark.parametrize('options, message', [(dict(mode='alpha'), 'blank.*channel'), (dict(dilate=-1), '0 or more'), (dict(fill=(1, 2)), 'one for each channel')])  # fmt: skip

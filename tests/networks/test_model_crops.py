@@ -1,10 +1,9 @@
 """CropBySeg, and what CropByDet shares with it."""
 
 import copy
-import warnings
-from fractions import Fraction
 from unittest import mock
 
+import mmcv
 import numpy as np
 import pytest
 import torch
@@ -12,16 +11,20 @@ import torchvision
 from torch import nn
 
 from mmgpuaug import GpuDataPreprocessor, UsageError, log, to_source
-from mmgpuaug.demo.networks import DemoUNet
 from mmgpuaug.kernels import Execution
 from mmgpuaug.networks import CropByDet, CropBySeg
 
 from ..support import (
+    LOAD,
+    PACK,
     BrightNet,
+    InMemory,
     batch_of,
     bright_crop,
     images_of,
     noise,
+    our_loader,
+    photo_paths,
     photos,
     preprocessor_for,
     run,
@@ -150,85 +153,6 @@ def test_probabilities_in_place_of_logits_are_pointed_out(backend, last, thresho
     assert found == ([0, 0, 192, 128] if warned else [60, 40, 120, 60])
 
 
-class Traceable(nn.Sequential):
-    def __init__(self, level=0):
-        super().__init__(nn.Conv2d(3, 1, 1))
-        nn.init.constant_(self[0].weight, 1 / 3)
-        nn.init.constant_(self[0].bias, -level)
-
-
-@pytest.mark.parametrize(
-    'way',
-    [
-        'config',
-        'module',
-        'factory',
-        'file',
-        'class',
-        'wrapped',
-        'pt2',
-        'pt2-dynamic',
-        'script',
-        'script-frozen',
-        'script-weights',
-    ],
-)
-@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
-def test_every_way_of_naming_the_network(way, device, tmp_path):
-    network, weights, example = (
-        Traceable(128).eval(),
-        str(tmp_path / 'w.pth'),
-        (torch.zeros(2, 3, 64, 64),),
-    )
-    torch.save(network.state_dict(), weights)
-    options = dict(model=f'{__name__}:Traceable', checkpoint=weights)
-    if way == 'config':
-        options['model'] = dict(type=f'{__name__}:Traceable', level=3)
-    elif way == 'module':
-        options = dict(model=network)
-    elif way == 'file':
-        (tmp_path / 'my nets.py').write_text(f'from {__name__} import Traceable as Net')
-        options['model'] = f'{tmp_path}/my nets.py:Net'
-    elif way == 'class':
-        options['model'] = Traceable
-    elif way == 'wrapped':
-        torch.save(
-            dict(epoch=3, state_dict={f'module.{k}': v for k, v in network.state_dict().items()}),
-            weights,
-        )
-    elif way.startswith('pt2'):
-        shapes = [{0: torch.export.Dim('n')}] if 'dynamic' in way else None
-        options = dict(model=str(tmp_path / 'net.pt2'))
-        torch.export.save(
-            torch.export.export(network, example, dynamic_shapes=shapes), options['model']
-        )
-    elif way.startswith('script'):
-        options = dict(model=tmp_path / 'net.pt', checkpoint=weights if 'weights' in way else None)
-        with warnings.catch_warnings():
-            warnings.simplefilter('ignore')
-            traced = torch.jit.trace(Traceable(3) if 'weights' in way else network, example)
-            (torch.jit.freeze(traced) if 'frozen' in way else traced).save(options['model'])
-    images = [scene((3 * k, 40, 120, 60)) for k in range(3)]
-    result = run([bright_crop(margin=0, **options), RESIZE], images, ('auto', device))
-    assert windows(result) == [[3 * k, 40, 120, 60] for k in range(3)]
-
-
-def test_a_network_with_no_weights_given_is_pointed_out(tmp_path):
-    torch.save(Traceable().state_dict(), tmp_path / 'w.pth')
-    with mock.patch.object(log, 'warn_once') as warn:
-        CropBySeg(Traceable, tmp_path / 'w.pth').load()
-        CropBySeg(Traceable()).load()
-        assert not warn.called
-        CropBySeg(lambda: Traceable()).load()
-    assert 'Traceable has no checkpoint=' in warn.call_args[0][0]
-
-
-def test_an_object_that_the_safe_loader_refuses_is_named(tmp_path):
-    torch.save(dict(model=Traceable().state_dict(), rate=Fraction(1, 3)), tmp_path / 'w.pth')
-    with pytest.raises(UsageError, match=r'It holds a fractions\.Fraction'):
-        CropBySeg(Traceable, tmp_path / 'w.pth').load()
-
-
 def test_a_threshold_that_would_be_ignored_is_refused():
     with pytest.raises(UsageError, match='Remove threshold'):
         window(scene(), model=Fixed(torch.clone), threshold=0.9)
@@ -279,7 +203,8 @@ def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
             bright_crop(margin=0),
             RESIZE,
         ],
-        random=[dict(type='RandomFlip', prob=0.5), bright_crop(), RESIZE],
+        random=[dict(type='RandomFlip', prob=1.0), bright_crop(), RESIZE],
+        chosen=[dict(type='RandomApply', transforms=[bright_crop()], prob=1.0), RESIZE],
         uncached=[bright_crop(cache=False), RESIZE],
     )
     preprocessor = GpuDataPreprocessor(pipelines=pipelines)
@@ -293,7 +218,30 @@ def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
     assert step('plain', [first.reshape(192, 128, 3)])[1] == 1
     assert step('other_margin', [first, second]) == ([[60, 40, 120, 60], [30, 10, 60, 60]], 0)
     assert [step('cut', [first]) for _ in range(2)] == [([[60, 40, 120, 60]], n) for n in (1, 0)]
+    assert step('chosen', [second]) == ([[10, 0, 80, 80]], 0)
     assert [step(name, [first])[1] for name in ('random', 'random', 'uncached')] == [1, 1, 1]
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_samples_with_and_without_a_known_box_share_a_batch(data, workers):
+    paths = photo_paths(data, 6)
+    masks = [noise(*mmcv.imread(str(path)).shape[:2]) // 64 for path in paths]
+    samples = [dict(img_path=str(path), gt_seg_map=mask) for path, mask in zip(paths, masks, strict=True)]  # fmt: skip
+    pack, augment = dict(PACK, algorithm_keys=['gt_seg_map']), dict(type='RandomResizedCrop', scale=16)  # fmt: skip
+
+    def go(crop, some):
+        loader = our_loader(InMemory(some, [LOAD, crop, augment, pack]), workers=workers)
+        return GpuDataPreprocessor()(next(iter(loader)), True), loader.findings.tally['seen']
+
+    crop = CropBySeg(BrightNet(), resize_shape=64)
+    go(crop, samples[::2])
+    ours, in_workers = go(crop, samples)
+    theirs, _ = go(CropBySeg(BrightNet(), resize_shape=64, cache=False), samples)
+    assert (in_workers, crop.counts['predicted']) == (3, 6)
+    assert torch.equal(ours['inputs'], theirs['inputs'])
+    for one, other in zip(ours['data_samples'], theirs['data_samples'], strict=True):
+        assert torch.equal(one.gt_seg_map, other.gt_seg_map)
+        np.testing.assert_equal(one.metainfo, other.metainfo)
 
 
 def test_the_network_sees_the_steps_before_it(backend):
@@ -356,7 +304,7 @@ def test_the_chunk_halves_when_the_view_itself_does_not_fit(backend, monkeypatch
         ([bright_crop(keep='biggest'), RESIZE], 'largest'),
         ([bright_crop(model=dict(type='Nope')), RESIZE], 'not a registered model'),
         ([bright_crop(model='no_such_module:Net'), RESIZE], 'Cannot find'),
-        ([bright_crop(model=f'{__name__}:Tracable'), RESIZE], "Did you mean 'Traceable'"),
+        ([bright_crop(model=f'{__name__}:Fixd'), RESIZE], "Did you mean 'Fixed'"),
         ([bright_crop(margin=20.0), RESIZE], 'For pixels, write a whole number'),
         ([bright_crop(margin=float('nan')), RESIZE], 'For pixels, write a whole number'),
         ([bright_crop(model='unet.pth'), RESIZE], 'is no file'),
@@ -367,15 +315,6 @@ def test_the_chunk_halves_when_the_view_itself_does_not_fit(backend, monkeypatch
 def test_mistakes_are_refused_when_the_pipeline_is_built(steps, message):
     with pytest.raises(UsageError, match=message):
         preprocessor_for(steps)
-
-
-def test_a_checkpoint_of_another_network_is_refused(tmp_path):
-    torch.save(DemoUNet(width=4).state_dict(), tmp_path / 'w.pth')
-    for model, message in (('DemoUNet', 'of another shape'), ('BrightNet', 'missing')):
-        with pytest.raises(UsageError, match=f'does not fit {model}.*{message}'):
-            preprocessor_for(
-                [bright_crop(model=dict(type=model), checkpoint=tmp_path / 'w.pth'), RESIZE]
-            )
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,32 @@ import pytest
 import torch
 from mmengine.dataset import default_collate
 from mmengine.registry import FUNCTIONS, Registry
-from mmgpuaug.feed.cuda_use import holds_cuda
-from mmpretrain.registry import TRANSFORMS
+from mmpretrain.datasets import CustomDataset
+from mmpretrain.registry import DATASETS, TRANSFORMS
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from mmgpuaug import UsageError, offload, registry
+from mmgpuaug.lazy import peek
+from mmgpuaug.loader import PackedBatch
+from mmgpuaug.loader.cuda_use import holds_cuda
 from mmgpuaug.networks import CropBySeg
 
 from ..engine.test_hooks import hook
-from ..support import LOAD, PACK, Watch, bright_crop, build, flower_config, log_of, run
+from ..support import (
+    LOAD,
+    PACK,
+    Watch,
+    bright_crop,
+    build,
+    error,
+    flower_config,
+    images_of,
+    log_of,
+    photos,
+    run,
+    stock_images,
+    with_stock,
+)
 from .test_model_crops import scene
 from .users_code import MyCrop, Segmenter
 
@@ -26,6 +43,7 @@ MINE, RESIZE = dict(type='MyCrop'), dict(type='Resize', scale=32)
 AUGMENT = [dict(type='RandomResizedCrop', scale=32), dict(type='RandomFlip', prob=0.5)]
 HAMMING = dict(type='Resize', scale=48, interpolation='hamming', backend='pillow')
 TWO_EPOCHS = {'train_cfg.max_epochs': 2}
+HANDED_BACK = 'the training process loads batches itself'
 
 
 def hosted(*transforms, **options):
@@ -80,7 +98,7 @@ def test_a_users_cuda_class_trains_validates_and_tests_unchanged(data, tmp_path,
     assert {sample.process for sample in ours.samples(True)} == {os.getpid()}
     log = log_of(runner)
     assert re.search(r'MyCrop +training process.*\ntrain +CenterCrop +device', log)
-    assert re.search(r'MyCrop takes [\d.]+ ms an image', log) and 'holds a network' not in log
+    assert re.search(r'MyCrop.*takes [\d.]+ ms an image', log) and 'holds a network' not in log
     weights = torch.load(tmp_path / 'epoch_1.pth')['state_dict']
     assert weights.keys() == runner.model.state_dict().keys() and not any('net.' in k for k in weights)  # fmt: skip
 
@@ -156,12 +174,12 @@ class ToFloat:
         [bright_crop(), MINE, RESIZE],
         [dict(type='RandomApply', transforms=[bright_crop(), HAMMING], prob=1.0), RESIZE],
     ],
-    ids=['labels', 'twice', 'float out', 'float in', 'then no twin', 'last', 'after a crop',
+    ids=['labels', 'twice', 'float out', 'float in', 'then no kernel', 'last', 'after a crop',
          'float after a crop', 'cuda after a crop', 'in a container'],
 )  # fmt: skip
 def test_wherever_it_stands_it_gives_stocks_batches(data, tmp_path, steps):
     runner, _ = assert_as_stock(data, tmp_path, steps, **TWO_EPOCHS)
-    assert runner.train_dataloader.num_workers == 1 and 'stays stock' not in log_of(runner)
+    assert runner.train_dataloader.num_workers == 1 and HANDED_BACK not in log_of(runner)
 
 
 def test_a_hooks_edit_of_a_label_stays_unless_the_step_sets_another(data, tmp_path):
@@ -238,11 +256,14 @@ def test_with_cache_it_runs_once_for_each_image(data, tmp_path, workers, before)
 def test_once_the_boxes_are_known_the_workers_run_the_steps_after_a_crop(data, tmp_path):
     random = dict(type='RandomResize', scale=[(40, 40), (60, 60)])
     steps, planned = [bright_crop(), random, *AUGMENT], []
-    note = hook(before_train_iter=lambda _, batch: planned.append(not batch['inputs'].unplanned))
+    note = hook(
+        before_train_iter=lambda _, batch: planned.append(
+            type(peek(batch, 'inputs')) is PackedBatch
+        )
+    )
     runner, ours = trained(flower_config(data, tmp_path, steps, workers=1, samples=(16, 2), **TWO_EPOCHS), note)  # fmt: skip
     assert planned == [False, False, True, True]
     assert 'train: 16 images, 0 through the network' in log_of(runner)
-    assert re.search(r'RandomResize takes [\d.]+ ms an image', log_of(runner))
     steps[0] = bright_crop(cache=False)
     assert_same(ours, trained(flower_config(data, tmp_path, steps, samples=(16, 2), **TWO_EPOCHS))[1], atol=0)  # fmt: skip
 
@@ -253,30 +274,55 @@ def collate_of_my_own(samples):
 
 
 @pytest.mark.parametrize('step', [MINE, hosted(MINE), bright_crop()])
-def test_a_loader_that_stays_stock_gives_up_its_workers(data, tmp_path, step):
+def test_for_a_users_collate_fn_the_workers_hand_the_batches_back(data, tmp_path, step):
     def edit(cfg):
         cfg.train_dataloader.collate_fn = dict(type='collate_of_my_own')
 
     runner, _ = assert_as_stock(data, tmp_path, [step, RESIZE], workers=2, edit=edit)
-    assert (runner.train_dataloader.num_workers, runner.val_dataloader.num_workers) == (0, 2)
-    assert log_of(runner).count('num_workers 2 -> 0') == 1
+    assert log_of(runner).count(HANDED_BACK) == 1
 
 
-def test_so_does_one_whose_dataset_works_on_the_result(data, tmp_path):
+@DATASETS.register_module()
+class MirrorsItsSamples(CustomDataset):
+    def prepare_data(self, idx):
+        sample = super().prepare_data(idx)
+        return dict(sample, inputs=sample['inputs'].flip(-1))
+
+
+def test_so_they_do_for_a_dataset_that_works_on_the_result(data, tmp_path):
     def edit(cfg):
-        cfg.train_dataloader.dataset.update(type='Reworks', how='two crops')
+        cfg.train_dataloader.dataset.type = 'MirrorsItsSamples'
 
     runner, _ = assert_as_stock(data, tmp_path, [MINE, RESIZE], edit=edit)
-    assert 'Workers cannot run MyCrop' in log_of(runner)
+    assert re.search(f'{HANDED_BACK}.*MyCrop', log_of(runner))
+
+
+@pytest.mark.parametrize('workers', [0, 1])
+def test_with_random_steps_round_it_the_same_seed_gives_stocks_sample(data, workers):
+    invert = dict(type='Invert', prob=0.5)
+    steps = [invert, hosted(dict(MINE, jitter=40)), invert, bright_crop(), *AUGMENT]
+    ours, theirs = with_stock(steps, photos(data, 6), workers=workers)
+    assert max(map(error, images_of(ours), stock_images(theirs))) == 0
 
 
 @pytest.mark.slow
-def test_spawned_workers_never_get_the_step(data, tmp_path):
-    cfg = flower_config(data, tmp_path, [MINE, HAMMING, RESIZE], workers=1, samples=(8, 2), gpuaug=dict(workers=False))  # fmt: skip
-    cfg.train_dataloader.multiprocessing_context, cfg.val_dataloader.num_workers = 'spawn', 0
+def test_spawned_workers_never_get_the_step_and_know_a_crop_beside_a_mask(data, tmp_path):
+    def go(**loader):
+        cfg = flower_config(data, tmp_path, [MINE, HAMMING, RESIZE], samples=(4, 2), gpuaug=dict(workers=False), **TWO_EPOCHS)  # fmt: skip
+        own, crop = (
+            cfg.train_dataloader.dataset,
+            bright_crop(model=dict(type='BrightNet', level=111)),
+        )
+        steps = [crop, dict(crop, type='MaskBySeg', on_empty='center'), RESIZE], [crop, RESIZE]
+        others = [{**own, 'pipeline': [LOAD, *one, PACK]} for one in steps]
+        cfg.train_dataloader.update(loader)
+        cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[own, *others])
+        return trained(cfg)[1]
+
     with mock.patch.object(Segmenter, '__reduce_ex__', side_effect=AssertionError):
-        ours = trained(cfg)[1]
-    assert {sample.process for sample in ours.samples(True)} == {os.getpid()}
+        ours = go(num_workers=1, multiprocessing_context='spawn', persistent_workers=True)
+    assert {sample.get('process') for sample in ours.samples(True)} == {os.getpid(), None}
+    assert_same(ours, go(), atol=0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,16 @@ from mmpretrain.registry import TRANSFORMS
 from ..engine.test_hooks import hook
 from ..engine.test_labels import TASKS
 from ..support import bright_crop, log_of
-from .test_ordinary import RESIZE, TWO_EPOCHS, assert_as_stock, assert_same, config, hosted, trained
+from .test_ordinary import (
+    HANDED_BACK,
+    RESIZE,
+    TWO_EPOCHS,
+    assert_as_stock,
+    assert_same,
+    config,
+    hosted,
+    trained,
+)
 
 
 @TRANSFORMS.register_module()
@@ -86,7 +95,7 @@ def test_keys_that_stock_would_drop_do_no_harm(data, tmp_path, where):
     steps = {'alone': [hosted(scraps)], 'before another': [hosted(scraps), RESIZE, other], 'in the workers': [scraps, other]}  # fmt: skip
     runner, watch = assert_as_stock(data, tmp_path, [*steps[where], RESIZE])
     if where == 'in the workers':
-        assert "results['lock'] cannot leave a worker" in log_of(runner)
+        assert HANDED_BACK in log_of(runner)
     else:
         assert watch.samples(True)[0].confidence == 2
 
