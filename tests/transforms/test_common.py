@@ -33,7 +33,7 @@ from ..support import (
     stock_images,
     stock_samples,
 )
-from .support import assert_as_stock, labelled, recorded, waited
+from .support import assert_as_stock, labelled, mend_stocks_hue, recorded, waited
 
 FILTERS = [
     dict(interpolation=interpolation, backend=backend)
@@ -175,6 +175,11 @@ DRAWING = [
 
 def name_of(one):
     return one.config['type']
+
+
+@pytest.fixture(autouse=True)
+def stock_takes_a_negative_hue(monkeypatch):
+    mend_stocks_hue(monkeypatch)
 
 
 @pytest.fixture(scope='module')
