@@ -30,12 +30,15 @@ class Case(NamedTuple):
     form: str | int = 'typed'
 
 
-def edits_the_label(results: dict) -> dict:
-    results['gt_label'] = 4 - results['gt_label']
-    return results
+class EditsTheLabel:
+    def __call__(self, results: dict) -> dict:
+        results['gt_label'] = 4 - results['gt_label']
+        return results
 
 
 def _epoch(stack: contextlib.ExitStack, case: Case, folder: Path, rounds: int) -> Any:
+    from mmengine.registry import TRANSFORMS
+
     import mmgpuaug
     from benchmarks import host, recipes
     from mmgpuaug.bench.routes import OURS, STOCK, config_routes
@@ -50,7 +53,8 @@ def _epoch(stack: contextlib.ExitStack, case: Case, folder: Path, rounds: int) -
     make = recipes.recipe if case.recipe in recipes.RECIPES else recipes.views_recipe
     cfg = make(case.recipe, folder)
     if isinstance(case.form, int):
-        step = dict(type=lambda: edits_the_label)
+        TRANSFORMS.register_module(module=EditsTheLabel, force=True)
+        step = dict(type=EditsTheLabel.__name__)
         cfg.train_dataloader.dataset.pipeline.insert(case.form, step)
     cfg = mmgpuaug.offload(cfg) if case.form == 'explicit' else cfg
     route = config_routes(cfg, 'train', workers=1)[key]

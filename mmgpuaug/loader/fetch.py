@@ -87,6 +87,8 @@ class Fetcher:
                 return self._fetched(ticket, run)
             except NeedsTrainingProcess as need:
                 return Parcel(ticket, handed_back=str(need)), None
+            finally:
+                run.run_pipeline = None  # a cycle, which would keep the image cache after a run
 
     def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
         """Those samples of the batch, each from its own seed. ``run`` must be active."""
