@@ -10,6 +10,8 @@ import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 
 class Lazy:
     """A value that is not made yet. Once made it is kept, so shallow copies of a dict share it."""
@@ -104,7 +106,9 @@ class LazyDict(dict):
 
     def __deepcopy__(self, memo: dict) -> LazyDict:
         copied = memo[id(self)] = self.copy()
-        copied.update({key: copy.deepcopy(value, memo) for key, value in dict.items(self)})
+        for key, value in dict.items(self):
+            if type(value) not in _SCALARS:
+                copied[key] = copy.deepcopy(value, memo)
         return copied
 
     def __or__(self, other: Any) -> LazyDict:

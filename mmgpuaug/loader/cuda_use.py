@@ -118,6 +118,8 @@ class _Trial(torch.utils.data.Dataset):
                         self._run(inner, step, copy.deepcopy(results))
             return self._run(step, step, results)
 
+        if hasattr(step, 'get_indexes'):  # a mixing dataset asks its steps for these
+            call.get_indexes = step.get_indexes  # type: ignore[attr-defined]
         return call
 
     def _run(self, step: Any, owner: Any, results: dict) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..compat import pytorch
@@ -17,6 +17,24 @@ _FETCHING = ('__getitem__', '__getitems__', '__iter__', 'prepare_data', 'get_dat
 PIPELINE_CLASSES: dict[type, type] = {}
 # For datasets that call steps themselves, what makes them call those through their adapters.
 DATASET_ADOPTERS: dict[type, Callable[[Any], None]] = {}
+
+
+class StepList(list):
+    """What an adopter leaves in place of a list of steps that a dataset calls itself.
+
+    Attributes:
+        on_cuda: The steps that the loader has found to use CUDA.
+    """
+
+    on_cuda: Sequence[Any] = ()
+
+    @property
+    def transforms(self) -> list[Any]:
+        return self[:]
+
+    @transforms.setter
+    def transforms(self, steps: list[Any]) -> None:
+        self[:] = steps
 
 
 def is_library(code: Any) -> bool:

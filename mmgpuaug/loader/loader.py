@@ -111,10 +111,12 @@ class Loader(DataLoader):
         name, leaves = self.options.name, datasets.leaf_datasets(self.dataset)
         retries = [getattr(one, 'max_refetch', math.inf) for one in leaves]
         self.options.load.tries = 1 + max(retries, default=math.inf)
-        pipelines = [
-            one for one in datasets.pipelines_of(self.dataset) if isinstance(one, Pipeline)
-        ]
-        self._examine(pipelines)
+        found = datasets.pipelines_of(self.dataset)
+        pipelines = [one for one in found if isinstance(one, Pipeline)]
+        lists = [one for one in found if isinstance(one, datasets.StepList)]
+        self._examine([*pipelines, *lists])
+        for steps in lists:
+            steps.on_cuda = self.cuda_steps()
         for step in self.pausing_steps():
             images = len(self.dataset) if isinstance(self.dataset, Sized) else 0
             step.prepare(name, images, self.options.built)
@@ -238,7 +240,7 @@ class Loader(DataLoader):
                 fixed += [repr(step)] if adapter is not None else []
         return fixed
 
-    def _examine(self, pipelines: list[Pipeline]) -> None:
+    def _examine(self, pipelines: list[Any]) -> None:
         """Find out which of the user's steps use CUDA, once for each step."""
         steps = {
             id(s): s for one in pipelines for s in one.transforms if id(s) not in self._examined
