@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
@@ -47,7 +47,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, step: Any, results: dict, depth: int = 1) -> Snapshot:
-        """A lazy image is made by its batch's own decoder and kernels, and goes on waiting."""
+        """A lazy image is made by its batch's own cache, decoder and kernels, and goes on waiting."""
         image, named = peek(results, 'img'), dict(dict.items(results))
         if isinstance(image, LazyImage) and image.followers is not None:
             named.update(image.followers.moved)
@@ -64,7 +64,7 @@ class Snapshot:
 @torch.no_grad()
 def _made(image: LazyImage) -> np.ndarray:
     run = current_run()
-    packing = Packing([Column([image])], replace(run.read, cache=None))
+    packing = Packing([Column([image])], run.read)
     (packed,) = packing.packed(run.new_kernels(False).device)
     return packed.execute(run.new_kernels).result().tensor(0).cpu().numpy().copy()
 

@@ -11,7 +11,7 @@ import torch
 
 from ..errors import UsageError, type_name
 from ..lazy import LazyImage, PausingStep, Run, Walker, adapter_for, steps_in
-from ..lazy.record import Record
+from ..lazy.record import Outcome, Record
 from ..networks import ModelCrop, ViewingStep, model_crops
 from ..plan import Key, global_seed
 
@@ -26,7 +26,8 @@ def keeps_waiting(steps: Sequence[Any]) -> bool:
     with contextlib.suppress(Exception):  # a real sample may have a key that the blank lacks
         _size_after(steps, _LARGE[0], run, seed=0)
     assert run.record is not None
-    return not any(line.why for line in run.record.lines.values())  # why an adapter declined
+    # A step that its adapter declines may read no pixels in this draw, or may fail on them.
+    return not any(line.why or line.outcome is Outcome.MADE for line in run.record.lines.values())
 
 
 def check_size_is_fixed(steps: Sequence[Any], where: str) -> None:

@@ -7,11 +7,11 @@ import torch
 from mmcv.transforms import BaseTransform, RandomFlip
 from mmengine import Config
 from mmengine.dataset import Compose, default_collate
-from mmengine.registry import TRANSFORMS, DefaultScope
+from mmengine.registry import TRANSFORMS, DefaultScope, Registry
 from mmpretrain.models import BaseSelfSupervisor, ImageClassifier
 from mmpretrain.registry import MODELS
 
-from mmgpuaug import UsageError, offload
+from mmgpuaug import DeviceTransform, UsageError, offload
 from mmgpuaug.engine import config_tree
 from mmgpuaug.engine.offload import offload_with_report
 
@@ -194,6 +194,18 @@ def test_test_time_views_leave_the_steps_before_a_pack_raw_inputs_alone():
     result = offload(cfg)
     assert result.test_dataloader.dataset.pipeline[:-1] == [LOAD, HAMMING, FLIP]
     assert result.data_preprocessor.pipelines.test_2 == [RESIZE, dict(FLIP, prob=1.0)]
+
+
+def test_a_step_from_the_configs_own_scope_is_found_by_the_preprocessor():
+    class Darken(DeviceTransform):
+        pass
+
+    own = Registry('transform', parent=TRANSFORMS, scope='own_scope')
+    own.register_module(module=Darken)
+    cfg = config([dict(type='Darken'), RESIZE], default_scope='own_scope')
+    cfg.data_preprocessor.type = 'GpuDataPreprocessor'
+    built = MODELS.build(offload(cfg).data_preprocessor)
+    assert type(built.pipelines['train'][0]) is Darken
 
 
 def test_a_subclass_of_a_stock_step_is_not_taken_for_it():

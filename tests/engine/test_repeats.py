@@ -155,9 +155,9 @@ def test_an_iteration_based_loop_that_restarts_its_loader_and_is_resumed(
 
 
 def test_datasets_and_test_time_views_with_the_same_steps_draw_apart(data, tmp_path):
-    cfg, watch = flower_config(data, tmp_path, test=AUGMENT[:1], samples=(8, 1)), Watch()
+    cfg, watch = flower_config(data, tmp_path, test=[], samples=(8, 1)), Watch()
     one = cfg.test_dataloader.dataset
-    one.pipeline[-1] = dict(type='TestTimeAug', transforms=[[RESIZE, RESIZE], [PACK]])
+    one.pipeline[-1] = dict(type='TestTimeAug', transforms=[AUGMENT[:1] * 2, [PACK]])
     cfg.test_dataloader.dataset = dict(type='ConcatDataset', datasets=[one, one])
     cfg.model = dict(type='AverageClsScoreTTA', module=cfg.model)
     runner = build(cfg, watch)

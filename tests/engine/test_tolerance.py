@@ -71,7 +71,8 @@ def test_a_target_that_is_no_plain_array(data, tmp_path, values):
 
     runner, watch = assert_as_stock(data, tmp_path, [CROP], edit=edit)
     assert all(watch.samples(True)[0].get(key) == values[key] for key in values)
-    assert 'a target does not follow its image, as in stock' in log_of(runner)
+    has_a_place = not values.keys().isdisjoint(['gt_masks', 'gt_seg_map'])
+    assert ('a target does not follow its image, as in stock' in log_of(runner)) == has_a_place
 
 
 @pytest.mark.parametrize(
