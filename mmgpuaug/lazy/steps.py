@@ -32,9 +32,11 @@ class PausingStep:
     Attributes:
         is_network: Whether a worker must not run it even where the sample cannot pause.
         keeps_state: Whether running it changes its attributes.
+        on_host: Whether it wants the pixels on the host, and not on the model's device.
     """
 
     is_network = keeps_state = False
+    on_host = True
 
     def prepare(self, loader: str, images: int, built: Any) -> None:
         """Before the workers of a loader with that many images start: load what it needs."""
@@ -53,7 +55,7 @@ class PausingStep:
 
     def for_a_worker(self) -> Any:
         """What a spawned worker gets in its place. Networks and functions never travel."""
-        return AbsentStep(type_name(self))
+        return AbsentStep(type_name(self), self.on_host)
 
 
 class AbsentStep(PausingStep):
@@ -61,8 +63,8 @@ class AbsentStep(PausingStep):
 
     is_network = True
 
-    def __init__(self, name: str) -> None:
-        self.__name__ = name
+    def __init__(self, name: str, on_host: bool = True) -> None:
+        self.__name__, self.on_host = name, on_host
 
     def __call__(self, results: dict) -> dict:
         raise NeedsTrainingProcess(f'{self.__name__} is not in the workers')
@@ -125,7 +127,7 @@ class BatchStep(PausingStep):
         random: False if the result depends on the image alone.
     """
 
-    random = True
+    random, on_host = True, False
 
     def run_batch(self, calls: Sequence[Call], seed: int) -> None:
         """Give each call's results the new ``'img'``."""

@@ -14,7 +14,6 @@ from ..lazy import Lazy, LazyDict, LazyImage, PausingStep, Run, Walker, adapter_
 from ..lazy.record import Outcome
 from ..lazy.results import guarded, lift, put_down, taken_back
 from ..lazy.run import NeedsTrainingProcess, active_run
-from ..lazy.steps import BatchStep
 from ..lazy.together import Task, run_together, saved_state
 from ..plan.randomness import RandomState
 from . import sending
@@ -168,7 +167,7 @@ class Fetching:
             pausing = [one for one in steps_in(later) if isinstance(one, PausingStep)]
             paused.hash_pixels = any(one.needs_pixel_hash(has_file) for one in pausing)
             paused.cold = step is pausing[0] and step.will_be_known(image, later[1:2])
-            paused.on_host = not isinstance(pausing[0], BatchStep)
+            paused.on_host = pausing[0].on_host
         return paused
 
 
