@@ -10,30 +10,36 @@ import mmcv
 import numpy as np
 import pytest
 import torch
-from mmengine.dataset import default_collate
-from mmgpuaug.feed import FeedLoader, FeedOptions
-from mmgpuaug.feed.reading import ReadOptions
+from mmpretrain.datasets import PackInputs
 from PIL import Image, ImageFile, PngImagePlugin
-from torch.utils.data import DataLoader
 
-from mmgpuaug import PackRawInputs, UsageError
-from mmgpuaug.files import LoadImageFromFile, LoadOptions
+from mmgpuaug import UsageError
+from mmgpuaug.files import LoadOptions
+from mmgpuaug.lazy import ReadOptions
 
-from ..feed.support import Files
-from ..support import build, error, flower_config, images_of, log_of, photo_paths, preprocessor_for
+from ..loader.support import Files, sources_of
+from ..support import (
+    build,
+    error,
+    flower_config,
+    images_of,
+    log_of,
+    our_loader,
+    photo_paths,
+    preprocessor_for,
+    stock,
+)
 
 MODES = ['worker', 'device']
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
 
 
-def loaded(paths, decode='worker', stock_arguments=(), **options):
+def loaded(paths, decode='worker', stock_arguments=(), steps=(), **options):
     """The one batch that our loader makes of these files."""
-    dataset = Files(
-        paths, [mmcv.LoadImageFromFile(**dict(stock_arguments)), PackRawInputs('train')]
-    )
+    first = mmcv.LoadImageFromFile(**dict(stock_arguments))
+    dataset = Files(paths, [first, *map(stock, steps), PackInputs()])
     load, read = LoadOptions(**options), ReadOptions(device_kinds=decode == 'device')
-    stock = DataLoader(dataset, len(paths), collate_fn=default_collate)
-    return next(iter(FeedLoader(stock, FeedOptions(load=load, read=read))))
+    return next(iter(our_loader(dataset, load=load, read=read)))
 
 
 def as_stock(path, **arguments):
@@ -79,14 +85,14 @@ def awkward(data, tmp_path):
 def test_awkward_files_in_one_batch(awkward, backend, decode):
     nvjpeg = decode == 'device' and backend[1].type == 'cuda'  # it rounds its own way
     batch = loaded(awkward, decode)
-    assert sum(map(bool, batch['inputs'].sources.jpegs)) == (10 if decode == 'device' else 0)
+    assert sum(map(bool, sources_of(batch).jpegs)) == (10 if decode == 'device' else 0)
     for ours, path in zip(images_of(preprocessor_for([], backend)(batch)), awkward, strict=True):
         assert error(ours, as_stock(path)) <= 0.5 * nvjpeg, path
     steps = [
         dict(type='CenterCrop', crop_size=(41, 30)),
         dict(type='Resize', scale=24, backend='pillow'),
     ]
-    result = preprocessor_for(steps, backend)(loaded(awkward, decode))
+    result = preprocessor_for([], backend)(loaded(awkward, decode, steps=steps))
     for ours, path in zip(images_of(result), awkward, strict=True):
         crop = mmcv.CenterCrop((41, 30))(dict(img=as_stock(path)))['img']
         assert error(ours, mmcv.imresize(crop, (24, 24), backend='pillow')) <= 0.5 + 0.5 * nvjpeg, (
@@ -212,16 +218,15 @@ def too_large_for_pillow(path):
 @pytest.mark.parametrize('make', [huge_webp, png_with_a_long_text, too_large_for_pillow])
 def test_an_oversized_file_is_refused_by_path_and_can_be_skipped(data, tmp_path, make):
     size, arguments = make(tmp_path / 'huge')
-    step = LoadImageFromFile(**arguments)
-    step.options = LoadOptions(skipped=torch.zeros(1))
+    good, skipped = photo_paths(data, 1)[0], torch.zeros(1)
     with (
         mock.patch('cv2.imdecode', side_effect=AssertionError),
         mock.patch.object(ImageFile.ImageFile, 'load', side_effect=AssertionError),
+        pytest.raises(UsageError, match=f'Cannot load .*/huge: .*{size}'),
     ):
-        with pytest.raises(UsageError, match=f'Cannot load .*/huge: .*{size}'):
-            step(dict(img_path=tmp_path / 'huge'))
-        step.options.skip = True
-        assert step(dict(img_path=tmp_path / 'huge')) is None and step.options.skipped == 1
+        loaded([tmp_path / 'huge'], stock_arguments=arguments, skipped=skipped)
+    batch = loaded([tmp_path / 'huge', good], stock_arguments=arguments, skipped=skipped, skip=True)
+    assert [one.img_path for one in batch['data_samples']] == [str(good)] * 2 and skipped >= 1
 
 
 def test_a_small_png_with_a_long_text_loads_as_in_stock(tmp_path):

@@ -11,12 +11,24 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from mmgpuaug import UsageError, log, pictures
-from mmgpuaug.cli import main
-from mmgpuaug.files import ImageListDataset, LoadImageFromFile, decode, formats
+from mmgpuaug import UsageError, log
+from mmgpuaug.cli import main, pictures
+from mmgpuaug.files import formats
+from mmgpuaug.zoos.mmcv import loading
+from mmgpuaug.zoos.pretrain.image_list import ImageListDataset
 
 from ..conftest import missing
-from ..support import LOAD, build, error, flower_config, log_of, photo_paths
+from ..support import (
+    LOAD,
+    PACK,
+    build,
+    error,
+    flower_config,
+    log_of,
+    our_loader,
+    photo_paths,
+    stock,
+)
 
 
 @pytest.fixture
@@ -36,19 +48,21 @@ def phone(data, tmp_path):
 
 def test_class_folders_give_what_can_be_read_and_count_the_rest(phone):
     with mock.patch.object(log, 'warn') as warn:
-        dataset = ImageListDataset(data_root=str(phone[0]), pipeline=[LoadImageFromFile()])
-    assert len(dataset) == 5 and all(error(dataset[i]['img'], phone[1]) < 8 for i in range(5))
+        dataset = ImageListDataset(data_root=str(phone[0]), pipeline=[stock(LOAD), stock(PACK)])
+    (batch,) = our_loader(dataset)
+    assert len(dataset) == 5
+    assert all(error(image.permute(1, 2, 0).numpy(), phone[1]) < 8 for image in batch['inputs'])
     assert '3 file(s) are left out for their endings: 2 .cr2, 1 with none.' in warn.call_args[0][0]
 
 
 def test_without_pillow_heif_it_is_named(phone, monkeypatch):
-    for module in (formats, decode):
+    for module in (formats, loading):
         monkeypatch.setattr(module, 'has_heif_reader', lambda: False)
     with mock.patch.object(log, 'warn') as warn:
-        dataset = ImageListDataset(data_root=str(phone[0]), pipeline=[LoadImageFromFile()])
+        dataset = ImageListDataset(data_root=str(phone[0]), pipeline=[stock(LOAD), stock(PACK)])
     assert len(dataset) == 4 and '1 .heic, 1 with none. HEIC files need `pip install pillow-heif`' in warn.call_args[0][0]  # fmt: skip
     with pytest.raises(UsageError, match=r'5\.jpg: it is a HEIC image, which needs .*pillow-heif'):
-        dataset[3]
+        list(our_loader(dataset))
 
 
 def test_doctor_counts_what_stocks_dataset_leaves_out(phone, data, tmp_path, capsys):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmgpuaug import UsageError, log
-from mmgpuaug.files import ImageListDataset
+from mmgpuaug.zoos.pretrain.image_list import ImageListDataset
 
 SAMPLES = [('a/1.jpg', 0), ('b/my photo 2.JPG', 1), ('b/café.png', 2)]
 CLASSES = ['cat', 'big dog', 'élan']

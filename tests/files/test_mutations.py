@@ -10,15 +10,11 @@ from mmpretrain.datasets import CustomDataset
 from PIL import Image
 
 from mmgpuaug import UsageError
-from mmgpuaug.files import (
-    BadFileError,
-    EncodedImage,
-    ImageListDataset,
-    LoadImageFromFile,
-    LoadOptions,
-)
+from mmgpuaug.files import BadFileError, EncodedImage, LoadOptions
+from mmgpuaug.zoos.mmcv.loading import opener_of
+from mmgpuaug.zoos.pretrain.image_list import ImageListDataset
 
-from ..feed.support import jpeg
+from ..loader.support import jpeg
 from ..support import noise
 from .test_image_list import CLEAN, rows
 
@@ -50,8 +46,8 @@ def cmyk():
     ids=['turned', 'progressive', 'grey', 'cmyk'],
 )
 def test_jpeg_headers(tmp_path, content):
-    rng, path, step = np.random.default_rng(len(content)), str(tmp_path / 'a'), LoadImageFromFile()
-    step.options = LoadOptions(max_pixels=1 << 18)
+    rng, path = np.random.default_rng(len(content)), str(tmp_path / 'a')
+    opener = opener_of(mmcv.LoadImageFromFile(), path, LoadOptions(max_pixels=1 << 18))
     markers = [bytes([255, marker]) for marker in b'\xc0\xc2\xc4\xd8\xd9\xda\xdb\xe1\xee\xff\x00']
     pieces = [b'', b'\0\0', *markers, *(bytes([value]) for value in (0, 1, 2, 3, 4, 8, 17, 34, 82, 200))]  # fmt: skip
     outcomes = {'read': 0, 'refused': 0}
@@ -59,7 +55,7 @@ def test_jpeg_headers(tmp_path, content):
         variant = mutated(content, rng, pieces, content.index(b'\xff\xda') + 20)
         (tmp_path / 'a').write_bytes(variant)
         try:
-            ours = step.load(path, defer=number % 2)
+            ours = opener.put_off(path) if number % 2 else opener.decoded(path)
             ours = ours.decode() if isinstance(ours, EncodedImage) else ours
         except BadFileError as error:
             assert path in str(error)

@@ -5,19 +5,29 @@ from unittest import mock
 
 import pytest
 import torch
-from mmgpuaug.feed.reading import ReadOptions
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmgpuaug.cli import machine
 from mmgpuaug.kernels import select
 from mmgpuaug.kernels.reference import ReferenceKernels
+from mmgpuaug.lazy import ReadOptions
 from mmgpuaug.preprocessor import GpuDataPreprocessor
 
-from ..engine.test_repeats import AUGMENT
-from ..engine.test_runner import MIXING
-from ..networks.test_ordinary import assert_same, trained
-from ..support import bright_crop, build, flower_config, noise, photo_paths, python
+from ..support import Watch, bright_crop, build, flower_config, noise, photo_paths, python
 from .support import CPU, file_loader, model_input
+
+AUGMENT = [
+    dict(type='RandomResizedCrop', scale=32, backend='pillow'),
+    dict(type='RandAugment', policies='timm_increasing', num_policies=2, magnitude_level=9),
+    dict(type='RandomErasing', mode='rand'),
+]
+MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
+
+
+def inputs_of(cfg):
+    watch = Watch()
+    build(cfg, watch).train()
+    return [(x, [one.gt_label for one in samples]) for _, x, samples in watch.batches]
 
 
 def without_triton():
@@ -40,8 +50,9 @@ def test_the_workers_make_the_same_batches(data, tmp_path, workers):
         without_triton(),
         mock.patch.object(ReferenceKernels, 'resample', side_effect=AssertionError),
     ):
-        ours = trained(cfg)[1]
-    assert_same(ours, trained(cfg)[1])
+        ours = inputs_of(cfg)
+    assert len(ours) == 6
+    torch.testing.assert_close(ours, inputs_of(cfg), rtol=0, atol=1e-5)
 
 
 def test_a_crop_network_still_runs_and_later_epochs_need_no_kernel(data, tmp_path):

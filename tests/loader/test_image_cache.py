@@ -13,16 +13,18 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from mmgpuaug.feed import image_cache
-from mmgpuaug.feed.image_cache import ImageCache
+from mmengine.dataset import default_collate
+from mmengine.registry import FUNCTIONS, TRANSFORMS
 
-from mmgpuaug import UsageError, files
+from mmgpuaug import UsageError
+from mmgpuaug.cache import CacheRoom, ImageCache, cached_bytes, store
 from mmgpuaug.engine.options import Options
-from mmgpuaug.files import EncodedImage
+from mmgpuaug.files import EncodedImage, opening
+from mmgpuaug.guards.batches import still_paused
 from mmgpuaug.guards.limits import Limits
+from mmgpuaug.zoos.mmcv import loading
 
-from ..engine.test_hooks import hook
-from ..guards.test_workers import GIB, MIB, ROOMY, guarded
+from ..guards.test_workers import GIB, MIB, ROOMY, guarded, hook
 from ..support import (
     BrightNet,
     Watch,
@@ -33,7 +35,7 @@ from ..support import (
     noise,
     photo_paths,
 )
-from .support import file_loader, model_input
+from .support import file_loader, in_ring, model_input, sources_of
 
 RESIZE = dict(type='Resize', scale=32)
 
@@ -97,7 +99,7 @@ def test_it_outlives_the_workers_and_changes_no_input(data, tmp_path, uncached, 
         mode: runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')
     }
     assert held['val'] == 8 * 3 * 32 * 32 and held['train'] > 16 * 100_000
-    assert image_cache.cached_bytes() == (0, 0), 'it is freed when training ends'
+    assert cached_bytes() == (0, 0), 'it is freed when training ends'
 
 
 @pytest.mark.parametrize('lack', ['size', 'shared memory', 'pages', 'budget'])
@@ -108,7 +110,7 @@ def test_running_out_of_room_never_fails_a_run(data, tmp_path, uncached, monkeyp
     elif lack == 'budget':
         machine = replace(ROOMY, memory=8 * MIB)
     elif lack == 'shared memory':
-        monkeypatch.setattr(image_cache, 'free_shared_memory', lambda: 50_000)
+        monkeypatch.setattr(store, 'free_shared_memory', lambda: 50_000)
     else:
         full = mock.Mock(side_effect=OSError(errno.ENOSPC, 'No space left on device'))
         hooks = [hook(after_train_iter=lambda *_: monkeypatch.setattr(os, 'posix_fallocate', full))]
@@ -137,7 +139,7 @@ def test_the_workers_come_before_the_cache(data, tmp_path):
 @pytest.mark.parametrize('suffix', ['jpg', 'png'])
 @pytest.mark.parametrize('old', [False, True], ids=['by its bytes', 'by its times'])
 def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path, monkeypatch, suffix, old):  # fmt: skip
-    monkeypatch.setattr(files.loader, '_SETTLED_NS', 0 if old else 10**12)
+    monkeypatch.setattr(opening, '_SETTLED_NS', 0 if old else 10**12)
     folder = tmp_path / 'files' / 'a'
     paths = [folder / f'{number}.{suffix}' for number in range(4)]
     for path, source in zip(paths, photo_paths(data, 4), strict=True):
@@ -168,14 +170,63 @@ def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path
 
 
 def test_a_hit_reads_no_file_and_a_miss_reads_it_late(data):
-    paths, steps, load = photo_paths(data, 4), [RESIZE], files.LoadImageFromFile
+    paths, steps = photo_paths(data, 4), [RESIZE]
     expected = model_input(file_loader(paths, steps))[1]['inputs']
     for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 128, 2)):
-        cache = image_cache.CacheRoom(room, 4)
+        cache = CacheRoom(room, 4)
         model_input(file_loader(paths, steps, cache))
-        with mock.patch.object(load, '_read', autospec=True, side_effect=load._read) as read:
+        with mock.patch.object(loading, '_read', wraps=loading._read) as read:
             found = model_input(file_loader(paths, steps, cache))[1]['inputs']
         assert read.call_count == again and torch.equal(found, expected)
+
+
+@TRANSFORMS.register_module()
+class HalvesLabel:
+    def __call__(self, results):
+        results['gt_label'] //= 2
+        return results
+
+
+@TRANSFORMS.register_module()
+class DarkensInPlace:
+    def __call__(self, results):
+        results['img'] //= 2
+        return results
+
+
+@FUNCTIONS.register_module()
+def collate_and_darken(samples):
+    return default_collate([{**one, 'inputs': one['inputs'] // 2} for one in samples])
+
+
+@pytest.mark.parametrize(
+    'user, place, workers, kept',
+    [
+        ('HalvesLabel', 0, 1, 'resized'),
+        ('HalvesLabel', 2, 0, 'resized'),
+        ('DarkensInPlace', 0, 0, 'decoded'),
+        ('DarkensInPlace', 1, 1, 'resized'),
+        ('DarkensInPlace', 2, 0, 'resized'),
+        ('collate_and_darken', None, 1, 'resized'),
+    ],
+)
+def test_it_serves_whatever_a_users_code_reads(data, tmp_path, user, place, workers, kept):
+    steps = [dict(type='Resize', scale=40), dict(type='RandomCrop', crop_size=32)]
+    if place is not None:
+        steps.insert(place, dict(type=user))
+
+    def edit(cfg):
+        cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+        if place is None:
+            cfg.train_dataloader.collate_fn = dict(type=user)
+
+    runner, inputs = two_epochs(data, tmp_path, train=steps, workers=workers, edit=edit)
+    _, fresh = two_epochs(data, tmp_path, train=steps, edit=edit, gpuaug=dict(cache=False))
+    assert torch.equal(inputs, fresh)
+    assert hit_rates(runner) == [('train', '0', '16'), ('train', '100', '16')]
+    held = runner.message_hub.get_info('cache/train')['bytes']
+    assert held == 16 * 3 * 40 * 40 if kept == 'resized' else held > 16 * 100_000
+    assert runner.train_dataloader.cache.size < 3 * held
 
 
 def test_a_step_that_a_hook_edits_is_a_miss(data, tmp_path):
@@ -200,10 +251,10 @@ def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, c
     cfg.train_dataloader.sampler.shuffle, watch, epochs = False, Watch(), []
 
     def note(runner, batch):
+        paused, size = still_paused(batch) is not None, int(sources_of(batch).starts[-1])
+        epochs.append((whole.call_count, part.call_count, paused, size < 8e6))
         for sample in batch['data_samples']:
             sample.set_gt_label(0)
-        sources, decoded = batch['inputs'].sources, (whole.call_count, part.call_count)
-        epochs.append((*decoded, any(sources.digests), int(sources.starts[-1]) < 8e6))
 
     seen = BrightNet.seen
     with (
@@ -219,7 +270,8 @@ def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, c
 @pytest.mark.slow
 @pytest.mark.parametrize('batch_size', [16, 32])
 def test_large_photographs_keep_their_workers_and_take_little_shared_memory(data, tmp_path, batch_size):  # fmt: skip
-    steps, held = [dict(type='RandomResizedCrop', scale=224)], []
+    # A smaller crop than a tenth has under a megapixel, and may take its batch out of its slot.
+    steps, held = [dict(type='RandomResizedCrop', scale=224, crop_ratio_range=(0.1, 1.0))], []
     cfg = flower_config(data, tmp_path, steps, workers=2, gpuaug=dict(cache=False))
     cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
     images = dict(cfg.train_dataloader.dataset, data_root=str(data / 'fundus/images'), with_label=False, indices=16)  # fmt: skip
@@ -230,7 +282,7 @@ def test_large_photographs_keep_their_workers_and_take_little_shared_memory(data
         for sample in batch['data_samples']:
             sample.set_gt_label(0)
         ring = os.fstat(runner.train_dataloader.ring.file.descriptor).st_blocks * 512
-        held.append((ring, batch['inputs'].sources.slot is not None))
+        held.append((ring, in_ring(batch)))
 
     runner = guarded(cfg, replace(ROOMY, shared_memory=2 * GIB), hook(before_train_iter=note))
     assert (runner.train_dataloader.num_workers, runner.train_dataloader.prefetch_factor) == (2, 2)

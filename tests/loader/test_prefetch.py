@@ -8,13 +8,13 @@ from unittest import mock
 import psutil
 import pytest
 import torch
-from mmgpuaug.feed import prefetch, upload
 
 from mmgpuaug import log
+from mmgpuaug.loader import prefetch, upload
 
 from ..conftest import DATA
 from ..support import Watch, build, flower_config, python
-from .support import Images, indices, is_exact, loader_of
+from .support import Images, indices, is_exact, loader_of, sources_of
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_forty_epochs_with_a_slow_consumer_then_a_break(calls):
     for epoch in range(40):
         for number, batch in enumerate(loader):
             time.sleep(0.002)
-            alive[epoch, number] = batch['inputs'].sources.data
+            alive[epoch, number] = sources_of(batch).data
             assert is_exact(batch, dataset) and len(alive) <= 2
         memory.append(psutil.Process().memory_info().rss)
     assert number == 5 and max(memory[20:]) - max(memory[:20]) < 16 << 20  # a leak would add 65 MiB
@@ -121,13 +121,13 @@ def test_without_workers_no_batch_is_loaded_ahead(calls):
 def test_unpinned_memory_is_reported_once(calls):
     with mock.patch.object(log, 'warn') as warn:
         assert sum(len(list(loader_of(Images()))) for _ in range(2)) == 12
-    assert warn.call_count == 1 and 'pin_memory=True' in warn.call_args[0][0]
+    assert str(warn.call_args_list).count('pin_memory=True') == 1
 
 
 def test_a_batch_too_large_to_upload_is_handed_on_as_it_is(calls, monkeypatch):
     monkeypatch.setattr(upload, 'stage', mock.Mock(side_effect=torch.OutOfMemoryError))
     with mock.patch.object(log, 'warn') as warn:
-        assert [batch['inputs'].sources.staged for batch in loader_of(Images(4))] == [False, False]
+        assert [sources_of(batch).staged for batch in loader_of(Images(4))] == [False, False]
     assert str(warn.call_args_list).count('reserve.headroom') == 1
 
 

@@ -14,14 +14,29 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from mmgpuaug.feed import reading
-from mmgpuaug.feed.image_cache import CacheRoom
 
+from mmgpuaug.cache import CacheRoom
 from mmgpuaug.files import nvcodec
 from mmgpuaug.kernels.memory import release_host_buffers
+from mmgpuaug.lazy import reading
 
-from ..support import error, images_of, noise, photos, python, stock
-from .support import file_loader, jpeg, model_input
+from ..support import (
+    LOAD,
+    PACK,
+    InMemory,
+    error,
+    images_of,
+    noise,
+    our_loader,
+    photo_paths,
+    photos,
+    preprocessor_for,
+    python,
+    stock,
+    stock_images,
+    stock_samples,
+)
+from .support import file_loader, jpeg, model_input, sources_of
 
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
 SAMPLINGS = ['4:4:4', '4:2:2', '4:2:0', 'grey']
@@ -173,6 +188,25 @@ def test_exif_between_the_scans_of_a_progressive_file(data, tmp_path):
         for steps, wanted in (([], expected), (crop, expected[20:80, 30:80])):
             result = model_input(file_loader([path], steps, device_kinds=on_device))[1]
             assert error(images_of(result)[0], wanted) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    'step',
+    [dict(type='ColorJitter', brightness=0.4, contrast=0.4), dict(type='Rotate', angle=20.0, prob=1.0)],
+    ids=['ColorJitter', 'Rotate'],
+)  # fmt: skip
+def test_little_travels_of_a_large_photograph_that_is_shrunk_late(data, step):
+    paths = [*sorted((data / 'fundus/images').iterdir())[:2], *photo_paths(data, 2)]
+    steps = [LOAD, step, dict(type='Resize', scale=224), dict(type='RandomFlip', prob=0.5), PACK]
+    (batch,) = our_loader(InMemory(map(str, paths), steps), workers=1)
+    lengths = np.diff(sources_of(batch).starts).tolist()
+    theirs = stock_samples(InMemory(map(str, paths), steps), range(4), batch.key)
+    shapes = [sample['data_samples'].ori_shape for sample in theirs]
+    assert shapes[0] == shapes[1] == (2848, 4288) and lengths[:2] == [3 * 224 * 224] * 2
+    assert lengths[2:] == [3 * h * w for h, w in shapes[2:]], 'small ones wait for the device'
+    found = images_of(preprocessor_for([])(batch, True))
+    assert max(map(error, found, stock_images(theirs))) <= 0.1
 
 
 @pytest.mark.slow

@@ -20,14 +20,16 @@ import simplejpeg
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from mmgpuaug.feed import pinning, prefetch, ring, upload
 
 from mmgpuaug import log
 from mmgpuaug.files import shared
+from mmgpuaug.guards import WorkerGuardHook
+from mmgpuaug.guards.limits import Limits
+from mmgpuaug.loader import pinning, prefetch, ring, upload
 
 from ..conftest import ROOT
 from ..support import build, flower_config
-from .support import Images, in_ring, indices, is_exact, loader_of, ring_bytes
+from .support import Images, in_ring, indices, is_exact, loader_of, ring_bytes, sources_of
 
 CUDA = torch.device('cuda', 0)
 
@@ -70,7 +72,7 @@ def test_what_is_kept_of_a_batch_is_never_overwritten(keep):
     dataset, kept = Images(40), []
     loader = loader_of(dataset, num_workers=1, persistent_workers=True)
     for batch in loader:
-        image = batch['inputs'].sources.images.tensor(1)
+        image = sources_of(batch).images.tensor(1)
         kept.append((indices(batch)[1], dict(batch=batch, view=image, array=image.numpy())[keep]))
     assert all(is_exact(batch, dataset) for batch in loader) and len(loader.ring.slots) == 4
     for i, one in kept:
@@ -177,13 +179,15 @@ def test_nothing_is_left_after_sigkill():
     """The batches are larger than a pipe, so workers are stuck in sending them when it comes."""
     script = """
 import time, numpy as np
-from tests.feed.support import Images, loader_of
+from tests.loader.support import Images, in_ring, loader_of
+from mmgpuaug import log
+log.write_with(lambda level, line: None)
 class Heavy(Images):
     def __getitem__(self, i):
-        return {**super().__getitem__(i), 'note': 'x' * 200_000}
+        return super().__getitem__(i) | {'note': 'x' * 200_000}
 loader = loader_of(Heavy(40), num_workers=2)
 batches = iter(loader)
-print(next(batches)['inputs'].sources.slot is not None, flush=True)
+print(in_ring(next(batches)), flush=True)
 time.sleep(100)
 """
     names = set(os.listdir('/dev/shm'))
@@ -230,9 +234,9 @@ def test_the_decoder_writes_to_the_memory_that_is_uploaded(data, tmp_path, monke
         whole, options = [dict(type='Resize', scale=32)], dict(options, cache=False)
         runner = build(flower_config(data, tmp_path, whole, workers=1, gpuaug=options))
         loader = runner.train_dataloader
-        runner.call_hook('before_run')
+        WorkerGuardHook().guard(dict(train=loader), Limits.read())
         for batch in loader:
-            sources = batch['inputs'].sources
+            sources = sources_of(batch)
             assert sources.data.data_ptr() == sources.slot.memory.ctypes.data
             assert sources.data[sources.starts[:-1]].tolist() == [1] * 8
 
@@ -314,7 +318,7 @@ def test_a_ring_that_cannot_be_pinned_falls_back_with_one_warning(monkeypatch, f
         batches = list(loader_of(dataset, CUDA, num_workers=2, pin_memory=True))
     assert all(is_exact(batch, dataset) for batch in batches) and not card.pinned
     assert card.copied_first >= 6
-    assert warn.call_count == 1 and 'cannot be pinned' in warn.call_args[0][0]
+    assert str(warn.call_args_list).count('cannot be pinned') == 1
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -355,7 +359,7 @@ def test_on_a_gpu_the_ring_is_pinned_and_batches_are_exact_whichever_stream_lags
         for batch in loader:
             with torch.cuda.stream(side if slow == 'upload' else torch.cuda.current_stream()):
                 torch.cuda._sleep(30_000_000)
-            sums.append(batch['inputs'].sources.data.sum())
+            sums.append(sources_of(batch).data.sum())
         assert torch.stack(sums).tolist() == expected
     slots = list(loader.ring.slots.values())
     assert slots and all(torch.from_numpy(slot.memory).is_pinned() for slot in slots)
