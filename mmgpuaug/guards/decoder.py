@@ -79,7 +79,7 @@ def why_workers(loader: Loader) -> str:
 
 
 def card_rate(device: torch.device) -> int:
-    """The images a second that the workers should be able to feed. 0 if it is no CUDA card."""
+    """The images a second that the workers should be able to give. 0 if it is no CUDA card."""
     if device.type != 'cuda':
         return 0
     major, minor = torch.cuda.get_device_capability(device)

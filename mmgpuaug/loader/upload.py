@@ -15,7 +15,7 @@ from ..files.decode import decode_stored
 from ..kernels.memory import is_out_of_memory
 from ..plan import Sources
 
-_MOST_THREADS = 8  # that feed a card's decoder; they do part of its work if it has no JPEG engine
+_MOST_THREADS = 8  # of a card's decoder; they do part of its work if it has no JPEG engine
 
 
 def stage(batch: Sources, device: torch.device) -> Sources:
