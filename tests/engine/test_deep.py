@@ -170,7 +170,7 @@ def test_datasets_that_each_change_the_type_share_batches(data, tmp_path):
     cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[first, second])
     runner, ours = trained(cfg)
     assert_same(ours, as_stock(cfg))
-    assert {row.runs for row in runner.train_dataloader.rows() if row.step != 'LoadImageFromFile'} == {'device'}  # fmt: skip
+    assert re.search('the batch +workers.*since only some of its images become', log_of(runner))
 
 
 def test_a_batch_of_8_and_16_bit_files_is_made_as_stock_makes_it(data, tmp_path):
