@@ -64,7 +64,8 @@ def test_pastes_within_pastes_are_exact(backend, seed):
 
 
 def test_tables_of_hue_saturation_and_value(backend):
-    image, levels = noise(30, 32, 3), np.arange(256)
+    """OpenCV rounds the last pixels of a row, which fill no vector, and truncates the others."""
+    image, levels = noise(15, 64, 3), np.arange(256)
     tables = np.uint8([(levels + 77) % 180, (levels + 30).clip(0, 255), (levels - 30).clip(0)])
     ours, untouched = made(
         backend, [LazyImage.of(image).then(Plan.hsv_tables, (), tables), LazyImage.of(image)]

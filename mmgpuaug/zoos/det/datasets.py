@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mmdet.datasets import MultiImageMixDataset
@@ -12,7 +12,7 @@ from ...errors import type_name
 from ...lazy import LazyDict, PausingStep, Run, Walker, current_run, steps_in
 from ...lazy.results import guarded, lift, taken_back
 from ...lazy.run import NeedsTrainingProcess, active_run
-from ...loader.datasets import DATASET_ADOPTERS, pipelines_of
+from ...loader.datasets import DATASET_ADOPTERS, StepList, pipelines_of
 from ...loader.recipe import own_generators, seeded
 from ..mmcv.pipeline import for_any_loader
 from .loading import copy_instances_quickly
@@ -20,7 +20,7 @@ from .loading import copy_instances_quickly
 _OWN_SEEDS = 1 << 40  # beyond those of any pipeline that the dataset calls for the sample
 
 
-class MixSteps(list):
+class MixSteps(StepList):
     """The dataset's steps, as they were typed. While a batch is made, it yields them as Calls.
 
     They follow the steps of the dataset inside, in the record and in the positions of their ops.
@@ -36,27 +36,29 @@ class MixSteps(list):
             return super().__iter__()
         if self._generators and run.seed is not None:
             seeded(self._generators, run.seed + _OWN_SEEDS)()  # type: ignore[misc]
-        lists = (getattr(one, 'transforms', one) for one in self._inner)
-        earlier = max((one for one in lists if isinstance(one, list)), key=len, default=[])
+        earlier = max((getattr(one, 'transforms', []) for one in self._inner), key=len, default=[])
         recipe = getattr(self._inner[0], 'recipe', None) if self._inner else None
-        walker = Walker(run, False, earlier[:] + self[:], recipe.name if recipe else 'train')
-        return (Call(walker, at) for at in range(len(earlier), len(walker.pipeline)))
+        walker = Walker(
+            run, False, [*earlier, *self.transforms], recipe.name if recipe else 'train'
+        )
+        positions = range(len(earlier), len(walker.pipeline))
+        return (Call(walker, position, self.on_cuda) for position in positions)
 
 
 class Call:
     """Calls one step of a Walker's pipeline, and has that step's ``get_indexes``, if it has one."""
 
-    def __init__(self, walker: Walker, position: int) -> None:
+    def __init__(self, walker: Walker, position: int, on_cuda: Sequence[Any]) -> None:
         self._walker, self._position, self._step = walker, position, walker.pipeline[position]
+        self._uses_cuda = any(self._step is one for one in on_cuda)
         if hasattr(self._step, 'get_indexes'):
             self.get_indexes = self._step.get_indexes
 
     def __call__(self, results: Any) -> Any:
         walker, position = self._walker, self._position
         run, line = walker.run, walker.run.line
-        if run.hands_back and any(
-            isinstance(one, PausingStep) and one.is_network for one in steps_in([self._step])
-        ):
+        networks = (isinstance(s, PausingStep) and s.is_network for s in steps_in([self._step]))
+        if run.hands_back and (self._uses_cuda or any(networks)):
             raise NeedsTrainingProcess(
                 f'a sample of a MultiImageMixDataset cannot pause for {type_name(self._step)}'
             )
@@ -87,7 +89,7 @@ class DeferringMixDataset(MultiImageMixDataset):
         super().__init__(*args, **kwargs)
         _adopt(self)
         for inner in pipelines_of(self.dataset):
-            if hasattr(inner, 'transforms'):
+            if hasattr(inner, 'transforms') and not isinstance(inner, StepList):
                 inner.transforms.append(_wait_for_mixing)
 
     def __getitem__(self, index: int) -> Any:

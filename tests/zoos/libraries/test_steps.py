@@ -10,11 +10,13 @@ import numpy as np
 import pytest
 import torch
 from mmdet.structures.mask import BitmapMasks
+from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, TRANSFORMS
 from PIL import Image
 from pycocotools import mask as coco
 
 from mmgpuaug.lazy import ADAPTERS
+from mmgpuaug.loader import PackedBatch
 from mmgpuaug.plan import global_seed
 from mmgpuaug.preprocessor.building import nested_steps
 from mmgpuaug.zoos.det.masks import SparseMasks
@@ -31,6 +33,7 @@ from .support import (
     build,
     by_both_routes,
     dataset_config,
+    with_stocks,
 )
 
 FLIP = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
@@ -140,6 +143,19 @@ def test_float_and_grey_images(collages, load, case):
     reading = [step['type'] for step in steps if step in (MOSAIC, MIX_UP)]
     pairs = by_both_routes(*dataset_of(library, collages, steps, load), reading=reading)
     assert_same_batches(pairs, bound)
+
+
+@pytest.mark.parametrize('library', ['mmseg', 'mmdet'])
+def test_test_time_views_wait_and_are_stocks(collages, library):
+    scales = [dict(type='Resize', scale_factor=factor, **KEEP) for factor in (0.5, 1.25)]
+    flips = [dict(type='RandomFlip', prob=prob) for prob in (0.0, 1.0)]
+    views = dict(type='TestTimeAug', transforms=[scales, flips, [BOXES], [PACKS[library]]])
+    config = dataset_config(library, collages, [LOAD, views])
+    own, plain = (build(DATASETS, config, library) for _ in range(2))
+    for ours, theirs in with_stocks(our_loader(own, size=4, collate=pseudo_collate), plain):
+        assert [type(view) for view in ours.unmade()['inputs']] == [PackedBatch] * 4
+        for key in theirs:
+            assert_same(*(list(map(list, batch[key])) for batch in (ours, theirs)))
 
 
 def test_images_of_which_only_some_become_float(collages):

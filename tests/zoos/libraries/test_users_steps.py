@@ -87,6 +87,11 @@ class UsersStep:
     def drop(self, results):
         return None if np.random.random() < 0.25 else results
 
+    def use_cuda(self, results):
+        if torch.utils.data.get_worker_info() is not None:
+            raise RuntimeError('Cannot re-initialize CUDA in forked subprocess.')
+        return self.edit(results)
+
     def refuse(self, results):
         if np.random.random() < 0.05:
             raise RefusedError
@@ -196,6 +201,12 @@ def test_a_sample_pauses_for_a_step_of_the_training_process(collages, name, plac
         *with_steps(name, collages, (place, step)), workers=workers, reading=None
     )
     assert_same_batches(pairs, 0.5)
+
+
+@pytest.mark.parametrize('name, place', [('masks', 2), ('mixing', 1), ('mixing', 4)])
+def test_a_users_step_that_uses_cuda_runs_in_the_training_process(collages, name, place):
+    dataset = with_steps(name, collages, (place, users('use_cuda')))
+    assert_same_batches(by_both_routes(*dataset, workers=1, reading=None), 0.5)
 
 
 @pytest.mark.parametrize('name', RECIPES)
