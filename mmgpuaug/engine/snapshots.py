@@ -47,7 +47,7 @@ class Snapshot:
 
     @classmethod
     def of(cls, step: Any, results: dict, depth: int = 1) -> Snapshot:
-        """A lazy image is made by its batch's own cache, decoder and kernels, and goes on waiting."""
+        """A lazy image is made by its batch's cache, decoder and kernels, and goes on waiting."""
         image, named = peek(results, 'img'), dict(dict.items(results))
         if isinstance(image, LazyImage) and image.followers is not None:
             named.update(image.followers.moved)

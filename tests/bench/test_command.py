@@ -22,7 +22,7 @@ def test_it_leads_with_training_by_every_route_and_writes_the_plot(data, tmp_pat
     steps = [bright_crop(), dict(type='Resize', scale=32)]
     cfg = flower_config(data, tmp_path, steps, workers='auto')
     cfg.train_dataloader.batch_size = 2
-    assert bench(cfg, tmp_path, '--model', '--cores=1') == 0
+    assert bench(cfg, tmp_path, '--cores=1') == 0
     out = capsys.readouterr().out
     lead, stages = out[out.index('images/s') :].split('ms an image')
     rows = {cells[0]: cells[1:] for line in lead.splitlines() if (cells := re.split('  +', line))}

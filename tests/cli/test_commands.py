@@ -16,7 +16,6 @@ from mmgpuaug.guards.limits import Limits
 
 from ..conftest import ROOT
 from ..support import (
-    BrightNet,
     Watch,
     bright_crop,
     build,
@@ -66,7 +65,7 @@ train_cfg = dict(max_epochs=1)
 def test_help_and_errors_are_short(capsys):
     assert main([]) == 0 and all(name in capsys.readouterr().out for name in list(COMMANDS)[:1])
     assert main(['docter']) == 2 and "Did you mean 'doctor'" in capsys.readouterr().out
-    for command in ('train', 'offload', 'doctor', 'crop', 'browse', 'bench'):
+    for command in ('train', 'offload', 'doctor', 'verify', 'crop', 'browse', 'bench'):
         assert main([command, 'nowhere.py']) == 1
         assert capsys.readouterr().err == 'error: The config nowhere.py is no file.\n'
 
@@ -119,6 +118,41 @@ def test_doctor_fails_a_run_that_would_fail(data, tmp_path, capsys, changes, mes
     assert re.search(f'FAIL: .*{message}', capsys.readouterr().out)
 
 
+@TRANSFORMS.register_module()
+class EditsTheLabel:
+    def __call__(self, results):
+        results['gt_label'] = 4 - results['gt_label']
+        return results
+
+
+@TRANSFORMS.register_module()
+class Negative:
+    def __call__(self, results):
+        results['img'] = 255 - results['img']
+        return results
+
+
+def test_doctor_says_which_steps_waited_and_who_made_the_pixels(data, tmp_path, capsys):
+    label, flip = dict(type='EditsTheLabel'), dict(type='RandomFlip', prob=0.5)
+    steps = [label, RESIZE, dict(type='Negative'), flip, label]
+    cfg = flower_config(data, tmp_path, steps, [dict(type='Negative'), RESIZE, label])
+    assert main(['doctor', saved(cfg, tmp_path)]) == 0
+    table, _, advice = capsys.readouterr().out.partition('== What to change')
+    for row in (
+        'train +EditsTheLabel +workers +it reads no pixels',
+        'train +Resize +workers +Negative needs its result',
+        'train +RandomFlip +device',
+        'val +Resize +device',
+    ):
+        assert re.search(row, table)
+    (note,) = (line for line in advice.splitlines() if 'Negative' in line or 'EditsThe' in line)
+    assert re.fullmatch(
+        r'note: In train, Negative keeps Resize in the workers: .*100% of the images.* [\d.]+ ms an '
+        r'image.*put it right after the load step.*',
+        note,
+    )
+
+
 def test_doctor_scans_files_and_labels(data, tmp_path, capsys):
     for number, path in enumerate(photo_paths(data, 8)):
         shutil.copy(path, tmp_path / f'{number}.jpg')
@@ -161,19 +195,17 @@ class OwnLanguage(mmcv.Resize):
         super().__init__(scale=32, interpolation=transforms[0]['type'])
 
 
-def test_with_a_filled_cache_a_crop_may_stay_in_the_workers(data, tmp_path):
+def test_with_a_filled_cache_a_crop_finds_no_box_anew_where_nothing_waits(data, tmp_path):
     lanczos = dict(type='OwnLanguage', transforms=[dict(type='lanczos')])
     steps = [bright_crop(cache=str(tmp_path / 'boxes.npz')), lanczos]
     cfg, watches = flower_config(data, tmp_path, steps, steps, workers=1), (Watch(), Watch())
     cfg.gpuaug = dict(offload=False)
-    unfilled = build(cfg)
-    assert unfilled.train_dataloader.num_workers == 0
-    assert 'Workers cannot run CropBySeg' in log_of(unfilled)
     assert main(['crop', saved(cfg, tmp_path)]) == 0
     runner = build(cfg, watches[0])
-    seen = BrightNet.seen
     runner.train()
-    assert BrightNet.seen == seen and 'holds a network' not in log_of(runner)
+    assert log_of(runner).count(', 0 through the network') == 2 and 'holds a network' not in log_of(
+        runner
+    )
     assert runner.train_dataloader.num_workers == 1
     build(
         flower_config(data, tmp_path, test=[bright_crop(), lanczos]), watches[1], stock_runner=True
@@ -203,6 +235,7 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
     for row in rows:
         assert [cell.title for cell in row] == titles
         assert np.array_equal(row[-3].image, row[-2].image) and row[-2].caption == row[-1].caption
+        assert np.abs(row[-2].image.astype(int) - row[-1].image).mean() < 1  # the same draws
         x0, y0, x1, y1 = row[1].targets['gt_bboxes'][0]
         assert np.array_equal(row[0].image[y0:y1, x0:x1], row[2].image) and 'mask' in row[1].targets
 

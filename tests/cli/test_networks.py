@@ -24,11 +24,11 @@ def test_browse_shows_each_networks_mask_and_each_steps_result(data, tmp_path):
         flower_config(data, tmp_path, steps, randomness=dict(seed=0)), 'train', 2
     ):
         assert [cell.title for cell in row] == [
-            'source', 'network', 'MaskBySeg', 'MyCrop + Resize', 'network', 'CropBySeg',
+            'source', 'network', 'MaskBySeg', 'MyCrop', 'Resize', 'network', 'CropBySeg',
             'MaskBySeg', 'Resize', 'ApplyToBatch', 'model input',
         ]  # fmt: skip
-        assert row[1].targets['mask'].any() and {*row[4].targets} == {'mask', 'gt_bboxes'}
-        assert (row[2].image == 100).all(axis=2).any() and row[3].image.shape == (48, 48, 3)
+        assert row[1].targets['mask'].any() and {*row[5].targets} == {'mask', 'gt_bboxes'}
+        assert (row[2].image == 100).all(axis=2).any() and row[4].image.shape == (48, 48, 3)
         assert np.array_equal(row[-2].image, row[-1].image) and row[-1].image.shape == (32, 32, 3)
 
 

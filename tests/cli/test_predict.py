@@ -98,7 +98,7 @@ def test_the_inferencer_runs_networks_on_its_device_and_in_eval_mode(data, tmp_p
     assert np.array_equal(*(inferencer(str(photo))[0]['pred_scores'] for _ in range(2)))
     assert inferencer.pipeline.transforms[0].network.device.type == either_device.type
     elsewhere = ImageClassificationInferencer(files[0], pretrained=files[1], device='meta')
-    assert elsewhere.pipeline.transforms[0]._device == torch.device('meta')
+    assert elsewhere.pipeline.outside.new_kernels(False).device == torch.device('meta')
 
 
 @TRANSFORMS.register_module()

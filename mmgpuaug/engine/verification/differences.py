@@ -70,6 +70,15 @@ def model_inputs(results: list[Any], count: int) -> list[list[ModelInput]]:
     return rows
 
 
+def are_equal(first: list[ModelInput], second: list[ModelInput]) -> bool:
+    """Whether two runs have given one sample the same views."""
+    return len(first) == len(second) and all(
+        torch.equal(one.pixels, other.pixels)
+        and not any(found.is_past for found in of_samples(one.sample, other.sample, ()))
+        for one, other in zip(first, second, strict=True)
+    )
+
+
 def of_images(
     ours: np.ndarray, theirs: np.ndarray, bound: float, ignored: np.ndarray | None = None
 ) -> Difference:
@@ -168,7 +177,8 @@ def _of_values(path: str, ours: Any, theirs: Any) -> Difference:
         return Difference(kind, 0 if same else np.inf, 0, text)
     ours, theirs = np.atleast_1d(ours, theirs)  # a label is a number before it is packed
     if ours.shape != theirs.shape:
-        return Difference(kind, np.inf, 0, f'{path} has the shape {ours.shape}, for {theirs.shape}')
+        shapes = f'{path} has the shape {ours.shape}, for {theirs.shape}'
+        return Difference(kind, np.inf, 0, text if ours.ndim == theirs.ndim == 1 else shapes)
     if np.array_equal(ours, theirs, equal_nan=True):
         return Difference(kind, 0, 0, text)
     if kind is Kind.MASKS:

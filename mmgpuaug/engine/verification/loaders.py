@@ -23,13 +23,12 @@ from ...plan import Key, global_seed
 from ...transforms.base import Step
 from .. import config_tree
 from ..inspection import loader_of, preprocessed
-from ..snapshots import Snapshots, flattened
-from .differences import ModelInput, model_inputs, of_fields
-from .samples import AFTER_THE_STEPS, Reach, SecondLook, Verdict, judge_inputs
-from .stock import HOST, Fetched, Stock, by_turn
+from ..snapshots import Snapshot, Snapshots
+from .differences import ModelInput, are_equal, model_inputs
+from .samples import Reach, SecondLook, Verdict, judge_inputs, said
+from .stock import HOST, Fetched, Stock
 
 PASSES = 2  # the second has other draws in training, and is served by the caches
-_RERUNS = 8  # of a user's dataset, to see whether it gives one sample from one seed
 
 
 @dataclass
@@ -56,11 +55,20 @@ class Report:
 
 
 class _Batch(NamedTuple):
-    """``ours`` has each sample's views, or is the error that the batch has raised."""
+    """One batch of ours. ``inputs`` has the views of each sample, unless it has raised."""
 
     indices: Sequence[Any]
     key: Key
-    ours: list[list[ModelInput]] | Exception
+    inputs: list[list[ModelInput]]
+    error: Exception | None
+
+
+class _Doubted(NamedTuple):
+    """A batch of which some samples need a second look."""
+
+    batch: _Batch
+    fetched: list[Fetched]
+    verdicts: list[Verdict]
 
 
 def verify(runner: Any, phases: Sequence[str], images: int) -> list[Report]:
@@ -110,26 +118,26 @@ class _Comparison:
         )
         self.batches = self._chosen(images)
         self.stock = Stock(runner, report.phase, loader)
-        self.second_look = SecondLook(self.stock)
 
     def run(self) -> None:
         # One worker that lasts, so that a step with a memory has seen what stock's has.
         workers = min(self.loader.num_workers, 1)
         options = dict(num_workers=workers, persistent_workers=bool(workers))
         pytorch.reconfigure_loader(self.loader, batch_sampler=self.batches, **options)
-        doubted: dict[int, tuple[_Batch, list[Fetched], list[Verdict]]] = {}
+        doubted: dict[int, _Doubted] = {}
         for number, batch in enumerate(self._passes(self.loader)):
             fetched = [self.stock.fetch(i, batch.key, row) for row, i in enumerate(batch.indices)]
-            verdicts = [
-                Verdict(_name(one, i)) for one, i in zip(fetched, batch.indices, strict=True)
-            ]
+            verdicts = list(map(Verdict, map(_name, fetched, batch.indices)))
             self.report.verdicts += verdicts
-            if isinstance(batch.ours, Exception):
-                self._failed(batch.ours, fetched, verdicts)
+            if batch.error is None:
+                bounds = [one.widest_bound for one in fetched]
+                self._judge_inputs(batch, fetched, dict(enumerate(verdicts)), bounds)
+            elif self._fails_in_stock(fetched, batch.key):
+                for verdict in verdicts:
+                    verdict.gaps.add(f'a batch that fails in stock too ({said(batch.error)})')
                 continue
-            self._judge_inputs(batch, fetched, dict(enumerate(verdicts)))
             if not all(one.is_within_bounds for one in verdicts):
-                doubted[number] = batch, fetched, verdicts
+                doubted[number] = _Doubted(batch, fetched, verdicts)
         self._describe()
         if doubted:
             self._look_again(doubted)
@@ -150,10 +158,10 @@ class _Comparison:
             key, batches = copy.copy(loader.keys).for_pass(), iter(loader)
             for indices in self.batches:
                 try:
-                    ours: Any = self._model_inputs(next(batches), key, len(indices))
-                except Exception as error:
-                    ours = error
-                yield _Batch(indices, key, ours)
+                    inputs, error = self._model_inputs(next(batches), key, len(indices)), None
+                except Exception as raised:
+                    inputs, error = [], raised
+                yield _Batch(indices, key, inputs, error)
                 key = key._replace(batch=key.batch + 1)
             next(batches, None)
 
@@ -161,16 +169,12 @@ class _Comparison:
         with global_seed(key.number('verify'), self.loader.options.device):
             return model_inputs(preprocessed(self.preprocessor, batch, self.training), count)
 
-    def _failed(self, error: Exception, fetched: list[Fetched], verdicts: list[Verdict]) -> None:
-        """A batch of ours has raised. That is a departure only if stock's has not."""
-        said = f'{type(error).__name__}: {str(error).strip().splitlines()[-1:]}'
+    def _fails_in_stock(self, fetched: list[Fetched], key: Key) -> bool:
         try:
-            self._stock_inputs([one.require() for one in fetched], Key())
+            self._stock_inputs([one.require() for one in fetched], key)
         except Exception:
-            for verdict in verdicts:
-                verdict.gaps.add(f'a batch that fails in stock too ({said})')
-        else:
-            verdicts[0].departs_at, verdicts[0].faults = 'its batch', [f'it raises {said}']
+            return True
+        return False
 
     def _stock_inputs(self, samples: list[Any], key: Key) -> list[list[ModelInput]]:
         with global_seed(key.number('collate'), HOST):
@@ -178,80 +182,64 @@ class _Comparison:
         return self._model_inputs(batch, key, len(samples))
 
     def _judge_inputs(
-        self,
-        batch: _Batch,
-        fetched: list[Fetched],
-        verdicts: dict[int, Verdict],
-        bounds: Any = None,
+        self, batch: _Batch, fetched: list[Fetched], verdicts: dict[int, Verdict], bounds: list
     ) -> None:
         """A sample that stock cannot make is replaced, so that the others keep their places."""
-        spare = next((one.sample for one in fetched if one.error is None), None)
-        if spare is None:
+        made = [one.sample for one in fetched if one.error is None]
+        verdicts = {row: one for row, one in verdicts.items() if fetched[row].error is None}
+        if not verdicts:
             return
         try:
-            theirs = self._stock_inputs(
-                [spare if f.error else f.sample for f in fetched], batch.key
-            )
+            samples = [one.sample if one.error is None else made[0] for one in fetched]
+            theirs = self._stock_inputs(samples, batch.key)
         except Exception as error:
             for verdict in verdicts.values():
-                verdict.reach = Reach.NOTHING
-                verdict.gaps.add(f"the model's input, which stock cannot make ({error!r:.200})")
+                verdict.reach = min(verdict.reach, Reach.SOME_STEPS)
+                verdict.gaps.add(f"the model's input, which stock cannot make ({said(error)})")
             return
         for row, verdict in verdicts.items():
-            if fetched[row].error is None:
-                bound = (bounds or fetched)[row].widest_bound
-                judge_inputs(
-                    verdict, batch.ours[row], theirs[row], fetched[row], self.preprocessor, bound
-                )  # type: ignore[index]
+            pair = batch.inputs[row], theirs[row]
+            judge_inputs(verdict, *pair, fetched[row], self.preprocessor, bounds[row])
 
-    def _look_again(self, doubted: dict[int, tuple[_Batch, list[Fetched], list[Verdict]]]) -> None:
+    def _look_again(self, doubted: dict[int, _Doubted]) -> None:
         """Repeat our batches in this process, on a new dataset, with a snapshot after each step."""
-        loader = _built(self.runner, self.report.phase, num_workers=0)
-        loader.options.read, loader.watch = self.loader.options.read, (snapshots := Snapshots())
+        loader, snapshots = _built(self.runner, self.report.phase, num_workers=0), Snapshots()
+        loader.options.read, loader.cache = self.loader.options.read, self.loader.cache
+        loader.watch = snapshots
         pytorch.reconfigure_loader(loader, batch_sampler=self.batches)
         for number, again in enumerate(itertools.islice(self._passes(loader), max(doubted) + 1)):
-            ours = snapshots.take(len(again.indices))
+            watched = snapshots.take(len(again.indices))
             if number in doubted:
-                self._judge_steps(*doubted[number], ours)
+                self._judge_again(doubted[number], again, watched)
         loader.close()
 
-    def _judge_steps(
-        self, batch: _Batch, first: list[Fetched], verdicts: list[Verdict], ours: list
-    ) -> None:
-        fetched, left = list(first), {}
+    def _judge_again(self, doubted: _Doubted, again: _Batch, watched: list[list[Snapshot]]) -> None:
+        (batch, first, verdicts), fetched = doubted, list(doubted.fetched)
+        agreeing: dict[int, Verdict] = {}
+        looks: dict[int, SecondLook] = {}
         for row, verdict in enumerate(verdicts):
             if not verdict.is_within_bounds:
                 fetch = partial(self.stock.fetch, batch.indices[row], batch.key, row)
-                again = self.second_look.judge_steps(verdict, by_turn(ours[row]), first[row], fetch)
-                if again is not None:
-                    fetched[row], left[row] = again, verdict
-        by_steps = {row: verdict.differences for row, verdict in left.items()}
-        self._judge_inputs(batch, fetched, left, bounds=first)
-        # A sample of another size changes the padding of the others.
-        odd = any(one.departs_at or one.reach is not Reach.MODEL_INPUT for one in verdicts)
-        for row, verdict in left.items():
-            if verdict.is_within_bounds or verdict.reach is Reach.NOTHING:
-                verdict.differences = verdict.differences + by_steps[row]
-                continue
-            varies = partial(self._varies, batch, row, fetched[row])
-            reason = self.second_look.explain_the_end(verdict, fetched[row], varies)
-            if odd and verdict.inputs and len({one.pixels.shape for one in verdict.inputs}) > 1:
-                reason = "the model's input, since another sample has changed the batch's padding"
-            if reason:
-                verdict.reach, verdict.differences = Reach.SOME_STEPS, by_steps[row]
-                verdict.inputs = None
-                verdict.gaps.add(reason)
-            else:
-                verdict.depart(AFTER_THE_STEPS, verdict.differences)
-
-    def _varies(self, batch: _Batch, row: int, fetched: Fetched) -> bool:
-        """Whether stock's steps give the same again, and its dataset makes something else of it."""
-        first = _contents(fetched.sample)
-        for _ in range(_RERUNS):
-            again = self.stock.fetch(batch.indices[row], batch.key, row, fetched.given)
-            if any(one.is_past for one in of_fields(_contents(again.sample), first, ())):
-                return True
-        return False
+                look = looks[row] = SecondLook(self.stock, verdict, first[row], fetch, watched[row])
+                if look.steps_agree():
+                    fetched[row], agreeing[row] = look.fetched, verdict
+        if batch.error is not None:
+            for verdict in agreeing.values():
+                verdict.departs_at, verdict.faults = (
+                    'their batch',
+                    [f'it raises {said(batch.error)}'],
+                )
+            return
+        # With a generator of its own, a step has drawn otherwise for the batch that was watched.
+        inputs = list(batch.inputs)
+        for row in agreeing if again.error is None else ():
+            if not are_equal(inputs[row], again.inputs[row]) and looks[row].has_own_draws():
+                inputs[row] = again.inputs[row]
+        bounds = [one.widest_bound for one in first]
+        self._judge_inputs(batch._replace(inputs=inputs), fetched, agreeing, bounds)
+        others_differ = any(one.departs_at or one.reach < Reach.MODEL_INPUT for one in verdicts)
+        for row in agreeing:
+            looks[row].conclude(others_differ)
 
     def _describe(self) -> None:
         loader, report = self.loader, self.report
@@ -266,10 +254,6 @@ class _Comparison:
             f'{name} with stock, which has no such step; it was compared with itself on one image'
             for name in own
         ]
-
-
-def _contents(sample: Any) -> dict[str, Any]:
-    return flattened(dict(sample=sample))
 
 
 def _name(fetched: Fetched, index: Any) -> str:

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, auto
+from functools import partial
 from typing import Any
 
-from mmpretrain.datasets.transforms import Lighting, SolarizeAdd
+import numpy as np
 
 from ...lazy import BatchStep, adapter_for
 from ...lazy.record import Outcome
-from ...loader.datasets import is_trusted
-from ..snapshots import Snapshot
+from ..snapshots import Snapshot, flattened
 from .differences import Difference, Kind, ModelInput, of_fields, of_images, of_inputs, of_samples
-from .stock import Fetched, Seen, Stock, Turn
+from .stock import Fetched, Seen, Stock, Turn, by_turn
 
 _RERUNS = 32  # of stock, to see whether a step of the user's gives one result from one seed
 # Our steps write these in the results only when they run one image at a time.
 _WRITTEN_AT_THE_END = ('homography_matrix', 'source_shape')
-AFTER_THE_STEPS = 'the pack step, the collate function or the preprocessor'
+_AFTER_THE_STEPS = 'the end (packing, collating or preprocessing)'
+_DATASETS_DRAWS = "the dataset's own code, which gives several samples from one seed in stock too"
 
 
-class Reach(Enum):
+class Reach(IntEnum):
     """How far a sample was compared."""
 
     NOTHING = auto()
@@ -82,9 +83,9 @@ def judge_inputs(
         verdict.differences = [Difference(Kind.PIXELS, float('inf'), 0, text)]
         return
     last = next(reversed(fetched.seen.values()), None) if len(theirs) == 1 else None
-    image = last and last.snapshot.image
-    same = [one for one in fetched.seen.values() if last and one.snapshot.image is image]
-    noise = next((one.noise for one in same if one.noise is not None), None)
+    image = last.snapshot.image if last else None
+    noisy = last and _last_noise(fetched)
+    noise = noisy.noise if noisy else None
     pairs = list(zip(ours, theirs, strict=True))
     pixels = [of_inputs(*pair, preprocessor, bound, image, noise) for pair in pairs]
     verdict.inputs = pairs[max(range(len(pairs)), key=lambda view: pixels[view].amount)]
@@ -94,15 +95,17 @@ def judge_inputs(
         if not stock.view
         for difference in of_samples(mine.sample, stock.sample, fetched.left_behind)
     ]
-    verdict.gaps.update(_noise(one) for one in same if one.noise is not None)
+    verdict.gaps.update([_noise(noisy)] if noisy else ())
     verdict.gaps.update(
         f'{key}, which follows the image through {step} here, and not so in stock'
         for key, step in fetched.left_behind.items()
     )
 
 
-def _noise(seen: Seen) -> str:
-    return f'the noise of {seen.label}, which the device draws; the pixels round it were compared'
+def said(error: Exception) -> str:
+    """An error in one line. A DataLoader puts a worker's traceback before its message."""
+    last = (str(error).strip().splitlines() or [''])[-1]
+    return f'{type(error).__name__}: {last.rpartition(f"{type(error).__name__}: ")[2]:.300}'
 
 
 class SecondLook:
@@ -110,119 +113,145 @@ class SecondLook:
 
     Each of stock's steps is given our image from the step before, so that it answers for its own
     error alone: Equalize, for one, magnifies what a resize before it has rounded another way.
+
+    Args:
+        fetched: Stock's sample. It is fetched anew, unless a step remembers earlier samples.
+        fetch: Does that; see ``Stock.fetch``.
+        watched: Our snapshots.
     """
 
-    def __init__(self, stock: Stock) -> None:
-        adapters = map(adapter_for, stock.steps)
-        self._can_repeat = not any(adapter and adapter.keeps_state for adapter in adapters)
-        self._is_trusted = is_trusted(stock.dataset)
-        self._unsteady: set[str] = set()
-
-    def judge_steps(
+    def __init__(
         self,
+        stock: Stock,
         verdict: Verdict,
-        ours: Mapping[Turn, Snapshot],
         fetched: Fetched,
         fetch: Callable[..., Fetched],
-    ) -> Fetched | None:
-        """Returns stock's sample if the model's inputs are still to be compared.
+        watched: Sequence[Snapshot],
+    ) -> None:
+        self._stock, self._verdict, self._ours = stock, verdict, by_turn(watched)
+        self._fetch = partial(fetch, given=self._ours if stock.repeats else None)
+        self.fetched = self._fetch() if stock.repeats else fetched
+        self._found: list[Difference] = []
+        self._reach, self._noisy = Reach.NOTHING, ''
+
+    def steps_agree(self) -> bool:
+        """If they do not, the verdict says why."""
+        verdict, seen_steps = self._verdict, self.fetched.seen
+        for number, turn in enumerate(turn for turn in seen_steps if turn in self._ours):
+            ours, seen = self._ours[turn], seen_steps[turn]
+            found, adapter = _of_step(ours, seen), adapter_for(seen.snapshot.step)
+            if not _past(found):
+                self._take(seen, found, adapter is not None and adapter.outcome is Outcome.WAITED)
+            elif self._noisy:
+                return self._stop(self._noisy)
+            elif adapter is None and self._varies([turn]):
+                only_values = all(d.kind is Kind.PIXELS and d.amount < np.inf for d in _past(found))
+                if not (only_values and self._stock.repeats):
+                    return self._stop(f'{_own_draws(seen)}, and all that follows it')
+                verdict.gaps.add(_own_draws(seen))
+            elif number == 0 and not self._stock.is_trusted and self._varies([turn]):
+                return self._stop(_DATASETS_DRAWS)
+            else:
+                verdict.steps, verdict.differences = (
+                    (ours, seen.snapshot),
+                    verdict.differences + found,
+                )
+                verdict.depart(seen.label, found)
+                return False
+        if (error := self.fetched.error) is not None:
+            step = self.fetched.running
+            return self._stop(
+                f'{step} and all that follows it, which stock cannot run ({said(error)})'
+            )
+        verdict.reach, verdict.differences = self._reach, self._found
+        return True
+
+    def has_own_draws(self) -> bool:
+        """Whether a step of the user's draws from a generator that the seed does not reach."""
+        seen = self.fetched.seen
+        users = [turn for turn, one in seen.items() if adapter_for(one.snapshot.step) is None]
+        turn = self._varies([t for t in users if not isinstance(seen[t].snapshot.step, BatchStep)])
+        if turn is not None:
+            self._verdict.gaps.add(_own_draws(seen[turn]))
+        return turn is not None
+
+    def conclude(self, others_differ: bool) -> None:
+        """Once the steps agree, and the model's inputs have been compared again.
 
         Args:
-            fetch: Fetches stock's sample anew; see ``Stock.fetch``.
+            others_differ: Whether another sample of its batch is not stock's.
         """
-        fetched = fetch(given=ours) if self._can_repeat else fetched
-        found: list[Difference] = []
-        noisy, reach = None, Reach.NOTHING
+        verdict = self._verdict
+        if verdict.is_within_bounds:
+            verdict.differences = verdict.differences + self._found
+        elif verdict.reach is not Reach.MODEL_INPUT:
+            return
+        elif self._noisy and not _last_noise(self.fetched):
+            self._stop(self._noisy)
+        elif others_differ and len({one.pixels.shape for one in verdict.inputs or ()}) > 1:
+            self._stop("the model's input, since another sample has changed the batch's padding")
+        elif not self._stock.is_trusted and self._stock.repeats and self._sample_varies():
+            self._stop(_DATASETS_DRAWS)
+        else:
+            verdict.depart(_AFTER_THE_STEPS, verdict.differences)
 
-        def stop(gap: str) -> None:
-            verdict.reach, verdict.differences, verdict.inputs = reach, found, None
-            verdict.gaps.add(gap)
+    def _take(self, seen: Seen, found: list[Difference], has_waited: bool) -> None:
+        self._found = self._found + found
+        self._reach = Reach.SOME_STEPS if has_waited else self._reach
+        if seen.noise is not None:
+            self._verdict.gaps.add(_noise(seen))
+            self._noisy = f'what follows the noise of {seen.label}, whose draws then differ'
 
-        for number, (turn, seen) in enumerate(fetched.seen.items()):
-            if turn not in ours:
-                continue
-            own = self._differences(verdict, ours[turn], seen)
-            if not _past(own):
-                found, noisy = found + own, noisy or (seen if seen.noise is not None else None)
-                waited = getattr(adapter_for(seen.snapshot.step), 'outcome', 0) is Outcome.WAITED
-                reach = Reach.SOME_STEPS if waited else reach
-                continue
-            if noisy is not None:
-                return stop(f'what follows the noise of {noisy.label}, whose draws then differ')
-            is_users = adapter_for(seen.snapshot.step) is None
-            if not (is_users or (number == 0 and not self._is_trusted)) or not self._varies(
-                seen.label, turn, fetched, fetch
-            ):
-                verdict.steps, verdict.differences = (
-                    (ours[turn], seen.snapshot),
-                    [*verdict.differences, *own],
-                )
-                return verdict.depart(seen.label, own)
-            reason = _own_draws(seen) if is_users else _DATASETS_DRAWS
-            only_values = all(one.kind is Kind.PIXELS and one.amount < 1e30 for one in _past(own))
-            if not (only_values and is_users and self._can_repeat):
-                return stop(f'{reason}, and all that follows it')
-            verdict.gaps.add(f'{reason}; the steps after it were compared, from our image')
-        if fetched.error is not None:
-            said = f'{type(fetched.error).__name__}: {str(fetched.error).strip():.200}'
-            return stop(
-                f'{fetched.running} and all that follows it, which stock cannot run ({said})'
-            )
-        verdict.differences = found
-        return fetched
+    def _stop(self, gap: str) -> bool:
+        verdict = self._verdict
+        verdict.reach, verdict.differences, verdict.inputs = self._reach, self._found, None
+        verdict.gaps.add(gap)
+        return False
 
-    def explain_the_end(
-        self, verdict: Verdict, fetched: Fetched, varies: Callable[[], bool]
-    ) -> str:
-        """Why the model's input may differ though each step agrees; nothing if it may not."""
-        seen = list(fetched.seen.values())
-        noisy = next((one for one in seen if one.noise is not None), None)
-        if noisy is not None and noisy.snapshot.image is not seen[-1].snapshot.image:
-            return f'what follows the noise of {noisy.label}, whose draws then differ'
-        if not self._is_trusted and self._can_repeat and varies():
-            return _DATASETS_DRAWS
-        return ''
+    def _varies(self, turns: Sequence[Turn]) -> Turn | None:
+        """One of these steps at which stock departs from itself, from one seed."""
+        first, unsteady = self.fetched.seen, self._stock.unsteady
+        for turn in turns:
+            if isinstance(step := first[turn].snapshot.step, BatchStep):
+                return turn if step.random else None
+            if first[turn].label in unsteady:
+                return turn
+        for _ in range(_RERUNS if turns else 0):
+            again = self._fetch().seen
+            for turn in turns:
+                exact = replace(first[turn], bound=0)
+                if turn not in again or _past(_of_step(again[turn].snapshot, exact)):
+                    unsteady.add(first[turn].label)
+                    return turn
+        return None
 
-    def _differences(self, verdict: Verdict, ours: Snapshot, seen: Seen) -> list[Difference]:
-        theirs, ignored = seen.snapshot, seen.noise
-        found = list(of_fields(ours.fields, theirs.fields, (*seen.unknown, *_WRITTEN_AT_THE_END)))
-        if ours.image is None or theirs.image is None:
-            return found
-        if ignored is not None:
-            verdict.gaps.add(_noise(seen))
-        if (
-            isinstance(theirs.step, Lighting | SolarizeAdd)
-            and ours.image.shape == theirs.image.shape
-        ):
-            ignored = ((ours.image == 0) | (ours.image == 255)) & (ours.image != theirs.image)
-            if ignored.any():
-                verdict.gaps.add(f"the pixels that stock's {seen.label} wraps round, and we clip")
-        return [of_images(ours.image, theirs.image, seen.bound, ignored), *found]
-
-    def _varies(
-        self, label: str, turn: Turn, fetched: Fetched, fetch: Callable[..., Fetched]
-    ) -> bool:
-        """Whether stock departs from itself by this step, from one seed."""
-        first = fetched.seen[turn].snapshot
-        for _ in range(0 if label in self._unsteady else _RERUNS):
-            seen = fetch(given=fetched.given).seen.get(turn)
-            if seen is None or _differ(first, seen.snapshot):
-                self._unsteady.add(label)
-                break
-        return label in self._unsteady
+    def _sample_varies(self) -> bool:
+        """Whether the dataset makes something else of what its pipeline gives, each time."""
+        first = flattened(self.fetched.sample)
+        found = (flattened(self._fetch().sample) for _ in range(_RERUNS))
+        return any(_past(list(of_fields(one, first, ()))) for one in found)
 
 
-_DATASETS_DRAWS = "the dataset's own code, which gives several samples from one seed in stock too"
+def _of_step(ours: Snapshot, seen: Seen) -> list[Difference]:
+    theirs = seen.snapshot
+    found = list(of_fields(ours.fields, theirs.fields, (*seen.unknown, *_WRITTEN_AT_THE_END)))
+    if ours.image is None or theirs.image is None:
+        return found
+    return [of_images(ours.image, theirs.image, seen.bound, seen.noise), *found]
+
+
+def _last_noise(fetched: Fetched) -> Seen | None:
+    """The step that has drawn noise, if none after it has changed the image."""
+    seen = list(fetched.seen.values())
+    noisy = (one for one in seen if one.noise is not None)
+    return next((one for one in noisy if one.snapshot.image is seen[-1].snapshot.image), None)
+
+
+def _noise(seen: Seen) -> str:
+    return f'the noise of {seen.label}, which the device draws; the pixels round it were compared'
 
 
 def _own_draws(seen: Seen) -> str:
     if isinstance(seen.snapshot.step, BatchStep):
         return f'{seen.label}, which draws for a whole batch'
     return f'{seen.label}, which has a generator or a state of its own'
-
-
-def _differ(first: Snapshot, second: Snapshot) -> bool:
-    found = list(of_fields(first.fields, second.fields, ()))
-    if first.image is not None and second.image is not None:
-        found.append(of_images(first.image, second.image, 0))
-    return bool(_past(found))

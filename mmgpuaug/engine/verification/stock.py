@@ -21,8 +21,9 @@ from ...errors import type_name
 from ...files import is_packable
 from ...guards.decoder import MOST_ERROR
 from ...guards.memory import unwrapped
-from ...lazy import BatchStep, LazyImage, Run, Walker, adapter_for, peek, steps_in
+from ...lazy import LazyImage, Run, Walker, adapter_for, peek, steps_in
 from ...loader import Loader, pipelines_of
+from ...loader.datasets import is_trusted
 from ...loader.pipeline import CALL_STRIDE
 from ...loader.recipe import own_generators, seeded
 from ...networks import NetworkStep
@@ -90,7 +91,7 @@ class Fetched:
 
     @property
     def widest_bound(self) -> float:
-        return max((one.bound for one in self.seen.values()), default=0.0)
+        return max((one.bound for one in self.seen.values()), default=self.bound)
 
     def require(self) -> Any:
         if self.error is not None:
@@ -104,12 +105,15 @@ class Stock:
     An explicit form is undone: its steps are put back in the dataset's pipeline.
 
     Attributes:
-        steps: All its steps, at any depth.
+        steps: Its steps at any depth, less the containers that we adapt.
         decoder_error: How far from stock's the pixels of our decoder may be.
+        is_trusted: Whether no code of the user's runs round its pipelines.
+        repeats: Whether a sample can be fetched twice: none of stock's steps remembers others.
+        unsteady: The labels of the steps that have given several results from one seed.
     """
 
     def __init__(self, runner: Any, phase: str, loader: Loader) -> None:
-        self._options, self._collate, self._fetches = loader.options, loader.collate_fn, 0
+        self._options, self._collate, self._run = loader.options, loader.collate_fn, Run()
         self._pipelines = getattr(unwrapped(runner).data_preprocessor, 'pipelines', {})
         self.decoder_error = MOST_ERROR if loader.options.read.device_kinds else 0.0
         config = config_tree.detached(dict(loader=runner.built_cfg[f'{phase}_dataloader']))
@@ -120,21 +124,35 @@ class Stock:
             self.dataset = DATASETS.build(config.loader.dataset)
             getattr(self.dataset, 'full_init', lambda: None)()
         self.steps: list[Any] = []
+        self._mixing: list[Any] = []  # the generators in a MultiImageMixDataset's own steps
         for pipeline in pipelines_of(self.dataset):
             steps = getattr(pipeline, 'transforms', pipeline)
             if isinstance(steps, list) and steps and not isinstance(steps[0], _Watched):
+                generators = own_generators(steps)
                 self._watch(steps, '', Walker.of(Run(), steps).follows)
-                steps[0].starts = own_generators([one.step for one in steps])
+                if steps is pipeline:
+                    self._mixing = generators
+                else:
+                    steps[0].starts = generators
+        # The runner has given the preprocessor the steps of a dataset that hides them.
+        hidden = () if self.steps else self._pipelines.values()
+        self._start = max((sum(map(step_error, steps)) for steps in hidden), default=0.0)
+        adapters = map(adapter_for, self.steps)
+        self.repeats = not any(adapter and adapter.keeps_state for adapter in adapters)
+        self.is_trusted, self.unsteady = is_trusted(self.dataset), set[str]()
 
     def fetch(
         self, index: Any, key: Key, row: int, given: Mapping[Turn, Snapshot] | None = None
     ) -> Fetched:
         """The sample at this place of the batch that has this key."""
-        self.fetched = fetched = Fetched(key.sample_seed(row), given or {})
-        options, self._fetches = self._options, self._fetches + 1
-        # Only our own steps read it: they have no stock version, and run here on one image.
-        self._run = Run(key, training=options.name == 'train', ignore=options.ignore)
-        self._run.shared = self._shared = getattr(self, '_shared', {}) if row else {}
+        self.fetched = fetched = Fetched(key.sample_seed(row), given or {}, bound=self._start)
+        if self._mixing:
+            from ...zoos.det.datasets import OWN_SEEDS  # only mmdet has such a dataset
+
+            seeded(self._mixing, fetched.seed + OWN_SEEDS)()  # type: ignore[misc]
+        # Only our own steps read the run: they have no stock version, and run here on one image.
+        options, shared = self._options, self._run.shared if self._run.key == key else {}
+        self._run = Run(key, training=options.name == 'train', ignore=options.ignore, shared=shared)
         with global_seed(fetched.seed, HOST), self._run.active():
             try:
                 fetched.sample = self.dataset[index]
@@ -175,12 +193,8 @@ class Stock:
 
     def _called(self, watched: _Watched, results: dict) -> Any:
         step, adapter = watched.step, adapter_for(watched.step)
-        if isinstance(step, BatchStep):
-            # In our loader it takes none of the sample's draws. Its own are new in each fetch,
-            # which shows whether it has any. A network stays on its device.
-            device = self._options.new_kernels if isinstance(step, NetworkStep) else None
-            run = replace(self._run, new_kernels=device or self._run.new_kernels)
-            with global_seed(self._fetches, HOST), run.active():
+        if isinstance(step, NetworkStep):  # a network stays on its device
+            with replace(self._run, new_kernels=self._options.new_kernels).active():
                 return step(results)
         moves = watched.follows and adapter and adapter.moves_pixels and not adapter.carries_targets
         if not moves or isinstance(image := peek(results, 'img'), list | None):
@@ -228,9 +242,10 @@ class Stock:
     def _watched(self, step: Any, within: str, follows: bool, is_view: bool) -> _Watched:
         name, adapter, error = type_name(step), adapter_for(step), step_error(step)
         label = '' if name == 'Compose' else f'{within}{name}'
-        self.steps += steps_in([step])
         inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', None)
-        if adapter is not None and adapter.holds_steps and inner is not None:
+        if adapter is None or not adapter.holds_steps or inner is None:
+            self.steps += steps_in([step])
+        else:
             splits, error = isinstance(step, MultiView | TestTimeAug), 0.0
             follows = follows and not isinstance(step, MultiView)
             inner = getattr(inner, 'transforms', inner)
