@@ -43,7 +43,7 @@ FILTERS = [
 EIGEN = dict(
     eigval=[55.46, 4.79, 1.15], eigvec=[[-0.58, -0.69, 0.42], [-0.58, 0, -0.81], [-0.57, 0.72, 0.4]]
 )
-# The departure in docs/parity.md: an early OpenCV blends in another precision.
+# See docs/transforms.md: an early OpenCV blends in another precision.
 BLEND = 0.05 * (digit_version(cv2.__version__) < digit_version('4.14'))
 INVERT, BLEACH = dict(type='Invert', prob=1.0), dict(type='Solarize', thr=90, prob=1.0)
 
@@ -165,7 +165,7 @@ DRAWING = [
     case('Cutout', 0, magnitude_range=(1, 41), magnitude_std='inf'),
     case('SolarizeAdd', 0, magnitude_range=(0, 110), **RANGE),
     case('GaussianBlur', 0.2, magnitude_range=(0.1, 2), magnitude_std='inf'),
-    case('Contrast', BLEND, magnitude_range=(0.1, 0.9), random_negative_prob=0.3, **RANGE),
+    case('Translate', 0.2, magnitude_range=(0.1, 0.4), random_negative_prob=0.3, **RANGE),
     *[case('ColorJitter', 1, brightness=0.4, contrast=0.3, saturation=0.4, hue=0.2, backend=b) for b in ('pillow', 'cv2')],
     case('RandomChoice', 0, transforms=[[dict(type='Invert')], [dict(type='Equalize')]], prob=[0.75, 0.25]),
     case('RandomApply', 0, transforms=[INVERT], prob=0.3),
