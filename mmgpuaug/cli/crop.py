@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from rich.progress import track
 
 from .. import log
-from ..engine.inspection import in_order, loader_of, phases_of, preprocessed, quiet_runner
+from ..engine.inspection import in_order, loader_of, phases_of, quiet_runner
 from ..errors import UsageError, describe
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.workers import WorkerGuardHook
+from ..loader import Batch, PackedBatch
 from ..networks import ModelCrop, model_crops
 from .common import config_parser, load_config, positive
 
@@ -49,15 +51,11 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
         return []
     WorkerGuardHook().guard({phase: loader}, Limits.read())
     found: dict[str, np.ndarray] = {}
-
-    def record(sample: Any, box: np.ndarray, size: np.ndarray) -> None:
-        found[describe(sample)] = box / np.tile(size[::-1], 2)
-
     for crop in crops:
-        crop.on_boxes = record
+        crop.on_boxes = partial(_note_box, found)
     try:
         for batch in track(loader, f'{phase:5}'):
-            preprocessed(preprocessor, batch, training=False)  # paused samples go on here
+            _go_on(batch)
     finally:  # an interrupted run keeps what it has found
         loader.close()
         for crop in crops:
@@ -66,6 +64,18 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
         problems = dict.fromkeys(filter(None, (crop.problem() for crop in crops)))
         print(_report(phase, found), *problems, sep='\n')
     return crops if found else []
+
+
+def _go_on(batch: Any) -> None:
+    """Take its paused samples through their steps. The model's input is never made."""
+    inputs = batch.unmade().get('inputs') if isinstance(batch, Batch) else None
+    for view in inputs if isinstance(inputs, list) else [inputs]:
+        if isinstance(view, PackedBatch) and view.remainders and view.resume:  # the explicit form
+            view.resume(view)
+
+
+def _note_box(found: dict[str, np.ndarray], sample: Any, box: np.ndarray, size: np.ndarray) -> None:
+    found[describe(sample)] = box / np.tile(size[::-1], 2)
 
 
 def _report(phase: str, found: dict[str, np.ndarray]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .. import log
+from ..compat import pytorch
 from ..engine.class_names import ClassNamesHook, is_retriever, names_in
 from ..engine.config_tree import loader_defaults
 from ..engine.hooks import probe_networks, viewers_of
@@ -98,10 +99,10 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         size = trial_size(runner.cfg, phase, _TRIED)
         return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
 
-    with findings.section('Where each step runs'):
-        _steps(runner, {phase: loader(phase) for phase in phases}, findings)
     with findings.section('Workers'):
-        _workers(runner, phases, limits, findings)
+        loaders = _workers(runner, phases, limits, findings)
+        with findings.section('Where each step runs'):
+            _steps(runner, loaders, findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
             runner.load_checkpoint(runner.cfg.load_from)
@@ -124,9 +125,11 @@ def _steps(runner: Any, loaders: dict[str, Any], findings: _Findings) -> None:
     """Load some batches, and say what happened to them."""
     preprocessor, rows = unwrapped(runner).data_preprocessor, []
     for phase, loader in loaders.items():
-        for _ in range(2):  # the first time also pays for imports, and fills the box cache
-            for batch in itertools.islice(loader, RECORDED_BATCHES):
-                preprocessed(preprocessor, batch, training=False)
+        pytorch.reconfigure_loader(loader, num_workers=min(loader.num_workers, 1))
+        with contextlib.closing(loader):
+            for _ in range(2):  # the first pass also pays for imports, and fills the caches
+                for batch in itertools.islice(loader, RECORDED_BATCHES):
+                    preprocessed(preprocessor, batch, phase == 'train')
         rows += loader.rows()
         findings.advice += _losses(loader.findings.record)
         findings.advice += [f'In {phase}, {one}' for one in loader.findings.warnings.first.values()]
@@ -163,7 +166,8 @@ def _classes(runner: Any, phases: list[str], loader: Callable, findings: _Findin
     print(log.table(('dataset', 'names', 'in the order of their labels'), rows))
 
 
-def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings) -> None:
+def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings) -> dict:
+    """Returns the loaders, as the guard leaves them."""
     default = loader_defaults(runner.cfg).get('persistent_workers', False)
     persistent = {
         p: runner.cfg[f'{p}_dataloader'].get('persistent_workers', default) for p in phases
@@ -204,6 +208,7 @@ def _workers(runner: Any, phases: list[str], limits: Limits, findings: _Findings
             f'The workers need {log.amount(peak_shared_memory(asked))} of /dev/shm, and the guard '
             "may not cut them. Enlarge it (docker --shm-size), or use the policy 'clamp'."
         )
+    return loaders
 
 
 def _try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: _Findings) -> None:

@@ -147,6 +147,7 @@ def _worst_pair(reports: Sequence[Report], preprocessor: Any) -> list[list[Cell]
             add_annotations(pairs[-1][-1], sample, (), at_source_size=phase != 'train')
     for ours, theirs in pairs:
         ours.title, theirs.title = f'mmgpuaug\n{ours.title}', f'stock\n{theirs.title}'
+        theirs.targets = {k: v for k, v in theirs.targets.items() if k not in verdict.left_behind}
     return [[theirs, ours, *_difference(ours, theirs)] for ours, theirs in pairs]
 
 

@@ -10,6 +10,7 @@ import torch
 from mmengine import Config
 from mmengine.registry import TRANSFORMS
 
+from mmgpuaug import offload
 from mmgpuaug.cli import COMMANDS, browse, main
 from mmgpuaug.compat import openmmlab
 from mmgpuaug.guards.limits import Limits
@@ -135,7 +136,7 @@ class Negative:
 def test_doctor_says_which_steps_waited_and_who_made_the_pixels(data, tmp_path, capsys):
     label, flip = dict(type='EditsTheLabel'), dict(type='RandomFlip', prob=0.5)
     steps = [label, RESIZE, dict(type='Negative'), flip, label]
-    cfg = flower_config(data, tmp_path, steps, [dict(type='Negative'), RESIZE, label])
+    cfg = flower_config(data, tmp_path, steps, [dict(type='Negative'), RESIZE, label], workers=1)
     assert main(['doctor', saved(cfg, tmp_path)]) == 0
     table, _, advice = capsys.readouterr().out.partition('== What to change')
     for row in (
@@ -169,7 +170,8 @@ def test_doctor_scans_files_and_labels(data, tmp_path, capsys):
     )
 
 
-def test_crop_fills_the_cache_and_reports_odd_masks(data, tmp_path, capsys):
+@pytest.mark.parametrize('form', [Config.copy, offload], ids=['typed', 'explicit'])
+def test_crop_fills_the_cache_and_reports_odd_masks(data, tmp_path, capsys, form):
     (tmp_path / 'images/a').mkdir(parents=True)
     for number, side in enumerate([20, 21, 22, 23, 24, 20, 0, 90]):
         image = np.zeros((100, 100, 3), np.uint8)
@@ -178,7 +180,7 @@ def test_crop_fills_the_cache_and_reports_odd_masks(data, tmp_path, capsys):
     steps = [bright_crop(cache=str(tmp_path / 'boxes.npz'), on_empty='center'), RESIZE]
     cfg = flower_config(data, tmp_path, steps, steps, workers=1)
     cfg.train_dataloader.dataset.update(data_root=str(tmp_path / 'images'), indices=None)
-    assert main(['crop', saved(cfg, tmp_path)]) == 0
+    assert main(['crop', saved(form(cfg), tmp_path)]) == 0
     out = capsys.readouterr().out
     assert 'train: 8 images, 1 empty, 1 outlying' in out and 'holds 18 boxes' in out
     assert re.search(r'(?s)\[b\]6\.png\) +nothing found.*\[b\]7\.png\) +outlying', out)

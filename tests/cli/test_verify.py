@@ -86,6 +86,13 @@ class DarkensTheBatch(DeviceTransform):
         plan.table(index, np.arange(256) * plan.rng.uniform(0.3, 1, (len(index), 1, 1)))
 
 
+@TRANSFORMS.register_module()
+class ToUnit:
+    def __call__(self, results):
+        results['img'] = results['img'] / np.float32(255)
+        return results
+
+
 @DATASETS.register_module()
 class OwnDiceDataset(CustomDataset):
     def __getitem__(self, index):
@@ -108,6 +115,10 @@ def wrong_kernel(name, every=1):
         out.data.bitwise_xor_(out.data % every == 0)
 
     return mock.patch.object(CpuKernels, name, wrong)
+
+
+def upside_down(results):
+    results['img'] = results['img'][::-1]
 
 
 def wrong_adapter(step_class, edit):
@@ -194,9 +205,15 @@ class TestRightSamples:
         assert len(cfg.data_preprocessor.pipelines.train) == 3
         status, said = verify(cfg)
         assert status == 0 and re.search('train +8 of 8', said), said
-        with wrong_adapter(stock.Invert, lambda results: results.update(img=results['img'][::-1])):
+        with wrong_adapter(stock.Invert, upside_down):
             status, said = verify(cfg)
         assert status == 1 and 'depart from stock at Invert' in said, said
+
+    def test_the_configs_own_kernels_and_type_with_albumentations(self, data, tmp_path, verify):
+        albu = dict(type='Albu', transforms=[dict(type='RandomBrightnessContrast', p=1.0)])
+        options = dict(kernels='reference', output_dtype='bfloat16')
+        status, said = verify(flower_config(data, tmp_path, [albu, CROP, FLIP], gpuaug=options))
+        assert status == 0 and 'ReferenceKernels' in said and 'PASS: every sample' in said, said
 
     def test_a_crop_network(self, data, tmp_path, verify):
         status, said = verify(flower_config(data, tmp_path, [bright_crop(), CROP, FLIP], workers=1))
@@ -205,6 +222,14 @@ class TestRightSamples:
 
 
 class TestWrongOnPurpose:
+    def test_floats_from_0_to_1(self, data, tmp_path, verify, no_picture):
+        """No difference between two of those could reach half of a byte's level."""
+        cfg = flower_config(data, tmp_path, [dict(type='ToUnit'), RESIZE])
+        assert verify(cfg)[0] == 0
+        with wrong_adapter(mmcv.Resize, upside_down):
+            status, said = verify(cfg)
+        assert status == 1 and 'depart from stock at Resize' in said, said
+
     def test_a_kernel(self, data, tmp_path, verify):
         rotate = dict(type='Rotate', angle=10, prob=1.0)
         inner = dict(type='RandomApply', transforms=[FLIP, rotate], prob=1.0)
@@ -220,7 +245,7 @@ class TestWrongOnPurpose:
     @pytest.mark.parametrize(
         'edit, fault',
         [
-            (lambda results: results.update(img=results['img'][::-1]), 'the pixels differ'),
+            (upside_down, 'the pixels differ'),
             (lambda results: results.update(gt_label=9), 'gt_label is \\[?9'),
             (lambda results: results.update(img_shape=(1, 2)), r'img_shape is \[1, 2\], for \[32, 32'),
         ],
@@ -285,12 +310,12 @@ class TestWhatCannotBeCompared:
         cfg = flower_config(data, tmp_path, [INVERT, *steps])
         status, said = verify(cfg)
         assert status == 0 and re.search(f'(?s)train +{count}.*Not compared:.*{gap}', said), said
-        with wrong_adapter(stock.Invert, lambda results: results.update(img=results['img'][::-1])):
+        with wrong_adapter(stock.Invert, upside_down):
             status, said = verify(cfg)
         assert status == 1 and '8 of 8 samples first depart from stock at Invert' in said, said
 
     def test_a_fault_after_a_step_with_its_own_generator_shows(self, data, tmp_path, verify):
-        with wrong_adapter(stock.Invert, lambda results: results.update(img=results['img'][::-1])):
+        with wrong_adapter(stock.Invert, upside_down):
             status, said = verify(
                 flower_config(data, tmp_path, [CROP, dict(type='OwnDice'), INVERT])
             )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, auto
 from functools import partial
@@ -39,6 +39,7 @@ class Verdict:
         departs_at: If it is not stock's, the first step that is past its bounds.
         faults: The differences there.
         gaps: What could not be compared, and why.
+        left_behind: The keys of the targets that stock does not move as we do.
         inputs, steps: Ours and stock's: its worst view, and the snapshots where it departs.
     """
 
@@ -48,6 +49,7 @@ class Verdict:
     departs_at: str = ''
     faults: list[str] = field(default_factory=list)
     gaps: set[str] = field(default_factory=set)
+    left_behind: Collection[str] = ()
     inputs: tuple[ModelInput, ModelInput] | None = None
     steps: tuple[Snapshot, Snapshot] | None = None
 
@@ -77,7 +79,7 @@ def judge_inputs(
     bound: float,
 ) -> None:
     """Compare the views of a sample as the model gets them."""
-    verdict.reach = Reach.MODEL_INPUT
+    verdict.reach, verdict.left_behind = Reach.MODEL_INPUT, fetched.left_behind
     if len(ours) != len(theirs):
         text = f'there are {len(ours)} views, for {len(theirs)}'
         verdict.differences = [Difference(Kind.PIXELS, float('inf'), 0, text)]
