@@ -17,7 +17,7 @@ from ...loader.recipe import own_generators, seeded
 from ..mmcv.pipeline import for_any_loader
 from .loading import copy_instances_quickly
 
-_OWN_SEEDS = 1 << 40  # beyond those of any pipeline that the dataset calls for the sample
+OWN_SEEDS = 1 << 40  # beyond those of any pipeline that the dataset calls for the sample
 
 
 class MixSteps(StepList):
@@ -35,7 +35,7 @@ class MixSteps(StepList):
         if run is None:
             return super().__iter__()
         if self._generators and run.seed is not None:
-            seeded(self._generators, run.seed + _OWN_SEEDS)()  # type: ignore[misc]
+            seeded(self._generators, run.seed + OWN_SEEDS)()  # type: ignore[misc]
         earlier = max((getattr(one, 'transforms', []) for one in self._inner), key=len, default=[])
         recipe = getattr(self._inner[0], 'recipe', None) if self._inner else None
         walker = Walker(

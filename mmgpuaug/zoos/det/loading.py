@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
-import pickle
+from collections.abc import Callable
 from typing import Any
 
 import cv2
+import numpy as np
+import torch
 from mmdet.datasets import transforms as stock
+from mmdet.structures.bbox import HorizontalBoxes
 
 from ...loader.pipeline import in_worker
 from ..dense import Annotating, Packing
@@ -16,14 +19,30 @@ from .masks import SparseMasks
 from .runs import Patch, polygons_patch
 
 
+def _on_its_own(method: Callable) -> Any:
+    def call(self: Instances, *args: Any) -> Any:
+        if self.is_shared:
+            self[:], self.is_shared = copy.deepcopy(list.copy(self)), False
+        return method(self, *args)
+
+    return call
+
+
 class Instances(list):
-    """A sample's raw annotations. Mixing copies whole samples, and these take most of that time."""
+    """A sample's raw annotations. Mixing copies whole samples, and these would take most of that.
+
+    So a deep copy shares its items, until somebody takes one out of either list.
+    """
+
+    is_shared = False
+    __getitem__, __iter__ = _on_its_own(list.__getitem__), _on_its_own(list.__iter__)
+    __reversed__, __add__ = _on_its_own(list.__reversed__), _on_its_own(list.__add__)
+    pop, copy = _on_its_own(list.pop), _on_its_own(list.copy)
 
     def __deepcopy__(self, memo: dict) -> Instances:
-        try:
-            return Instances(pickle.loads(pickle.dumps(list(self), pickle.HIGHEST_PROTOCOL)))
-        except (AttributeError, TypeError, pickle.PicklingError):
-            return Instances(copy.deepcopy(list(self), memo))
+        copied = Instances(list.copy(self))
+        self.is_shared = copied.is_shared = True
+        return copied
 
     def __reduce__(self) -> tuple:
         return list, (list(self),)
@@ -39,8 +58,19 @@ class LoadAnnotations(Annotating):
     """Of each bitmap mask it keeps the box alone."""
 
     def transform(self, results: dict) -> dict:
+        results = super().transform(results)
         copy_instances_quickly(results)
-        return super().transform(results)
+        return results
+
+    def _load_bboxes(self, results: dict) -> None:
+        """torch reads an array several times as quickly as it does nested lists."""
+        instances = results.get('instances')
+        if self.box_type != 'hbox' or not instances:
+            super()._load_bboxes(results)  # type: ignore[misc]
+            return
+        corners = np.array([one['bbox'] for one in instances], dtype=np.float32)
+        results['gt_bboxes'] = HorizontalBoxes(torch.from_numpy(corners), clone=False)
+        results['gt_ignore_flags'] = np.array([one['ignore_flag'] for one in instances], dtype=bool)
 
     def _load_masks(self, results: dict) -> None:
         size = tuple(results['ori_shape'])
@@ -65,7 +95,7 @@ class PackDetInputs(Packing):
     """The data sample holds stock's classes. In a worker, its journey gives it those."""
 
     def transform(self, results: dict) -> dict:
-        if type(results.get('instances')) is Instances:
+        if 'instances' in self.meta_keys and type(results.get('instances')) is Instances:
             results['instances'] = list(results['instances'])
         packed = super().transform(results)
         sample = packed['data_samples']

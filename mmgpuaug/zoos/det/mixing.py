@@ -128,12 +128,12 @@ def _mix_up(step: Any, results: dict, other: dict, masks: bool) -> dict:
         image = _at(image, own, 5).cropped(top, left, *own.size)
 
     boxes = other['gt_bboxes']
-    boxes.rescale_([ratio, ratio])
+    _place(boxes, ratio, 0, 0)
     if step.bbox_clip_border:
         boxes.clip_(zoomed)
     if flipped:
         boxes.flip_(zoomed, direction='horizontal')
-    boxes.translate_([-left, -top])
+    _place(boxes, 1, -left, -top)
     if step.bbox_clip_border:
         boxes.clip_(own.size)
     if masks:

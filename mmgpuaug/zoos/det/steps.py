@@ -26,7 +26,8 @@ adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)(Moving)  # the
 def keep_inside(results: dict, keys: tuple[str, ...] = BOX_KEYS) -> None:
     """Drop the instances whose boxes lie outside the lazy image."""
     inside = results['gt_bboxes'].is_inside(results['img'].size).numpy()
-    results.update({key: results[key][inside] for key in keys})
+    if not inside.all():
+        results.update({key: results[key][inside] for key in keys})
 
 
 @adapts(stock.FixScaleResize)

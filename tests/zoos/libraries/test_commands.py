@@ -92,3 +92,11 @@ def test_browse_draws_masks_and_boxes(collages, tmp_path, name, phase):
     ):
         points = np.argwhere(mask)[:, ::-1]
         assert np.abs([*points.min(axis=0), *points.max(axis=0) + 1] - box).max() <= 4
+
+
+@pytest.mark.parametrize('name', ['ADE20K', 'Mask R-CNN', 'YOLOX', 'RTMDet'])
+def test_verify(collages, tmp_path, capsys, name):
+    config = written(name, collages, tmp_path, workers=1)
+    status = main(['verify', config, '-n', '4', '-o', str(tmp_path / 'verify.png')])
+    said = capsys.readouterr().out
+    assert status == 0 and re.search(r'(?s)train +8 of 8 .*val +8 of 8 ', said), said
