@@ -59,7 +59,7 @@ def _epoch(stack: contextlib.ExitStack, case: Case, folder: Path, rounds: int) -
     cfg = mmgpuaug.offload(cfg) if case.form == 'explicit' else cfg
     route = config_routes(cfg, 'train', workers=1)[key]
     if case.where == 'here':
-        return StagedEpoch(stack, route, 'train', 2)
+        return StagedEpoch(stack, route, 'train', 2 * (rounds + 1))  # one pass, as in an epoch
     stack.enter_context(host._launches_left_out())
     route = route.with_options(kernels='triton', decode='worker')
     return stack.enter_context(host._from_a_worker(route, False, host.BATCH_SIZE, rounds))

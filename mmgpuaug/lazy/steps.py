@@ -193,7 +193,8 @@ class Walker:
         why = self._make_ready(step, adapter, results, at)
         if why:
             return self._declined(step, adapter, results, why)
-        self.run.note(adapter.outcome)
+        if self.run.line is not None:
+            self.run.note(adapter.outcome)
         if adapter.holds_steps:
             results = yield from adapter.walk(self, results, at)
         else:
@@ -247,8 +248,9 @@ class Walker:
     def _make_ready(self, step: Any, adapter: Adapter, results: dict, at: tuple[int, ...]) -> str:
         """Give the adapter its lazy image. Returns why that cannot be, if so."""
         image = results.get('img')
-        if adapter.needs_image or type(image) is LazyImage:
-            image = lift(results, self.run, self.follows or adapter.carries_targets)
+        carry = self.follows or adapter.carries_targets
+        if carry if type(image) is LazyImage else adapter.needs_image:
+            image = lift(results, self.run, carry)
         if type(image) is LazyImage:
             image.at, image.random = at, image.random or adapter.draws
             if not adapter.holds_steps:

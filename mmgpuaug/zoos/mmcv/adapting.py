@@ -10,6 +10,7 @@ from mmcv.transforms.utils import cache_randomness
 
 from ...compat import openmmlab
 from ...lazy import Adapter, register
+from .choosing import QUICK_NUMPY
 from .functions import LAZY_MMCV
 
 A = TypeVar('A', bound=type[Adapter])
@@ -35,6 +36,9 @@ def _on_lazy_images(stock: type) -> type:
         method = inspect.getattr_static(stock, name, None)
         if isinstance(method, cache_randomness):  # slow, and idle unless the step counts as patched
             members[name] = method = method.func
-        if inspect.isfunction(method) and 'mmcv' in method.__code__.co_names:
-            members[name] = openmmlab.with_globals(method, mmcv=LAZY_MMCV)
+        used = method.__code__.co_names if inspect.isfunction(method) else ()
+        if 'mmcv' in used:
+            members[name] = method = openmmlab.with_globals(method, mmcv=LAZY_MMCV)
+        if 'choice' in used and 'np' in used:
+            members[name] = openmmlab.with_globals(method, np=QUICK_NUMPY)
     return type(stock.__name__, (stock,), members)

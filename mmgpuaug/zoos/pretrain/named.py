@@ -84,10 +84,11 @@ def _wrapping(wrapper: type, kind: type) -> Callable:
 
 for _cls, (_adapter, _) in list(ADAPTERS.items()):
     _is_stock = _cls.__module__.startswith(('mmcv.', 'mmpretrain.'))
-    if _is_stock and _adapter.outcome is Outcome.WAITED and _cls is not mmcv.TestTimeAug:
+    _is_named = _cls not in (mmcv.TestTimeAug, TorchVisonTransformWrapper)
+    if _is_stock and _is_named and _adapter.outcome is Outcome.WAITED:
         TRANSFORMS.register_module(module=_name(_cls))
 TRANSFORMS.register_module('ToPIL', module=globals()['NumpyToPIL'])
 TRANSFORMS.register_module('ToNumpy', module=globals()['PILToNumpy'])
+_wrapper = _name(TorchVisonTransformWrapper)
 for _kind in pillow.TORCHVISION:
-    _build = _wrapping(globals()[TorchVisonTransformWrapper.__name__], _kind)
-    TRANSFORMS.register_module(f'torchvision/{_kind.__name__}', module=_build)
+    TRANSFORMS.register_module(f'torchvision/{_kind.__name__}', module=_wrapping(_wrapper, _kind))
