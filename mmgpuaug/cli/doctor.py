@@ -99,6 +99,7 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         size = trial_size(runner.cfg, phase, _TRIED)
         return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
 
+    loaders: dict[str, Any] = {}
     with findings.section('Workers'):
         loaders = _workers(runner, phases, limits, findings)
         with findings.section('Where each step runs'):
@@ -110,6 +111,7 @@ def _examine(runner: Any, limits: Limits, scan_files: bool, findings: _Findings)
         probe_networks(steps, device_of(runner))
         for phase in phases:
             _try_phase(runner, phase, loader(phase), limits, findings)
+        steps += [step for one in loaders.values() for step in one.pausing_steps()]
         problems = [crop.problem() for crop in model_crops(steps)]
         found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
         findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))

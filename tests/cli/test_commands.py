@@ -127,7 +127,7 @@ class EditsTheLabel:
 
 
 @TRANSFORMS.register_module()
-class Negative:
+class MyInvert:
     def __call__(self, results):
         results['img'] = 255 - results['img']
         return results
@@ -135,20 +135,20 @@ class Negative:
 
 def test_doctor_says_which_steps_waited_and_who_made_the_pixels(data, tmp_path, capsys):
     label, flip = dict(type='EditsTheLabel'), dict(type='RandomFlip', prob=0.5)
-    steps = [label, RESIZE, dict(type='Negative'), flip, label]
-    cfg = flower_config(data, tmp_path, steps, [dict(type='Negative'), RESIZE, label], workers=1)
+    steps = [label, RESIZE, dict(type='MyInvert'), flip, label]
+    cfg = flower_config(data, tmp_path, steps, [dict(type='MyInvert'), RESIZE, label], workers=1)
     assert main(['doctor', saved(cfg, tmp_path)]) == 0
     table, _, advice = capsys.readouterr().out.partition('== What to change')
     for row in (
         'train +EditsTheLabel +workers +it reads no pixels',
-        'train +Resize +workers +Negative needs its result',
+        'train +Resize +workers +MyInvert needs its result',
         'train +RandomFlip +device',
         'val +Resize +device',
     ):
         assert re.search(row, table)
-    (note,) = (line for line in advice.splitlines() if 'Negative' in line or 'EditsThe' in line)
+    (note,) = (line for line in advice.splitlines() if 'MyInvert' in line or 'EditsThe' in line)
     assert re.fullmatch(
-        r'note: In train, Negative keeps Resize in the workers: .*100% of the images.* [\d.]+ ms an '
+        r'note: In train, MyInvert keeps Resize in the workers: .*100% of the images.* [\d.]+ ms an '
         r'image.*put it right after the load step.*',
         note,
     )

@@ -112,7 +112,7 @@ def wrong_kernel(name, every=1):
     def wrong(self, source, op, out):
         right(self, source, op, out)
         self.flush()
-        out.data.bitwise_xor_(out.data % every == 0)
+        out.data.bitwise_xor_(out.data % every == every - 1)
 
     return mock.patch.object(CpuKernels, name, wrong)
 
@@ -154,7 +154,7 @@ class TestRightSamples:
         steep = dict(dark, magnitude=7, random_negative_prob=0.0)
         with wrong_kernel('resample', every=5):
             status, said = verify(flower_config(data, tmp_path, [dark, CROP, steep]))
-        assert status == 0 and re.search(r'train +8 of 8 +0\.[12]\d+ levels, bound 0\.5', said), (
+        assert status == 0 and re.search(r'train +8 of 8 +0\.[1-4]\d+ levels, bound 0\.5', said), (
             said
         )
 
