@@ -126,6 +126,17 @@ def test_neither_workers_nor_the_image_cache_change_a_batch(collages, tmp_path, 
     assert_same(*(watch.samples(True) for _, watch, _ in runs))
 
 
+def test_a_cached_mosaic_reads_through_the_image_cache_and_gives_the_same(collages, tmp_path):
+    changes, runs, decodes = dict(NO_VALIDATION, custom_hooks=[]), [], []
+    for cache in (False, '64MiB'):
+        cfg = small('RTMDet', collages, tmp_path, gpuaug=dict(cache=cache), **changes)
+        whole = dict(autospec=True, side_effect=EncodedImage._decode_whole)
+        with mock.patch.object(EncodedImage, '_decode_whole', **whole) as decode:
+            runs.append(torch.cat(trained(cfg)[1].inputs(True)))
+        decodes.append(decode.call_count)
+    assert torch.equal(*runs) and decodes[0] >= 16 and decodes[1] == 8
+
+
 def test_a_step_with_no_adapter_runs_as_in_stock_and_the_log_says_why(collages, tmp_path):
     cfg = small('Mask R-CNN', collages, tmp_path)
     cfg.train_dataloader.dataset.pipeline.insert(3, dict(type='Solarize', prob=1.0))
