@@ -91,7 +91,7 @@ class NamedForm(ExplicitForm):
 
     def rows(self, site: Site) -> list[Row]:
         staying, packs, name = site.steps[:-1], self.raw_packs(site), self.feed.name
-        rows, blocker = [], PackRawInputs.__name__
+        rows, blocker = list[Row](), PackRawInputs.__name__
         for step in reversed(staying):
             if self.kind(step) in _LOADS:
                 why = 'it reads the files'

@@ -102,7 +102,7 @@ class _Probe(torch.utils.data.Dataset):
             return Measurement(worker_bytes=_private())
 
     def _collated(self) -> Measurement:
-        sizes, descriptors = [], 0
+        sizes, descriptors = list[int](), 0
         for size, own in each_that_loads(self._batch_like, some_indices(self.dataset, SAMPLES)):
             sizes, descriptors = [*sizes, size], max(descriptors, own)
             if is_enough(sizes):

@@ -93,9 +93,8 @@ class Survey:
     def _add_waiting(
         self, columns: list[Column], cold: bool, read: ReadOptions, meter: _Meter
     ) -> int:
-        files = [
-            root.loaded.image for one in columns for image in one.images for root in image.roots()
-        ]
+        roots: list = [root for one in columns for image in one.images for root in image.roots()]
+        files = [root.loaded.image for root in roots]
         kinds = frozenset(file.header.kind for file in files if getattr(file, 'header', None))
         ways = dict(
             decoded=replace(read, device_kinds=False, cache=None),

@@ -24,7 +24,6 @@ MASK_CHANNELS = '_mask_channels'
 # Keys that go on the data sample, though the pack step does not list them.
 SHOWN_KEYS = '_shown_keys'
 _MOVING = frozenset(MOVING_KEYS)
-_LAZY_KEYS = ('img', 'inputs')
 
 
 def lift(results: dict, run: Run, carry: bool) -> LazyImage | None:
@@ -79,9 +78,12 @@ def frame_of(image: LazyImage) -> dict[str, Any]:
 
 def guarded(results: Any) -> Any:
     """``results`` as code that we do not know may have it."""
-    if type(results) is not dict or not any(isinstance(results.get(k), Lazy) for k in _LAZY_KEYS):
+    if type(results) is not dict:
         return results
-    shown, image = LazyDict(results), results.get('img')
+    image = results.get('img')
+    if not (isinstance(image, Lazy) or isinstance(results.get('inputs'), Lazy)):
+        return results
+    shown = LazyDict(results)
     if type(image) is LazyImage and image.followers is not None:
         shown.update({key: LazyTarget(image.followers, key) for key in image.followers.moved_keys})
     return shown

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import random
 import struct
@@ -42,11 +43,16 @@ class Key(NamedTuple):
 
     def sample_seed(self, row: int) -> int:
         """The seed of the sample at this place of the batch."""
-        return self.number('sample', row)
+        return _first_seed(self) + (row << 32)
 
     def generator(self, *use: str | int) -> np.random.Generator:
         """A new generator for one ``use``. Each use has its own sequence."""
         return np.random.default_rng(self.number(*use))
+
+
+@functools.lru_cache(8)
+def _first_seed(key: Key) -> int:
+    return key.number('sample')
 
 
 def library_seeds(seed: int) -> tuple[int, ...]:

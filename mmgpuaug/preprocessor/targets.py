@@ -46,8 +46,8 @@ def on_device(
         ):
             value = sample.get(key)
             if isinstance(value, torch.Tensor):
-                own = map(slice, _own_sizes.get(value, ()))
-                value = value[(..., *own)].cpu().numpy()
+                own: Any = (..., *map(slice, _own_sizes.get(value, ())))
+                value = value[own].cpu().numpy()
             if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in 'biuf':
                 if isinstance(kind := KINDS[key], Map):
                     given = value

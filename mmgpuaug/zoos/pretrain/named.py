@@ -71,7 +71,7 @@ def _name(cls: type) -> type:
     takes_key = cls in (stock.Rotate, stock.Shear, stock.Translate)
     members = {'__module__': __name__, '__doc__': f'{cls.__name__}, which targets follow.'}
     named = type(cls.__name__, (*[_FromKey] * takes_key, _Named, cls), members)
-    bases = (*[_FromKeyAdapter] * takes_key, ADAPTERS[cls][0])
+    bases: Any = (*[_FromKeyAdapter] * takes_key, ADAPTERS[cls][0])
     register(named, type(cls.__name__, bases, {'carries_targets': True}))
     globals()[cls.__name__] = named  # where pickle looks for it
     return named

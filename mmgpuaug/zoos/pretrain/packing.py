@@ -36,7 +36,7 @@ class Pack(_Packing):
     """The data sample is stock's own, with what ``to_source`` needs."""
 
     def packs_targets(self) -> bool:
-        return any(key in MOVING_KEYS for key in self._packed_keys())
+        return not set(self._packed_keys()).isdisjoint(MOVING_KEYS)
 
     def transform(self, results: dict) -> dict:
         if self.input_key != 'img' or 'img' in self._packed_keys() or 'img' not in results:
@@ -60,12 +60,13 @@ class Pack(_Packing):
         return ExplicitSample(inputs=inputs, data_samples=sample)
 
     def _packed_keys(self) -> Sequence[str]:
-        packs = vars(self)['task_handlers'].values() if 'task_handlers' in vars(self) else [self]
-        return [
-            key
-            for pack in packs
-            for key in (*getattr(pack, 'algorithm_keys', ()), *getattr(pack, 'meta_keys', ()))
-        ]
+        if 'task_handlers' not in vars(self):
+            return _keys_of(self)
+        return [key for pack in self.task_handlers.values() for key in _keys_of(pack)]
+
+
+def _keys_of(pack: Any) -> Sequence[str]:
+    return (*getattr(pack, 'algorithm_keys', ()), *getattr(pack, 'meta_keys', ()))
 
 
 @new_transform

@@ -68,7 +68,7 @@ def _resize(step: Any, image: LazyImage) -> LazyImage:
     size = np.ravel(step.size)
     if len(size) == 1:
         size = (size * image.size / min(image.size)).astype(np.int64)
-    return image.resized(size, Interp.named(_filter(step), 'pillow'))
+    return image.resized(size.tolist(), Interp.named(_filter(step), 'pillow'))
 
 
 def _random_resized_crop(step: Any, image: LazyImage) -> LazyImage:
