@@ -98,7 +98,7 @@ def classification(data: Path, work_dir: Path, unet: Path | None) -> Config:
 
     return _config(
         work_dir,
-        epochs=10,
+        epochs=20,
         batch_size=16,
         train=dataset('train', [_FLIP]),
         val=dataset('val', []),
