@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
 def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> list[list[Cell]]:
     sampler, size = dict(type='DefaultSampler', shuffle=True), trial_size(cfg, phase, number)
     changes = dict(sampler=sampler, batch_sampler=None, drop_last=False, num_workers=0)
-    found, training = [], phase == 'train'
+    found, training = list[list[Cell]](), phase == 'train'
     with quiet_runner(cfg) as runner:
         loader = loader_of(runner, phase, batch_size=size, **changes)
         loader.watch = snapshots = Snapshots(deepest=1)

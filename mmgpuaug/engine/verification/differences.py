@@ -87,7 +87,7 @@ def of_images(
         text = f'the image is {ours.dtype} {ours.shape}, for {theirs.dtype} {theirs.shape}'
         return Difference(Kind.PIXELS, np.inf, bound, text)
     rounding = 4 * np.finfo(np.float32).eps * np.abs(theirs) if theirs.dtype.kind == 'f' else 0
-    gaps = _gaps(ours, theirs, rounding) * (1 if ignored is None else ~ignored)
+    gaps = np.where(False if ignored is None else ignored, 0, _gaps(ours, theirs, rounding))
     return _of_pixels(gaps.mean(dtype=np.float64) / grey_level(theirs), bound)
 
 
@@ -105,15 +105,16 @@ def of_inputs(
         image: Stock's before it was packed, if known. The batch's padding then dilutes nothing.
     """
     if (ours.pixels.shape, ours.pixels.dtype) != (theirs.pixels.shape, theirs.pixels.dtype):
-        mine, stock = (f'{one.pixels.dtype} {tuple(one.pixels.shape)}' for one in (ours, theirs))
-        return Difference(Kind.PIXELS, np.inf, bound, f'the input is {mine}, for {stock}')
+        kinds = (f'{one.pixels.dtype} {tuple(one.pixels.shape)}' for one in (ours, theirs))
+        return Difference(Kind.PIXELS, np.inf, bound, f'the input is {", for ".join(kinds)}')
     mean, std = normalisation(preprocessor, theirs.view)
     mine, stock = (one.pixels.float().numpy() for one in (ours, theirs))
     own_type = torch.finfo(ours.pixels.dtype).eps if ours.pixels.is_floating_point() else 0
     rounding = own_type * np.abs(stock) + 1e-6 * (np.abs(stock) + np.abs(mean / std))
     gaps = _gaps(mine, stock, rounding) * std
     if ignored is not None:
-        gaps[:, : ignored.shape[0], : ignored.shape[1]] *= ~ignored[..., 0]
+        rows, columns, _ = np.nonzero(ignored[: gaps.shape[1], : gaps.shape[2]])
+        gaps[:, rows, columns] = 0
     if image is None:
         return _of_pixels(gaps.mean(dtype=np.float64), bound)
     area = min(np.prod(image.shape[:2]), gaps[0].size)
@@ -139,7 +140,7 @@ def _gaps(ours: np.ndarray, theirs: np.ndarray, rounding: Any) -> np.ndarray:
     with np.errstate(invalid='ignore'):
         gaps = np.maximum(np.abs(ours.astype(np.float32) - theirs) - rounding, 0)
     same = (ours == theirs) | ((ours != ours) & (theirs != theirs))
-    return np.where(same, 0, np.nan_to_num(gaps, nan=np.finfo(np.float32).max))
+    return np.where(same, 0, np.nan_to_num(gaps, nan=np.inf, posinf=np.inf))
 
 
 def _of_pixels(error: float, bound: float) -> Difference:
@@ -154,7 +155,7 @@ def of_samples(ours: Any, theirs: Any, skipped: Collection[str]) -> Iterator[Dif
         if _kind_of(key, stock[key]) is Kind.MASKS and np.ndim(mine[key]) == stock[key].ndim:
             mine[key] = mine[key][..., : stock[key].shape[-2], : stock[key].shape[-1]]
     yield from of_fields(mine, stock, skipped)
-    metainfo = getattr(ours, 'metainfo_keys', list)()
+    metainfo: list[str] = getattr(ours, 'metainfo_keys', list)()
     for path in (path for path in {**stock, **mine} if _key_of(path) not in skipped):
         kind = _kind_of(path, stock.get(path, mine.get(path)))
         if path not in mine:

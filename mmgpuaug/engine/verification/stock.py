@@ -211,7 +211,7 @@ class Stock:
         if before is None or not np.array_equal(before, snapshot.image):  # type: ignore[arg-type]
             fetched.bound += watched.error
             if isinstance(step, RandomErasing) and step.mode != 'const' and adapter_for(step):
-                noise = _rectangle((before != snapshot.image).any(axis=2))
+                noise = _rectangle(np.any(before != snapshot.image, axis=2))
         elif fetched.seen and np.array_equal(before, last := _last_image(fetched)):  # type: ignore[arg-type]
             snapshot.image = last if last.dtype == before.dtype else before  # type: ignore[union-attr]
         turn = snapshot.name, sum(name == snapshot.name for name, _ in fetched.seen)
@@ -293,10 +293,9 @@ def _last_image(fetched: Fetched) -> np.ndarray | None:
     return next(reversed(fetched.seen.values())).snapshot.image
 
 
-def _rectangle(changed: np.ndarray) -> np.ndarray:
+def _rectangle(changed: Any) -> np.ndarray:
     """The bounds of what has changed. By chance, noise leaves a few pixels as they were."""
-    spans = [
-        np.maximum.accumulate(one) & np.maximum.accumulate(one[::-1])[::-1]
-        for one in (changed.any(axis=1), changed.any(axis=0))
-    ]
-    return np.outer(*spans)[..., None]
+    rows, columns = np.nonzero(changed)
+    inside = np.zeros((*changed.shape, 1), bool)
+    inside[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1] = True
+    return inside
