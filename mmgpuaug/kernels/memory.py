@@ -25,7 +25,7 @@ _OUT_OF_MEMORY = (
     'could not create a primitive',  # oneDNN, when it cannot get its scratch memory
 )
 # cuDNN says the first when it has room for no engine's workspace, but also when it has no engine.
-# Extensions that use torch's stable interface, such as torchcodec, say the others, with no cause.
+# Extensions that use torch's stable interface say the others, with no cause.
 _PERHAPS_OUT_OF_MEMORY = (
     'unable to find an engine',
     'unable to find a valid cudnn algorithm',
