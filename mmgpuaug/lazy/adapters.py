@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 # It yields whenever a step needs the whole batch, and returns the results.
 Walk = Generator[Any, None, Any]
+# Base classes that say nothing of a step's pixels. torch.compile replaces methods of nn.Module.
+_PLUMBING = ('builtins', 'abc', 'torch.nn.modules.module')
 
 
 class Adapter:
@@ -52,7 +54,7 @@ class Adapter:
         raise NotImplementedError
 
     def packs_targets(self) -> bool:
-        """For the last step of a pipeline: whether the targets are to follow the image's ops."""
+        """For a pack step: whether the targets are to follow the image's ops."""
         return False
 
     if TYPE_CHECKING:  # the step's own attributes and methods
@@ -73,7 +75,7 @@ class Unpatched:
     """Tells whether an instance of a class still has the methods that its library gave it."""
 
     def __init__(self, cls: type) -> None:
-        self._classes = [one for one in cls.__mro__ if one.__module__ not in ('builtins', 'abc')]
+        self._classes = [one for one in cls.__mro__ if one.__module__ not in _PLUMBING]
         self._live = [vars(one) for one in self._classes]
         self._original = self._methods()
         # mmcv sets the last of these on a step whose draws it repeats.
@@ -123,3 +125,13 @@ def adapter_for(step: Any) -> Adapter | None:
     adapter = object.__new__(entry[0])
     adapter.__dict__ = step.__dict__
     return adapter
+
+
+def inherited_adapter(step: Any) -> Adapter | None:
+    """That of the nearest of the step's classes that has one. It may not do what the step does."""
+    for cls in type(step).__mro__:
+        if cls in ADAPTERS:
+            adapter = object.__new__(ADAPTERS[cls][0])
+            adapter.__dict__ = step.__dict__
+            return adapter
+    return None

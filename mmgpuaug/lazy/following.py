@@ -12,7 +12,7 @@ import numpy as np
 from ..plan import Pixel, Plan
 from ..targets import Targets
 from .bases import Op
-from .values import Lazy
+from .values import Lazy, peek
 
 
 @dataclass(eq=False)
@@ -36,6 +36,13 @@ class Followers:
         for op in self.ops:
             op.function(plan, np.arange(1), *op.settings, *(np.array([one]) for one in op.values))
         return self.targets.moved(plan)
+
+    def shapes_changed_in(self, results: dict) -> list[str]:
+        """The boxes and keypoints that a step has given other values, after an op moved them."""
+        keys = [key for key in ('gt_bboxes', 'gt_keypoints') if self.ops and key in self.moved_keys]
+        made = ((key, peek(results, key)) for key in keys)
+        arrays = ((key, new, self.moved[key]) for key, new in made if isinstance(new, np.ndarray))
+        return [key for key, new, old in arrays if new.shape == old.shape and (new != old).any()]
 
     def as_given(self) -> dict[str, Any]:
         return {key: _like(self.given[key], value) for key, value in self.moved.items()}

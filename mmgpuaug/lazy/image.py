@@ -236,7 +236,7 @@ class LazyImage(Lazy):
         image = object.__new__(LazyImage)
         state = image.__dict__ = self.__dict__.copy()
         state['ops'] = (*earlier, _new_op(Op, (position, function, settings, values, size)))
-        state['size'] = size
+        state['size'], state['made'] = size, None
         return image
 
 

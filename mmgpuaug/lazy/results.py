@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import TargetError
 from ..files import is_packable
-from ..targets import MOVING_KEYS, Targets
+from ..targets import MOVING_KEYS, TARGET_KEYS, Targets
 from .following import Followers, LazyTarget
 from .image import LazyImage
 from .run import Run
@@ -23,7 +23,7 @@ from .values import Lazy, LazyDict, real, unguarded
 MASK_CHANNELS = '_mask_channels'
 # Keys that go on the data sample, though the pack step does not list them.
 SHOWN_KEYS = '_shown_keys'
-_MOVING = frozenset(MOVING_KEYS)
+_MOVING, _TARGETS = frozenset(MOVING_KEYS), frozenset(TARGET_KEYS)
 
 
 def lift(results: dict, run: Run, carry: bool) -> LazyImage | None:
@@ -97,7 +97,7 @@ def taken_back(shown: Any) -> Any:
     image = results.get('img')
     followers = image.followers if type(image) is LazyImage else None
     waiting = {key: one for key, one in results.items() if type(one) is LazyTarget}
-    keys = _MOVING.intersection(results).union(followers.moved_keys if followers else ())
+    keys = _TARGETS.intersection(results).union(followers.moved_keys if followers else ())
     if followers and all(getattr(waiting.get(key), 'followers', None) is followers for key in keys):
         return {key: value for key, value in results.items() if key not in waiting}
     results.update({key: real(one) for key, one in waiting.items()})

@@ -34,7 +34,14 @@ class DecodeFailed(BaseException):
 
 
 class NeedsTrainingProcess(BaseException):
-    """A worker has met a step that it cannot run, where the sample cannot pause. See above."""
+    """A worker has met a step that it cannot run, where the sample cannot pause. See above.
+
+    The run remembers it, since a bare ``except`` of a user's would catch even this.
+    """
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        current_run().needs.append(reason)
 
 
 @dataclass
@@ -55,6 +62,7 @@ class Run:
         watch: If it is set, it is called with each step, the results after it and its place in
             the recipe. A pipeline's own input comes with None for a step.
         record, line: If it is being kept, the record, and the line of the step that is running.
+        needs: The reason of each NeedsTrainingProcess so far.
         shared: What a step has settled for all the samples of the batch.
         tally: Counts for the log, such as those of the crops that found nothing.
         warnings: For the log of the training process.
@@ -77,6 +85,7 @@ class Run:
     watch: Callable[[Any, Any, tuple], None] | None = None
     record: Record | None = None
     line: Line | None = None
+    needs: list[str] = field(default_factory=list)
     shared: dict[str, Any] = field(default_factory=dict)
     tally: Counter[str] = field(default_factory=Counter)
     warnings: set[str] = field(default_factory=set)
@@ -88,6 +97,10 @@ class Run:
             yield self
         finally:
             _current.reset(token)
+
+    def raise_swallowed(self) -> None:
+        if self.needs:
+            raise NeedsTrainingProcess(self.needs[0])
 
     def note(self, outcome: Outcome) -> None:
         if self.line is not None:

@@ -18,7 +18,7 @@ import torch
 from ..errors import MissingImageError, describe, type_name
 from ..files import unpackable
 from ..files.packing import PACKABLE
-from .adapters import ADAPTERS, Adapter, Walk, adapter_for
+from .adapters import ADAPTERS, Adapter, Walk, adapter_for, inherited_adapter
 from .image import LazyImage
 from .record import Outcome
 from .results import MASK_CHANNELS, SHOWN_KEYS, frame_of, guarded, lift, put_down, taken_back
@@ -141,19 +141,19 @@ class Walker:
     Attributes:
         follows: Whether targets follow the ops, as in mmpretrain. If not, stock's steps move them.
         pipeline, name: The list that it walks, and what the record calls that.
-        last_given: The results that it last gave to a step of that list.
     """
 
     run: Run
     follows: bool = False
     pipeline: Sequence[Any] = ()
     name: str = ''
-    last_given: Any = None
 
     @classmethod
     def of(cls, run: Run, pipeline: Sequence[Any], name: str = '') -> Walker:
-        pack = adapter_for(pipeline[-1]) if pipeline else None
-        return cls(run, pack is not None and pack.packs_targets(), pipeline, name)
+        for adapter in map(inherited_adapter, reversed(pipeline)):
+            if adapter is not None and adapter.packs:
+                return cls(run, adapter.packs_targets(), pipeline, name)
+        return cls(run, False, pipeline, name)
 
     def walk_from(self, start: int, results: Any, stop: int | None = None) -> Walk:
         """The pipeline's steps from a position on, each with its line in the record."""
@@ -161,7 +161,6 @@ class Walker:
         for position, step in enumerate(self.pipeline[start:stop], start):
             if run.record is not None:
                 run.line = run.record.line(self.name, position, type_name(step))
-            self.last_given = results
             results = yield from self.walk(step, results, (position,))
             if results is None:
                 break
@@ -209,14 +208,14 @@ class Walker:
         if type(image) is LazyImage:
             image.note = None
         if line is None:
-            return taken_back(self._call(step, shown))
+            return self._call(step, shown, results)
         made, start = line.outcomes.get(Outcome.MADE), time.perf_counter()
         if self.run.resumed:
             self.run.note(Outcome.RESUMED)
         else:
             has_pixels = image is not None and shown is results
             self.run.note(Outcome.ON_PIXELS if has_pixels else Outcome.NO_PIXELS)
-        results = taken_back(self._call(step, shown))
+        results = self._call(step, shown, results)
         if self.run.resumed:
             line.seconds, line.why = line.seconds + time.perf_counter() - start, why
         elif line.outcomes.get(Outcome.MADE) != made:
@@ -237,13 +236,27 @@ class Walker:
                 )
             call.step.run_batch([call], call.seed)
 
-    def _call(self, step: Any, shown: dict) -> Any:
+    def _call(self, step: Any, shown: dict, results: dict) -> Any:
+        """``results`` gets the step's edits of ``shown``, since a dataset may still hold it."""
+        followers = getattr(results.get('img'), 'followers', None)
         try:
-            return step(shown)
+            returned = step(shown)
         except KeyError as error:
             if error.args == ('img',) and 'inputs' in shown:
                 raise _after_the_pack(step) from error
             raise
+        if followers is not None and isinstance(returned, dict):
+            for key in followers.shapes_changed_in(returned):
+                self.run.warnings.add(
+                    f'{type_name(step)} changes {key}, which have followed the image through every '
+                    'step before it. If it makes up for a stock step that leaves them behind, they '
+                    'now move twice, so remove it.'
+                )
+        if shown is not results:
+            edited = taken_back(shown)
+            results.clear()
+            results.update(edited)
+        return results if returned is shown else taken_back(returned)
 
     def _make_ready(self, step: Any, adapter: Adapter, results: dict, at: tuple[int, ...]) -> str:
         """Give the adapter its lazy image. Returns why that cannot be, if so."""
@@ -308,12 +321,13 @@ def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None 
         outer.key, new_kernels=outer.new_kernels, training=outer.training, ignore=outer.ignore
     )
     run.hands_back, run.warnings, run.shared = outer.hands_back, outer.warnings, outer.shared
+    run.needs = outer.needs
     walker, image = Walker(run, follows=True), lift(own, run, carry=True)
     if isinstance(step, BatchStep):
         walk = walker.walk(step, own, ())
     else:
-        adapter = object.__new__(next(ADAPTERS[c][0] for c in type(step).__mro__ if c in ADAPTERS))
-        adapter.__dict__ = step.__dict__
+        adapter = inherited_adapter(step)
+        assert adapter is not None
         if image is None or adapter.declines(image):
             if otherwise is None:
                 raise unpackable(results, type_name(step))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -33,15 +34,18 @@ class Task(NamedTuple):
 
 
 def saved_state(seed: int | None) -> RandomState | int:
-    """A :attr:`Task.state`, for a sample that began with ``seed``."""
+    """A :attr:`Task.state`, for a sample that began with ``seed``.
+
+    The generators are then seeded anew, so that whatever draws next does not repeat its draws.
+    """
     now = RandomState.now()
-    if seed is None:
-        return now
-    seed_globals(seed)
-    if now.equals(RandomState.now()):
-        return seed
-    now.restore()
-    return now
+    fork = random.getrandbits(128)
+    state: RandomState | int = now
+    if seed is not None:
+        seed_globals(seed)
+        state = seed if now.equals(RandomState.now()) else now
+    seed_globals(fork)
+    return state
 
 
 def run_together(tasks: Sequence[Task], run: Run, device: torch.device) -> list[Any]:

@@ -111,7 +111,9 @@ def columns_of(samples: Sequence[Any]) -> tuple[list[Column], list[list], bool] 
     )
     if not any(_waits(one) for one in inputs):
         return None
-    if not isinstance(fields[0], list):
+    if not isinstance(fields[0], list) or type(inputs[0]) is LazyTensor:
+        if not all(hasattr(one, 'metainfo') for one in fields):
+            return None
         return [Column.of(inputs)], [fields], False
     by_view = zip(*(one.items if type(one) is LazyList else one for one in inputs), strict=True)
     return list(map(Column.of, by_view)), list(map(list, zip(*fields, strict=True))), True

@@ -60,6 +60,12 @@ def is_trusted(dataset: Any) -> bool:
     return all(method is None or is_library(method) for method in methods)
 
 
+def fetches_batches(dataset: Any) -> bool:
+    """Whether it has a ``__getitems__`` that is more than the loop of torch's ``Subset``."""
+    methods = [getattr(one, '__getitems__', None) for one in datasets_in(dataset)]
+    return bool(methods[0]) and not all(one is None or is_library(one) for one in methods)
+
+
 def pipelines_of(dataset: Any) -> list[Any]:
     """Each dataset's ``pipeline``, and any other Compose that it holds, once each."""
     kinds = (*PIPELINE_CLASSES, *PIPELINE_CLASSES.values())

@@ -25,7 +25,7 @@ from ..plan.randomness import seed_globals
 from . import sending
 from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
-from .datasets import is_trusted, pipelines_of
+from .datasets import fetches_batches, is_trusted, pipelines_of
 from .parcel import RECORDED_BATCHES, Parcel, Ticket
 from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
 from .ring import RingFile
@@ -59,9 +59,10 @@ class Fetcher:
     record: Callable[[Plan, Sources], Any] = Kernels.record
     send: Callable[[list], Any] = send_as_bytes
     trusted: bool = field(init=False)
+    in_batches: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.trusted = is_trusted(self.dataset)
+        self.trusted, self.in_batches = is_trusted(self.dataset), fetches_batches(self.dataset)
 
     def __getstate__(self) -> dict:
         return {**vars(self), 'run': replace(self.run, new_kernels=host_kernels)}
@@ -75,7 +76,9 @@ class Fetcher:
 
     def new_run(self, ticket: Ticket, **changes: Any) -> Run:
         record = Record() if ticket.recorded else None
-        fresh: dict[str, Any] = dict(shared={}, tally=Counter(), warnings=set(), record=record)
+        fresh: dict[str, Any] = dict(
+            needs=[], shared={}, tally=Counter(), warnings=set(), record=record
+        )
         read = replace(self.run.read, use=Counter())
         return replace(self.run, key=ticket.key, read=read, **fresh, **changes)
 
@@ -84,7 +87,9 @@ class Fetcher:
         run = self.new_run(ticket, defers=True)
         with global_seed(ticket.key.number('collate'), _HOST), run.active():
             try:
-                return self._fetched(ticket, run)
+                message = self._fetched(ticket, run)
+                run.raise_swallowed()
+                return message
             except NeedsTrainingProcess as need:
                 return Parcel(ticket, handed_back=str(need)), None
             finally:
@@ -92,8 +97,8 @@ class Fetcher:
 
     def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
         """Those samples of the batch, each from its own seed. ``run`` must be active."""
-        together = getattr(self.dataset, '__getitems__', None)
-        if together:
+        if self.in_batches:
+            together = self.dataset.__getitems__
             indices = [ticket.indices[row] for row in rows]
             return self._get(partial(together, indices), ticket.key, rows[0], run, pausing)
         get = self.dataset.__getitem__
@@ -114,6 +119,7 @@ class Fetcher:
                     if not samples or (drop_last and len(samples) < size):
                         return
                     message = self.parcel(samples, ticket, run)
+                    run.raise_swallowed()
                 except NeedsTrainingProcess as need:
                     raise UsageError(
                         f'{self.name}_dataloader: {need}. Set num_workers=0.'

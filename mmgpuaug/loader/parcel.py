@@ -60,6 +60,11 @@ class Parcel:
     record: Record | None = None
 
     def pin_memory(self) -> Parcel:
-        if self.sources is not None and self.sources.data is not None and not self.on_host:
-            self.sources = self.sources.with_data(self.sources.data.pin_memory())
+        sources = self.sources
+        if (
+            sources is not None
+            and sources.data is not None
+            and not (self.on_host or sources.staged)
+        ):
+            self.sources = sources.with_data(sources.data.pin_memory())
         return self

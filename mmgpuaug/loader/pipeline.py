@@ -11,6 +11,7 @@ import torch
 from ..compat import pytorch
 from ..errors import UsageError, describe, type_name
 from ..lazy import Lazy, LazyDict, LazyImage, PausingStep, Run, Walker, adapter_for, steps_in
+from ..lazy.left import leave_in, taken_up
 from ..lazy.record import Outcome
 from ..lazy.results import guarded, lift, put_down, taken_back
 from ..lazy.run import NeedsTrainingProcess, active_run
@@ -101,15 +102,16 @@ class Fetching:
         if layout.generators and seed is not None:
             seeded(layout.generators, seed)()  # type: ignore[misc]
         walker = Walker.of(run, layout.steps, recipe.name)
-        results = taken_back(given) if type(given) is LazyDict else dict(given)
+        own = results = taken_back(given) if type(given) is LazyDict else taken_up(given)
         if run.watch is not None:
             run.watch(None, results, ())
         try:
             results = self._through(pipeline, layout, walker, results, seed)
         finally:
             run.line = line
-        if not self.trusted and type(walker.last_given) is dict:  # stock's steps edit it in place
-            given.update(walker.last_given)
+        if not self.trusted:
+            put_down(own)
+            leave_in(given, own)
         self.returned = True
         return guarded(results)
 

@@ -14,7 +14,7 @@ from mmpretrain.structures import DataSample
 from torch.utils.data import default_collate
 
 from .. import log
-from ..compat import openmmlab
+from ..compat import openmmlab, pytorch
 from ..errors import UsageError, require_choice
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
 from ..lazy import PausingStep, Run, steps_in
@@ -32,7 +32,7 @@ OUTPUT_DTYPES = ('float32', 'float16', 'bfloat16', 'autocast')
 
 
 class Norm(NamedTuple):
-    """A mean and std as ``pixel * gain + bias``. Stock's buffers could be read only with a wait."""
+    """A mean and std as ``pixel * gain + bias``."""
 
     gain: tuple[float, ...]
     bias: tuple[float, ...]
@@ -90,6 +90,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
             name: build_pipeline(name, steps) for name, steps in (pipelines or {}).items()
         }
         self._keys, self._unnamed_is_expected = Keys(partial(moment, 'train')), not self.pipelines
+        self._read_norms: dict[str, tuple[list, list, Norm]] = {}
         self.findings, built = Findings(), BuiltSteps()
         for step in self._steps():
             if isinstance(step, NetworkStep):
@@ -169,6 +170,17 @@ class PlanPreprocessor(BaseDataPreprocessor):
     def new_kernels(self, deep: bool = False) -> Kernels:
         """An instance of its kernel set, for one batch."""
         return select_kernels(self.kernels, self.device, deep)
+
+    def _norm(self, prefix: str = '') -> Norm:
+        """That of stock's buffers, which a hook may set. Reading them waits for the device."""
+        buffers: list = [getattr(self, prefix + name, None) for name in ('mean', 'std')]
+        if not all(map(torch.is_tensor, buffers)):
+            return Norm.of(None, None)
+        state = [(id(one), pytorch.write_count(one)) for one in buffers]
+        if prefix not in self._read_norms or self._read_norms[prefix][0] != state:
+            norm = Norm.of(*(one.flatten().tolist() for one in buffers))
+            self._read_norms[prefix] = state, buffers, norm  # no other tensor must get their ids
+        return self._read_norms[prefix][2]
 
     def _steps(self) -> list[Any]:
         return list(steps_in(step for steps in self.pipelines.values() for step in steps))

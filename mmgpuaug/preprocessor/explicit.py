@@ -7,6 +7,7 @@ a sample's results is then changed in its data sample.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from mmengine.structures import BaseDataElement
 
 from ..compat import openmmlab
 from ..errors import UnlikeImagesError, UsageError, describe
-from ..lazy import LazyList, ReadOptions, Run, Walker, adapter_for, steps_in
+from ..lazy import LazyList, ReadOptions, Run, Walker, steps_in
 from ..lazy.results import lift, put_down
 from ..lazy.steps import OrdinarySteps
 from ..lazy.together import Task, run_together
@@ -71,8 +72,7 @@ def _walker(remainder: Remainder, pipelines: Mapping[str, list], run: Run) -> Wa
     name = remainder.pipeline
     if not isinstance(name, str):  # the rest of a dataset's own pipeline
         steps = name.require_steps()
-        pack = adapter_for(steps[-1])
-        return Walker(run, pack is not None and pack.packs_targets(), steps[:-1], name.name)
+        return replace(Walker.of(run, steps, name.name), pipeline=steps[:-1])
     if name not in pipelines:
         raise UsageError(
             f"PackRawInputs names the pipeline {name!r}, and the model's data_preprocessor has "

@@ -14,7 +14,7 @@ from ..compat import openmmlab
 from ..errors import UsageError
 from ..loader import PackedBatch
 from ..plan import Finish, Mix, global_seed
-from .base import Made, Norm, PlanPreprocessor
+from .base import Made, PlanPreprocessor
 from .columns import set_columns
 from .labels import Labels, given_scores
 from .mixing import check_mixing, draw_mix, is_mixed
@@ -73,7 +73,6 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
         )  # fmt: skip
         check_mixing(self.batch_augments, mix_per_image)
         self.mix_per_image, self.check_labels = mix_per_image, check_labels
-        self._norm = Norm.of(mean, std)
 
     def _as_stock(self, data: dict, training: bool, dtype: torch.dtype) -> dict:
         samples = [one for one in data.get('data_samples') or () if isinstance(one, DataSample)]
@@ -109,7 +108,9 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
             )
         fields, scores = self._labels(samples, mix, training)
         written = torch.float32 if augment else dtype
-        op = Finish((height, width), *self._norm, self.pad_value, mix, written, self.channels_last)
+        op = Finish(
+            (height, width), *self._norm(), self.pad_value, mix, written, self.channels_last
+        )
         inputs = self._finish(execution, op, self.to_rgb)
         if augment is not None:
             with global_seed(made.key.number('batch augment'), self.device):

@@ -82,7 +82,7 @@ def deep_batch(pixel):
     stages = [Clahe(one == 0, 2, (2, 2), pixel.is_plain)] * (pixel.dtype != 'float32')
     stages += [*plan.stages, Rescale(one == 0, [[1, 99]], (0, 1), pixel.dtype, True, True, True)]
     if pixel.is_plain:
-        plan._hsv_tables(one, np.zeros((3, 256)))
+        plan.hsv_tables(one, np.zeros((3, 256)))
         pieces, corners = np.zeros((1, 4), int), np.zeros((1, 4, 2), int)
         stages += [plan.stages[-1], Paste(plan.sizes, pixel.fills(1), pieces, corners)]
         stages += [Tint(*np.ones((5, 1)), np.array([[0, 1, 2]]))]

@@ -1,6 +1,7 @@
 """The image cache, by itself and in a run."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import re
@@ -90,6 +91,8 @@ def test_it_outlives_the_workers_and_changes_no_input(data, tmp_path, uncached, 
         if start == 'spawn':
             cfg.train_dataloader.multiprocessing_context = start
 
+    gc.collect()
+    others = cached_bytes()
     runner, inputs = two_epochs(data, tmp_path, workers=workers, edit=edit)
     assert torch.equal(inputs, uncached)
     assert hit_rates(runner) == [
@@ -99,7 +102,7 @@ def test_it_outlives_the_workers_and_changes_no_input(data, tmp_path, uncached, 
         mode: runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')
     }
     assert held['val'] == 8 * 3 * 32 * 32 and held['train'] > 16 * 100_000
-    assert cached_bytes() == (0, 0), 'it is freed when training ends'
+    assert cached_bytes() == others, 'it is freed when training ends'
 
 
 @pytest.mark.parametrize('lack', ['size', 'shared memory', 'pages', 'budget'])

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 from mmengine.utils import digit_version
+from mmpretrain.datasets.transforms.processing import TorchVisonTransformWrapper
 from PIL import Image
 
 from mmgpuaug import GpuDataPreprocessor
@@ -313,7 +314,7 @@ def test_the_suite_holds_every_adapter():
     }
     assert {cls.__name__ for cls in adapted - set(map(type, held))} == {'MultiView', 'TestTimeAug'}
     assert {type(step.t) for step in held if hasattr(step, 't')} == set(TORCHVISION)
-    for cls in adapted - {mmcv.TestTimeAug}:
+    for cls in adapted - {mmcv.TestTimeAug, TorchVisonTransformWrapper}:
         assert issubclass(TRANSFORMS.get(cls.__name__), cls)
 
 

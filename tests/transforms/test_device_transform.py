@@ -16,7 +16,7 @@ TILT = cv2.getRotationMatrix2D((9, 7), 20, 1)
 
 
 @TRANSFORMS.register_module()
-class OwnGamma(DeviceTransform):
+class UsersGamma(DeviceTransform):
     def __init__(self, spread=0.3):
         self.spread = spread
 
@@ -115,7 +115,7 @@ def test_it_gets_the_whole_batch_and_the_steps_round_it_keep_their_draws(data, w
 
 
 def test_its_draws_follow_the_seed_and_differ_between_images():
-    steps, image = [dict(type='Resize', scale=8), dict(type='OwnGamma')], noise(9, 9, 3)
+    steps, image = [dict(type='Resize', scale=8), dict(type='UsersGamma')], noise(9, 9, 3)
     first, again, other = (
         np.array(images_of(through_loader(steps, [image] * 4, seed=seed))) for seed in (1, 1, 2)
     )

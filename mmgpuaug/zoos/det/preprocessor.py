@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from mmengine.model import ImgDataPreprocessor
 from mmengine.registry import MODELS
 
 from ...plan import Finish
-from ...preprocessor import Made, Norm, PlanPreprocessor
+from ...preprocessor import Made, PlanPreprocessor
 
 _MADE = 'made inputs'
 
@@ -31,21 +30,11 @@ class GpuDetDataPreprocessor(PlanPreprocessor, DetDataPreprocessor, _Pixels):
     ``GpuDataPreprocessor`` does. The rest is stock's code: metainfo, masks and batch augments.
     """
 
-    def __init__(
-        self,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(mean, std, *args, **kwargs)
-        self._norm = Norm.of(mean, std)
-
     def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
         samples, divisor = self.cast_data(made.samples), self.pad_size_divisor
         size = (-(-made.sizes.max(axis=0) // divisor) * divisor).tolist()
         written = torch.float32 if training and self.batch_augments else dtype
-        op = Finish(tuple(size), *self._norm, self.pad_value, None, written, self.channels_last)
+        op = Finish(tuple(size), *self._norm(), self.pad_value, None, written, self.channels_last)
         inputs = self._finish_as_mmengine(made.execution, op)
         empty = [torch.empty(0, *size) for size in made.sizes.tolist()]  # it reads their sizes
         return self._as_stock(

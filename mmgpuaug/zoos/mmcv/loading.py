@@ -16,6 +16,7 @@ from ...files.formats import INSTALL_HEIF, boxed_format, has_heif_reader
 from ...kernels.memory import is_out_of_memory
 from ...lazy import Adapter, LazyImage, current_run
 from ...lazy.record import Outcome
+from ...lazy.results import put_down
 from .adapting import adapts
 
 _READ_LOCAL = fileio.LocalBackend.get
@@ -123,6 +124,7 @@ class LoadImageFromFile(Adapter):
             run.load.count_skipped(error)
             return None
         run.load.in_a_row.clear()
+        put_down(results)
         results['img'] = (
             LazyImage.of(image, 0, run.read) if run.lazy and is_packable(image) else image
         )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -72,18 +71,8 @@ class GpuSelfSupDataPreprocessor(_ViewsPreprocessor, SelfSupDataPreprocessor):
         >>> preprocessor = GpuSelfSupDataPreprocessor(pipelines=dict(train=[views]))
     """
 
-    def __init__(
-        self,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(mean, std, *args, **kwargs)
-        self._norm = Norm.of(mean, std)
-
     def _norms(self, views: int) -> list[Norm]:
-        return [self._norm] * max(views, 1)
+        return [self._norm()] * max(views, 1)
 
 
 @MODELS.register_module()
@@ -94,23 +83,11 @@ class GpuTwoNormDataPreprocessor(_ViewsPreprocessor, TwoNormDataPreprocessor):
         >>> preprocessor = GpuTwoNormDataPreprocessor([0] * 3, [255] * 3, [128] * 3, [128] * 3)
     """
 
-    def __init__(
-        self,
-        mean: Sequence[float] | None = None,
-        std: Sequence[float] | None = None,
-        second_mean: Sequence[float] | None = None,
-        second_std: Sequence[float] | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(mean, std, second_mean, second_std, *args, **kwargs)
-        self._norm = Norm.of(mean, std)
-        self._second = None if mean is None else Norm.of(second_mean, second_std)
-
     def _norms(self, views: int) -> list[Norm]:
-        if not views or (views < 2 and self._second):
+        two = hasattr(self, 'mean')
+        if not views or (views < 2 and two):
             raise UsageError(
                 'TwoNormDataPreprocessor needs two views of each image. Give the two-picture crop '
                 'a second_size, or use MultiView.'
             )
-        return [self._norm, self._second] if self._second else [self._norm] * views
+        return [self._norm(), self._norm('second_')] if two else [self._norm()] * views

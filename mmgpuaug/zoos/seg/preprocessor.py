@@ -12,7 +12,7 @@ from mmseg.utils import stack_batch
 
 from ...errors import UsageError
 from ...plan import Finish
-from ...preprocessor import Made, Norm, PlanPreprocessor
+from ...preprocessor import Made, PlanPreprocessor
 
 
 @MODELS.register_module()
@@ -36,14 +36,13 @@ class GpuSegDataPreProcessor(PlanPreprocessor, SegDataPreProcessor):
     ) -> None:
         padding = size, size_divisor, pad_val, seg_pad_val
         super().__init__(mean, std, *padding, *args, seg_pad_val=seg_pad_val, **kwargs)
-        self._norm = Norm.of(mean, std)
 
     def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
         samples = self.cast_data(made.samples)
         size = self._pad_samples(made.sizes.tolist(), samples, training)
         augments = self.batch_augments if training else None
         written = torch.float32 if augments else dtype
-        op = Finish(size, *self._norm, self.pad_val, None, written, self.channels_last)
+        op = Finish(size, *self._norm(), self.pad_val, None, written, self.channels_last)
         swaps = vars(self).get('channel_conversion') or vars(self).get('_channel_conversion')
         inputs = self._finish(made.execution, op, bool(swaps))  # the onedl fork has the second name
         if augments:
