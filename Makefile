@@ -6,10 +6,6 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-# The packages are installed without bytecode, and tests start many processes that import them.
-export PYTHONPYCACHEPREFIX = $(CURDIR)/work_dirs/bytecode
-unexport PYTHONDONTWRITEBYTECODE
-
 .PHONY: demo test test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside accuracy
 
 demo: $(call installed,optional)
