@@ -17,7 +17,7 @@ from ...loader.recipe import own_generators, seeded
 from ..mmcv.pipeline import for_any_loader
 from .loading import copy_instances_quickly
 
-OWN_SEEDS = 1 << 40  # beyond those of any pipeline that the dataset calls for the sample
+OWN_SEEDS = 1 << 31  # beyond those of any pipeline that the dataset calls for the sample
 
 
 class MixSteps(StepList):

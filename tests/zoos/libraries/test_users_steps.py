@@ -214,6 +214,8 @@ def test_boxes_and_masks_follow_a_crop_network_and_keep_their_classes(collages, 
     crop = bright_crop(margin=0, keep='largest', model=dict(type='BrightNet', level=170))
     library, ours = with_steps(name, collages, (1, crop))
     _, theirs = with_steps(name, collages, (1, dict(type='CropAsMmdet', network=crop)))
+    for config in (ours, theirs):  # it magnifies a warp's rounding of grey, and has its own test
+        config['pipeline'] = [s for s in config['pipeline'] if s['type'] != 'YOLOXHSVRandomAug']
     assert_same_batches(by_both_routes(library, ours, workers=1, reading=None, oracle=theirs), 0.5)
 
 
