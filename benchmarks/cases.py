@@ -52,6 +52,7 @@ def _epoch(stack: contextlib.ExitStack, case: Case, folder: Path, rounds: int) -
         return zoos._WorkerEpoch(stack, config_routes(cfg, 'train')[key])
     make = recipes.recipe if case.recipe in recipes.RECIPES else recipes.views_recipe
     cfg = make(case.recipe, folder)
+    cfg.randomness = dict(seed=0)  # so that a turn has the same files in every case
     if isinstance(case.form, int):
         TRANSFORMS.register_module(module=EditsTheLabel, force=True)
         step = dict(type=EditsTheLabel.__name__)

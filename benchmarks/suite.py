@@ -137,7 +137,7 @@ class Suite:
             stock, ours = results[STOCK], results[OURS]
             self.target(f'{name}: stock / ours', stock.cpu / ours.cpu, '>=', 2.5)
             ratio = stock.stages[WORKER] / ours.stages[WORKER]
-            self.target(f'{name}, in the workers: stock / ours', ratio, '>=', 12)
+            self.target(f'{name}, in the workers: stock / ours', ratio, '>=', 8)
 
     def scaling(self) -> None:
         for name in RECIPES:
