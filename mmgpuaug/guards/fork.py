@@ -16,7 +16,7 @@ from torch import nn
 
 from ..compat import pytorch
 from ..errors import CudaInWorkerError, type_name
-from ..lazy import PausingStep, adapter_for, steps_in
+from ..lazy import adapter_for, steps_in, unpaused_in
 from ..loader import Loader
 from ..loader.cuda_use import users_steps
 from ..loader.datasets import is_trusted, steps_of
@@ -39,9 +39,7 @@ def worker_steps(loader: Any) -> list[Any]:
 
 def holds_no_state(dataset: Any) -> bool:
     """Whether a restarted worker loses nothing. Another's generator would repeat its draws."""
-    steps = steps_of(dataset)
-    theirs = set(map(id, steps_in(step for step in steps if isinstance(step, PausingStep))))
-    adapters = (adapter_for(step) for step in steps if id(step) not in theirs)
+    adapters = map(adapter_for, unpaused_in(steps_of(dataset)))
     return is_trusted(dataset) and all(one and not one.keeps_state for one in adapters)
 
 

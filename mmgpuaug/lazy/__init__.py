@@ -4,7 +4,7 @@ from .adapters import ADAPTERS, Adapter, EightBit, adapter_for, register
 from .image import LazyImage, LazyTensor
 from .reading import ReadOptions
 from .run import Run, current_run
-from .steps import BatchStep, PausingStep, Walker, run_alone, steps_in
+from .steps import BatchStep, PausingStep, Walker, run_alone, steps_in, unpaused_in
 from .values import Lazy, LazyDict, LazyList, peek
 
 __all__ = [
@@ -27,4 +27,5 @@ __all__ = [
     'register',
     'run_alone',
     'steps_in',
+    'unpaused_in',
 ]

@@ -358,3 +358,10 @@ def steps_in(steps: Iterable[Any]) -> Iterator[Any]:
         yield step
         inner = getattr(step, 'subroutines', None) or getattr(step, 'transforms', ())
         yield from steps_in(inner if isinstance(inner, Iterable) else ())
+
+
+def unpaused_in(steps: Iterable[Any]) -> list[Any]:
+    """Those of :func:`steps_in` that are no pausing step, and are not inside one."""
+    every = list(steps_in(steps))
+    theirs = set(map(id, steps_in(step for step in every if isinstance(step, PausingStep))))
+    return [step for step in every if id(step) not in theirs]

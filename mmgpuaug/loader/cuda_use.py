@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..compat import pytorch
-from ..lazy import PausingStep, steps_in
+from ..lazy import PausingStep, steps_in, unpaused_in
 from .datasets import is_library
 
 _MOST_OBJECTS = 50_000
@@ -29,10 +29,7 @@ _CUDA_FAILURE = re.compile(r'cuda|cudnn|cublas', re.IGNORECASE)
 
 def users_steps(step: Any) -> list[Any]:
     """The ordinary transforms of a user's own, among ``step`` and the steps in it."""
-    pausing = [one for one in steps_in([step]) if isinstance(one, PausingStep)]
-    theirs = set(map(id, steps_in(pausing)))
-    found = (one for one in steps_in([step]) if callable(one) and id(one) not in theirs)
-    return [one for one in found if not is_library(type(one))]
+    return [one for one in unpaused_in([step]) if callable(one) and not is_library(type(one))]
 
 
 def holds_cuda(value: Any) -> bool:

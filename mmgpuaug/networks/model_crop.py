@@ -11,7 +11,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
 
 from .. import log
@@ -20,6 +19,7 @@ from ..files.shared import SharedTable
 from ..lazy import LazyImage, Run, steps_in
 from ..lazy.results import SHOWN_KEYS, frame_of, lift
 from ..lazy.steps import Call
+from ..loader.pipeline import in_worker
 from ..targets.shapes import corners, mapped
 from . import migration
 from .box_cache import CHECKS, BoxCache, Check
@@ -186,7 +186,7 @@ class ModelCrop(ViewingStep):
         rows = [k for k, box in enumerate(stored) if box and not found[k] and not check.failed]
         tried = [looks[k] for k in rows[: check.left]]
         # A forked worker cannot use a network that the training process has put on the GPU.
-        if tried and not (_in_worker() and getattr(self.network.device, 'type', '') == 'cuda'):
+        if tried and not (in_worker() and getattr(self.network.device, 'type', '') == 'cuda'):
             sizes = _sizes(tried)
             now = self.pixel_boxes(self.reduced(tried, calls[0].walker.run.new_kernels), sizes)
             slack = np.tile(-(-sizes // self.resize_shape)[:, ::-1], 2)  # a pixel of the view
@@ -281,10 +281,6 @@ def _source_crop(image: LazyImage, results: dict) -> tuple[int, ...] | None:
 
 def _sizes(looks: Sequence[Look]) -> np.ndarray:
     return np.array([look.image.size for look in looks])
-
-
-def _in_worker() -> bool:
-    return torch.utils.data.get_worker_info() is not None
 
 
 def _unpacked(boxes: list[Any]) -> np.ndarray:

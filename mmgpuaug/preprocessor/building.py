@@ -12,7 +12,7 @@ from mmengine.registry import DefaultScope, Registry
 from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
 
 from ..errors import UsageError, suggest, type_name
-from ..lazy import ADAPTERS, LazyImage, PausingStep, adapter_for, steps_in
+from ..lazy import ADAPTERS, LazyImage, PausingStep, adapter_for, steps_in, unpaused_in
 from ..lazy.record import Outcome
 from ..networks import ApplyToBatch, RunInPreprocessor
 from ..registry import TRANSFORMS
@@ -95,9 +95,7 @@ def build_step(config: Any) -> Any:
 
 def why_not_lazy(step: Any) -> str:
     """Why a built step would need the pixels of an 8-bit colour image, if it would."""
-    pausing = [one for one in steps_in([step]) if isinstance(one, PausingStep)]
-    theirs = set(map(id, steps_in(pausing)))
-    for one in (one for one in steps_in([step]) if id(one) not in theirs):
+    for one in unpaused_in([step]):
         adapter, image = adapter_for(one), LazyImage.of(np.zeros((8, 8, 3), np.uint8))
         if adapter is None or adapter.outcome is not Outcome.WAITED:
             why = 'it has no adapter'
