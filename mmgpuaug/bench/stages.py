@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
+from ..guards.caching import settle
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
-from ..guards.reading import settle
 from ..loader import Loader
 from ..networks import model_crops
 from .routes import Route

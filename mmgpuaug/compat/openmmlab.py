@@ -196,9 +196,9 @@ def built_loop(runner: Any, phase: str) -> BaseLoop | None:
     return loop if isinstance(loop, BaseLoop) else None
 
 
-def replace_loader(runner: Any, phase: str, build: Callable[[Any, str], Any]) -> None:
-    """Before a phase's loop is built, give it what ``build`` makes of its dataloader's config."""
-    setattr(runner, f'_{phase}_dataloader', build(getattr(runner, f'_{phase}_dataloader'), phase))
+def loader_config(runner: Any, phase: str) -> Any:
+    """What the Runner hands a phase's loop as its ``dataloader``."""
+    return getattr(runner, f'_{phase}_dataloader')
 
 
 def ranks_have_own_seeds(runner: Any) -> bool:

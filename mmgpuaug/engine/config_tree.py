@@ -11,6 +11,7 @@ from torch import nn
 
 from ..compat import openmmlab
 from ..errors import type_name
+from ..loader import key_of
 from ..networks import NetworkStep, RunInPreprocessor, factories
 from ..networks.network import module_handle
 from ..preprocessor.building import lookup
@@ -127,9 +128,35 @@ def loader_defaults(cfg: Config) -> dict[str, Any]:
     return dict(collate_fn=dict(type='default_collate'), persistent_workers=True)
 
 
+def loaders_in(value: Any, name: str) -> dict[str, Any]:
+    """The configs of the dataloaders in a value, by name. A user's loop may take several."""
+    if isinstance(value, Mapping) and 'dataset' in value:
+        return {name: value}
+    found: dict[str, Any] = {}
+    if isinstance(value, Mapping | list | tuple):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            found.update(loaders_in(inner, f'{name}.{key}'))
+    return found
+
+
+def loader_configs(cfg: Config | Mapping) -> dict[str, Any]:
+    """All the dataloaders of a config, by name."""
+    found = (loaders_in(cfg.get(f'{phase}_dataloader'), phase) for phase in PHASES)
+    return {name: config for some in found for name, config in some.items()}
+
+
+def take_name(loaders: dict[str, Any], wanted: Any) -> str | None:
+    """Take the loader that ``wanted`` is a copy of out of ``loaders``, and return its name."""
+    dataset = repr(wanted.get('dataset')) if isinstance(wanted, Mapping) else None
+    name = next((n for n, one in loaders.items() if repr(one['dataset']) == dataset), None)
+    if name is not None:
+        del loaders[name]
+    return name
+
+
 def feeds(cfg: Config) -> Iterator[Feed]:
     """The dataloaders, the recipes that hooks switch to, and a retrieval gallery."""
-    loaders = [(phase, f'{phase}_dataloader', cfg.get(f'{phase}_dataloader')) for phase in PHASES]
+    loaders = [(name, key_of(name), loader) for name, loader in loader_configs(cfg).items()]
     model = inner_model(cfg)
     if isinstance(model, Mapping):
         loaders.append(('prototype', 'model.prototype', model.get('prototype')))

@@ -14,8 +14,8 @@ from mmengine.runner import IterBasedTrainLoop
 
 from .. import log
 from ..compat import openmmlab
+from ..guards.loaders import our_loaders
 from ..guards.memory import device_of, unwrapped
-from ..guards.reading import our_loaders
 from ..loader import Loader
 from ..networks import ModelCrop, ViewingStep, model_crops
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine import Config
@@ -21,13 +22,14 @@ from .. import log
 from ..compat import openmmlab, pytorch
 from ..errors import UsageError, printable
 from ..files import LoadOptions
-from ..guards.decoder import settle_explicit
+from ..guards.caching import CacheHook
+from ..guards.decoder import DecoderHook, settle_explicit
 from ..guards.limits import Limits
+from ..guards.loaders import our_loaders
 from ..guards.memory import device_of, unwrapped
-from ..guards.reading import ReadingHook
 from ..lazy import ReadOptions
 from ..lazy.run import host_kernels
-from ..loader import Batch, Loader, LoaderOptions
+from ..loader import Batch, Loader, LoaderOptions, key_of, phase_of
 from ..preprocessor import PlanPreprocessor
 from ..preprocessor.building import build_pipeline, lookup, nested_steps, unknown_transform
 from ..preprocessor.columns import for_sending
@@ -44,6 +46,13 @@ _REWRITTEN = (
     'model', 'data_preprocessor', 'custom_hooks', 'val_evaluator', 'test_evaluator',
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
+
+
+class _Seeds(NamedTuple):
+    """A sampler's seed, and whether each rank has its own."""
+
+    seed: int | None
+    differ: bool
 
 
 @RUNNERS.register_module()
@@ -65,6 +74,7 @@ class GpuAugRunner(Runner):
             self._setup = Setup(typed)
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._shared, self._trains = SharedSteps(), False
+        self._build_stock_loader = self.build_dataloader
         self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
         openmmlab.mend_retrieval_metrics()
         openmmlab.mend_hue()
@@ -75,13 +85,13 @@ class GpuAugRunner(Runner):
                 self.register_hook(hook)
         for hook in (SkippedFilesHook(self._skipped), ClassNamesHook(), LoopKeysHook()):
             self.register_hook(hook)
-        self.register_hook(ReadingHook())
-        self.register_hook(self._shared)
+        for hook in (CacheHook(), DecoderHook(), self._shared):
+            self.register_hook(hook)
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
         if self._setup is not None:
-            for phase, fault in self._setup.faults.items():
-                log.warn(f'{phase}_dataloader will fail when it is built: {fault}')
+            for name, fault in self._setup.faults.items():
+                log.warn(f'{key_of(name)} will fail when it is built: {fault}')
 
     @classmethod
     def from_cfg(cls, cfg: Config | dict) -> GpuAugRunner:
@@ -105,55 +115,67 @@ class GpuAugRunner(Runner):
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_train_loop(self, loop: Any) -> Any:
-        if isinstance(loop, dict):
-            openmmlab.replace_loader(self, 'train', self.build_loader)
-        return super().build_train_loop(loop)
+        with self._giving_our_loaders('train'):
+            return super().build_train_loop(loop)
 
     def build_val_loop(self, loop: Any) -> Any:
-        if isinstance(loop, dict):
-            openmmlab.replace_loader(self, 'val', self.build_loader)
-        return super().build_val_loop(loop)
+        with self._giving_our_loaders('val'):
+            return super().build_val_loop(loop)
 
     def build_test_loop(self, loop: Any) -> Any:
-        if isinstance(loop, dict):
-            openmmlab.replace_loader(self, 'test', self.build_loader)
-        return super().build_test_loop(loop)
+        with self._giving_our_loaders('test'):
+            return super().build_test_loop(loop)
+
+    def _giving_our_loaders(self, phase: str) -> AbstractContextManager:
+        """In this block, a loop that builds one of its phase's dataloaders gets a Loader of ours.
+
+        So a loop of the user's gets its config as in stock, and may have any number of loaders.
+        """
+        unbuilt = config_tree.loaders_in(openmmlab.loader_config(self, phase), phase)
+
+        def build(dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False) -> Any:
+            name = config_tree.take_name(unbuilt, dataloader)
+            if name is None:
+                return self._build_stock_loader(dataloader, seed, diff_rank_seed)
+            return self.build_loader(dataloader, name, _Seeds(seed, diff_rank_seed))
+
+        return pytorch.replaced(self, 'build_dataloader', build)
 
     @property
     def built_cfg(self) -> Config:
         """The config that its parts are built from: ``cfg`` with our preprocessor and metrics."""
         return self._setup.cfg if self._setup else self.cfg
 
-    def build_loader(self, config: Any, phase: str) -> Any:
-        """The dataloader of a phase, as a Loader of ours. A built one is left alone."""
-        if not isinstance(config, Mapping):
-            return config
-        if self._setup is not None and phase in self._setup.faults:
-            raise self._setup.faults[phase]
+    def build_loader(self, config: Mapping, name: str, seeds: _Seeds | None = None) -> Loader:
+        """A dataloader of the config, as a Loader of ours. By default it is seeded as a loop's."""
+        if self._setup is not None and name in self._setup.faults:
+            raise self._setup.faults[name]
+        seeds = seeds or _Seeds(self.seed, openmmlab.ranks_have_own_seeds(self))
         try:
-            loader = self._our_loader(dict(config), phase)
+            loader = self._our_loader(dict(config), name, seeds)
         except KeyError:
-            self._check_steps(config, phase)
+            self._check_steps(config, name)
             raise
         if not loader.prepare():  # which also makes a fault show now
-            loader = self._in_explicit_form(loader, config, phase)
+            explicit = None if loader.options.hindrance else self._in_explicit_form(config, name)
+            loader = loader if explicit is None else self._our_loader(explicit, name, seeds)
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
 
-    def _in_explicit_form(self, loader: Loader, config: Mapping, phase: str) -> Loader:
+    def _in_explicit_form(self, config: Mapping, name: str) -> dict | None:
         """For a dataset that keeps its steps where no loader can find them."""
-        explicit = self._setup and self._setup.in_explicit_form(config, phase)
-        if not explicit or loader.options.hindrance:
-            return loader
+        explicit = self._setup and self._setup.in_explicit_form(config, name)
+        if not explicit:
+            return None
         config, pipelines = explicit
         built = unwrapped(self).data_preprocessor.pipelines
         built.update(
             {k: build_pipeline(k, steps) for k, steps in pipelines.items() if k not in built}
         )
-        return self._our_loader(dict(config), phase)
+        return dict(config)
 
-    def _our_loader(self, config: dict, phase: str) -> Loader:
+    def _our_loader(self, config: dict, name: str, seeds: _Seeds) -> Loader:
         config['dataset'] = self._shared.put_into(config['dataset'])
         guard = self.options.workers if isinstance(self.options.workers, Mapping) else {}
         auto = 'auto' in (config.get('num_workers'), guard.get('num_workers'))
@@ -161,21 +183,21 @@ class GpuAugRunner(Runner):
             config['num_workers'] = Limits.read().cores
         pytorch.drop_idle_worker_options(config)
         config['pin_memory'] = device_of(self).type != 'cpu' and config.get('pin_memory', True)
-        shares = self.options.batch_alloc if phase == 'train' else None
+        shares = self.options.batch_alloc if name == 'train' else None
         if shares:
             self._share_batches(config, shares)
-        differ = openmmlab.ranks_have_own_seeds(self)
-        seed = self.seed - self.rank if shares and differ else self.seed
-        stock = self.build_dataloader(config, seed=seed, diff_rank_seed=differ and not shares)
+            if seeds.differ and seeds.seed is not None:  # the ranks cut up one order of samples
+                seeds = _Seeds(seeds.seed - self.rank, False)
+        stock = self._build_stock_loader(config, *seeds)
         openmmlab.outlast_passes(stock.sampler)
-        loader = Loader(stock, self._loader_options(phase))
+        loader = Loader(stock, self._loader_options(name))
         if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
             pytorch.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
         if auto:
             loader.auto_workers = True  # type: ignore[attr-defined]
         return loader
 
-    def _loader_options(self, phase: str) -> LoaderOptions:
+    def _loader_options(self, name: str) -> LoaderOptions:
         options, setup = self.options, self._setup
         preprocessor = getattr(unwrapped(self), 'data_preprocessor', None)
         hindrance = (
@@ -186,13 +208,13 @@ class GpuAugRunner(Runner):
         load = LoadOptions(
             max_pixels=options.max_pixels,
             skip=options.on_bad_file == 'skip',
-            skipped=self._skipped if phase == 'train' else None,
+            skipped=self._skipped if phase_of(name) == 'train' else None,
         )
         kernels = getattr(preprocessor, 'kernels', 'auto')
         return LoaderOptions(
-            phase,
+            name,
             device_of(self),
-            partial(moment, phase, self.message_hub),
+            partial(moment, name, self.message_hub),
             load,
             # Kernels that were asked for by name make every pixel.
             ReadOptions(resamples=kernels in ('auto', 'cpu')),
@@ -224,10 +246,8 @@ class GpuAugRunner(Runner):
 
         Left to the cycle collector, each worker takes five seconds to stop.
         """
-        for loop in (openmmlab.built_loop(self, phase) for phase in ('train', 'val')):
-            loader = getattr(loop, 'dataloader', None)
-            if isinstance(loader, Loader):
-                loader.close()
+        for loader in our_loaders(self).values():
+            loader.close()
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
@@ -250,9 +270,9 @@ class GpuAugRunner(Runner):
             log.warn(problem)
         return checkpoint
 
-    def _check_steps(self, config: Mapping, phase: str) -> None:
+    def _check_steps(self, config: Mapping, name: str) -> None:
         scope = self.cfg.get('default_scope')
-        for site in config_tree.sites(config.get('dataset'), f'{phase}_dataloader.dataset'):
+        for site in config_tree.sites(config.get('dataset'), f'{key_of(name)}.dataset'):
             for step in nested_steps(site.steps):
                 if isinstance(step, Mapping) and 'type' in step and not lookup(step, scope=scope):
                     raise UsageError(f'{site.path}: {unknown_transform(step)}')

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from ..errors import UsageError
+from ..loader import key_of, phase_of
 from ..preprocessor.building import with_from_key
 from . import config_tree
 from .named_form import NamedForm
@@ -21,7 +22,7 @@ class Setup:
     Attributes:
         cfg: The config to build from.
         hindrance: Why no pixels can wait for the model, if so.
-        faults: By phase, what is wrong with its loader. A run may never build that.
+        faults: By its name, what is wrong with a loader. A run may never build that.
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
@@ -32,22 +33,23 @@ class Setup:
             try:
                 _prepare(rewrite, feed)
             except UsageError as error:
-                if feed.name not in config_tree.PHASES:
+                if phase_of(feed.name) not in config_tree.PHASES:
                     raise
                 self.faults[feed.name] = error
         rewrite.write_metrics()
         if not self.hindrance:
             rewrite.write_preprocessor()
 
-    def in_explicit_form(self, loader: Mapping, phase: str) -> tuple[Any, dict[str, list]] | None:
+    def in_explicit_form(self, loader: Mapping, name: str) -> tuple[Any, dict[str, list]] | None:
         """A dataloader's config in that form, and the preprocessor's pipelines by then.
 
         None if that would move nothing.
         """
         if self.hindrance or self._rewrite.library != 'mmpretrain':
             return None
-        cfg = config_tree.detached({f'{phase}_dataloader': loader})
-        (feed,) = config_tree.feeds(cfg)
+        loader = config_tree.detached(dict(loader=loader)).loader
+        sites = config_tree.sites(loader['dataset'], f'{key_of(name)}.dataset')
+        feed = config_tree.Feed(name, list(sites), loader)
         form = NamedForm(self._rewrite, feed, stock_loader=False)
         if all(map(form.is_written, feed.sites)):
             return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,11 @@ from ..errors import printable
 from ..files import BadFileError, EncodedImage, nvcodec
 from ..files.decode import decode_stored
 from ..loader import Loader, upload
+from .limits import Limits
+from .loaders import our_loaders
+from .probe import measure
 from .survey import Survey
+from .timing import BeforeFirstBatch
 
 MOST_ERROR = 0.5  # grey levels, on average over a file or a window
 _PIXELS_A_CORE = 80e6  # that a worker decodes in a second
@@ -20,9 +25,24 @@ _PIXELS_A_CORE = 80e6  # that a worker decodes in a second
 _LARGE_CARD, _OTHER_CARD = 5000, 1500
 
 
+class DecoderHook(BeforeFirstBatch):
+    """Carries out ``decode='auto'``, once the caches are settled."""
+
+    def before_first_batch(self, runner: Any) -> None:
+        self.settle(our_loaders(runner))
+
+    def settle(self, loaders: dict[str, Loader]) -> None:
+        for loader in loaders.values():
+            if loader.options.decode == 'auto' and 'decode' not in loader.choices:
+                survey = None if why_workers(loader) else measure(loader).survey
+                settle_auto(loader, survey, Limits.read().cores)
+
+
 def settle_explicit(loader: Loader) -> None:
     """Carry out ``decode='device'``, which needs no look at the files."""
     options = loader.options
+    if options.decode == 'worker':
+        loader.choices['decode'] = "the workers decode, as decode='worker' asks"
     if options.decode != 'device':
         return
     if _may_skip(loader):
@@ -52,7 +72,7 @@ def settle_auto(loader: Loader, survey: Survey | None, cores: int) -> None:
         parts = [taken] * bool(kinds)
         parts += [f'the workers decode {kind} JPEGs, since {why}' for kind, why in refused.items()]
     loader.choices['decode'] = '; '.join(parts)
-    if options.name == 'train' and card_rate(options.device):
+    if options.phase == 'train' and card_rate(options.device):
         (log.warn if refused else log.info)(
             f"train_dataloader: {loader.choices['decode']}. gpuaug = dict(decode='worker') or "
             "'device' fixes the choice."
@@ -61,7 +81,7 @@ def settle_auto(loader: Loader, survey: Survey | None, cores: int) -> None:
 
 def why_workers(loader: Loader) -> str:
     """Why ``'auto'`` means the workers, whatever the files are."""
-    if loader.options.name != 'train':
+    if loader.options.phase != 'train':
         return "scores must come from stock's own pixels"
     if not card_rate(loader.options.device):
         return f'the model is on {loader.options.device}'

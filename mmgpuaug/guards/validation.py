@@ -23,8 +23,8 @@ from ..lazy.values import unguarded
 from . import batches
 from .forecast import forecast, holdings
 from .limits import available_memory
+from .loaders import our_loaders
 from .memory import device_of, memory_report
-from .reading import our_loaders
 from .reservation import ReserveMemoryHook
 
 _SHARDING = re.compile(r'\.fsdp\.|deepspeed|colossalai|\.DTensor$')

@@ -15,10 +15,11 @@ from ..compat import openmmlab, pytorch
 from ..errors import CudaInWorkerError, UsageError, require_choice, type_name
 from ..loader import Loader
 from .budget import Demand, fit, room_left
+from .caching import report, settle, trim_caches
 from .fork import WORKING_CONFIG, WorkerInit, held_network, holds_no_state, worker_steps
 from .limits import Limits
+from .loaders import loaders_of
 from .probe import Measurement, measure
-from .reading import loaders_of, report, settle, trim_caches
 from .sizes import unserialised_bytes
 from .timing import BeforeFirstBatch
 

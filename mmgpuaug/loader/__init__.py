@@ -4,6 +4,7 @@ from .batch import Batch, PackedBatch
 from .datasets import leaf_datasets, pipelines_of
 from .keys import Keys
 from .loader import Loader, LoaderOptions
+from .names import key_of, phase_of
 from .upload import stage
 
 __all__ = [
@@ -12,7 +13,9 @@ __all__ = [
     'Loader',
     'LoaderOptions',
     'PackedBatch',
+    'key_of',
     'leaf_datasets',
+    'phase_of',
     'pipelines_of',
     'stage',
 ]

@@ -26,6 +26,7 @@ from . import sending
 from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
+from .names import key_of
 from .parcel import RECORDED_BATCHES, Parcel, Ticket
 from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
 from .ring import RingFile
@@ -79,7 +80,8 @@ class Fetcher:
         fresh: dict[str, Any] = dict(
             needs=[], shared={}, tally=Counter(), warnings=set(), record=record
         )
-        read = replace(self.run.read, use=Counter())
+        read = self.run.read
+        read = replace(read, use=Counter(), device_kinds=read.device_kinds or ticket.device_kinds)
         return replace(self.run, key=ticket.key, read=read, **fresh, **changes)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
@@ -121,9 +123,7 @@ class Fetcher:
                     message = self.parcel(samples, ticket, run)
                     run.raise_swallowed()
                 except NeedsTrainingProcess as need:
-                    raise UsageError(
-                        f'{self.name}_dataloader: {need}. Set num_workers=0.'
-                    ) from None
+                    raise UsageError(f'{key_of(self.name)}: {need}. Set num_workers=0.') from None
             yield message
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:

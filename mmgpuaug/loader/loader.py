@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field, replace
@@ -24,12 +25,14 @@ from . import datasets
 from .cuda_use import holds_cuda, try_in_a_worker, users_steps
 from .fetch import Fetcher, send_as_bytes
 from .keys import Keys
+from .names import key_of, phase_of
 from .parcel import RECORDED_BATCHES
 from .pipeline import Pipeline
 from .prefetch import Prefetcher
 from .receiving import Findings, Receiver, Warnings
 from .recipe import Recipe
 from .ring import Ring, RingFile
+from .routing import Routing
 from .workers import SPARE_SLOTS, LazyWorkers, StockWorkers, sampling_options, worker_options
 
 _HOST = torch.device('cpu')
@@ -40,9 +43,9 @@ class LoaderOptions:
     """How one loader feeds its model.
 
     Attributes:
-        name: The phase. It names the loader in messages. Only ``'train'`` draws anew in each pass.
+        name: See ``names``. Only the loaders of training draw anew in each pass.
         now: See ``Keys``.
-        cache, decode: What ``gpuaug`` asks for. ``guards.reading`` settles an ``'auto'``.
+        cache, decode: What ``gpuaug`` asks for. The guards settle an ``'auto'``.
         new_kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
         fast_kernels: Whether those are meant to be quicker than a worker's.
         prefetch: Whether to upload a batch ahead.
@@ -70,6 +73,15 @@ class LoaderOptions:
     send: Callable[[list], Any] = send_as_bytes
     built: Any = None
 
+    @property
+    def phase(self) -> str:
+        return phase_of(self.name)
+
+    @property
+    def key(self) -> str:
+        """That of the loader in the config, which names it in messages."""
+        return key_of(self.name)
+
 
 class Loader(DataLoader):
     """A DataLoader whose pixels wait for the device, and which stays one batch ahead there.
@@ -82,6 +94,7 @@ class Loader(DataLoader):
 
     Attributes:
         discarded: How many batches the consumer is about to throw away; they are not uploaded.
+        waited: The seconds that its consumers have spent waiting for batches.
         choices: For ``cache`` and ``decode``, what was settled and why.
         watch: See ``Run``. It is called in whichever process runs the step.
     """
@@ -91,11 +104,11 @@ class Loader(DataLoader):
         super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
         shown = ('sampler', 'batch_size', 'drop_last')
         pytorch.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
-        self.options, self.keys = options, Keys(options.now, repeats=options.name != 'train')
+        self.options, self.keys = options, Keys(options.now, repeats=options.phase != 'train')
         self.ring, self.cache, self.choices = Ring(), CacheRoom(), dict[str, str]()
-        subject = f'{options.name}_dataloader'
-        self.discarded, self.findings = 0, Findings(Warnings(subject), self.cache.use)
+        self.discarded, self.findings = 0, Findings(Warnings(options.key), self.cache.use)
         self.watch: Callable[[Any, Any, tuple], None] | None = None
+        self.waited, self.routing = 0.0, Routing()
         self._examined: dict[int, tuple[Any, bool]] = {}
         self._announced: list[tuple] = []
         self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
@@ -151,7 +164,7 @@ class Loader(DataLoader):
             load=options.load,
             read=read,
             new_kernels=options.new_kernels,
-            training=options.name == 'train',
+            training=options.phase == 'train',
             ignore=options.ignore,
             watch=self.watch,
         )
@@ -291,6 +304,7 @@ class _Pass:
             self._workers, workers.busy = workers, True
         if self._count == RECORDED_BATCHES:
             loader.announce()
+        asked = time.monotonic()
         try:
             batch = self._batches.next(stage=loader.options.prefetch and not loader.discarded)
         except StopIteration:
@@ -298,6 +312,7 @@ class _Pass:
                 loader.keys.expect_loop(self._first.batch + self._count)
             self.end()
             raise
+        loader.waited += time.monotonic() - asked
         self._count, loader.discarded = self._count + 1, max(loader.discarded - 1, 0)
         return batch
 

@@ -20,12 +20,14 @@ class Ticket(NamedTuple):
 
     Attributes:
         recorded: Whether to keep a record of what each step does.
+        device_kinds: The kinds of JPEG that the device has taken over since the workers started.
     """
 
     indices: Sequence[Any]
     key: Key
     place: Place | None = None
     recorded: bool = False
+    device_kinds: frozenset[str] = frozenset()
 
 
 @dataclass

@@ -18,6 +18,7 @@ from .fetch import Fetcher
 from .parcel import RECORDED_BATCHES, Ticket
 from .receiving import Receiver
 from .ring import Ring
+from .routing import Routing
 
 _SHARED_OPTIONS = (
     'num_workers', 'pin_memory', 'timeout', 'multiprocessing_context', 'generator', 'in_order',
@@ -84,7 +85,7 @@ class LazyWorkers(StockWorkers):
         self, loader: Any, fetcher: Fetcher, receiver: Receiver, before_fetch: Callable | None
     ) -> None:
         self._ring, self._receiver = loader.ring, receiver
-        self._tickets = _Tickets(loader.batch_sampler, loader.ring, before_fetch)
+        self._tickets = _Tickets(loader.batch_sampler, loader.ring, loader.routing, before_fetch)
         source: dict[str, Any] = dict(dataset=fetcher, sampler=self._tickets)
         if isinstance(loader.dataset, IterableDataset):
             source = dict(dataset=_Stream(fetcher, loader.batch_size, loader.drop_last))
@@ -121,6 +122,7 @@ class _Tickets:
 
     batches: Iterable
     ring: Ring
+    routing: Routing
     before_fetch: Callable | None
     first: Key = field(default_factory=Key)
     slots: int = 0
@@ -133,7 +135,7 @@ class _Tickets:
                 self.before_fetch()
             place = self.ring.lend(self, self.slots) if self.slots else None
             key = self.first._replace(batch=self.first.batch + number)
-            yield Ticket(list(indices), key, place, number < RECORDED_BATCHES)
+            yield self.routing.on(Ticket(list(indices), key, place, number < RECORDED_BATCHES))
 
 
 @dataclass

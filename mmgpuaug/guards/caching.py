@@ -1,4 +1,4 @@
-"""Settles how each loader reads its files: its room in the image cache, and its decoder."""
+"""Settles each loader's room in the image cache."""
 
 from __future__ import annotations
 
@@ -12,24 +12,13 @@ from .. import log
 from ..cache.store import ImageCache
 from ..compat import openmmlab
 from ..loader import Loader, leaf_datasets
-from . import decoder
 from .budget import room_left
 from .limits import Limits
+from .loaders import loaders_of
 from .probe import Measurement, measure
 from .timing import BeforeFirstBatch
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
-
-
-def loaders_of(runner: Any) -> dict[str, DataLoader]:
-    """The dataloaders of the loops that are built, by phase."""
-    loops = {name: openmmlab.built_loop(runner, name) for name in ('train', 'val', 'test')}
-    found = {name: getattr(loop, 'dataloader', None) for name, loop in loops.items()}
-    return {name: loader for name, loader in found.items() if isinstance(loader, DataLoader)}
-
-
-def our_loaders(runner: Any) -> dict[str, Loader]:
-    return {name: one for name, one in loaders_of(runner).items() if isinstance(one, Loader)}
 
 
 def settle(
@@ -38,31 +27,23 @@ def settle(
     limits: Limits,
     repeated: bool = False,
 ) -> list[Loader]:
-    """Give the loaders that are not settled yet their cache and decoder, and return them.
+    """Give the loaders that are not settled yet their room in the cache, and return them.
 
-    Neither depends on the number of workers. :func:`trim_caches` then makes room for those.
+    That does not depend on the number of workers. :func:`trim_caches` then makes room for those.
 
     Args:
         repeated: Whether validation will run many times, though there is no training.
     """
     ours = [one for one in loaders.values() if isinstance(one, Loader) and not one.cache.settled]
-    found, caching = {}, []
+    found = {}
     for loader in ours:
         name, reason = loader.options.name, _why_no_cache(loader, repeated or 'train' in loaders)
         loader.cache.settled = True
         if reason:
             loader.choices['cache'] = f'no image cache, since {reason}'
         else:
-            caching.append(loader)
-        if name in measured:
-            found[loader] = measured[name]
-        elif not reason or (loader.options.decode == 'auto' and not decoder.why_workers(loader)):
-            found[loader] = measure(loader)
-    _share_cache({loader: found[loader] for loader in caching}, limits)
-    for loader in ours:
-        if loader.options.decode == 'auto':
-            decoder.settle_auto(loader, found.get(loader, Measurement()).survey, limits.cores)
-        loader.choices.setdefault('decode', "the workers decode, as decode='worker' asks")
+            found[loader] = measured.get(name) or measure(loader)
+    _share_cache(found, limits)
     return ours
 
 
@@ -81,7 +62,7 @@ def report(loaders: Sequence[Loader]) -> None:
     """Log the room of each loader that could use a cache."""
     for loader in (one for one in loaders if one.cache.entries):
         log.info(
-            f'{loader.options.name}_dataloader: {loader.choices["cache"]}. gpuaug.cache takes '
+            f'{loader.options.key}: {loader.choices["cache"]}. gpuaug.cache takes '
             "False, or a size such as '16GB'."
         )
 
@@ -93,7 +74,7 @@ def _why_no_cache(loader: Loader, trains: bool) -> str:
         return 'its steps run as in stock'
     if loader.options.decode == 'device':
         return "decode='device' leaves the workers nothing to keep"
-    return '' if trains and loader.options.name != 'test' else 'each image is read once'
+    return '' if trains and loader.options.phase != 'test' else 'each image is read once'
 
 
 def _share_cache(measured: Mapping[Loader, Measurement], limits: Limits) -> None:
@@ -139,10 +120,10 @@ def _distinct_images(loader: Loader) -> int:
     """A wrapper may repeat its dataset, or take a part. Each rank validates its own share."""
     dataset: Any = loader.dataset
     images = min(len(dataset), sum(map(len, leaf_datasets(dataset))))
-    return images if loader.options.name == 'train' else -(-images // get_world_size())
+    return images if loader.options.phase == 'train' else -(-images // get_world_size())
 
 
-class ReadingHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
+class CacheHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
     """Settles the loaders that no worker guard has, and logs the image cache after each epoch."""
 
     def before_first_batch(self, runner: Any) -> None:

@@ -1,0 +1,89 @@
+"""Check a config against this machine. Exits non-zero if the run would fail."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ...engine.hooks import probe_networks, viewers_of
+from ...engine.inspection import (
+    distinct_phases,
+    loader_of,
+    phases_of,
+    quiet_runner,
+    trial_size,
+)
+from ...guards import memory_report
+from ...guards.limits import Limits
+from ...guards.memory import device_of, unwrapped
+from ...networks import model_crops
+from ..common import config_parser, kernels_line, load_config, positive
+from ..machine import machine_table
+from .classes import check_classes
+from .files import scan_files
+from .findings import Findings
+from .steps import show_steps
+from .trial import try_phase
+from .workers import check_workers
+
+_TRIED = 4  # samples of each phase that go through the model
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = config_parser('doctor', __doc__)
+    parser.add_argument('--ranks', type=positive, help='processes that will share this machine')
+    parser.add_argument('--scan', action='store_true', help='also check every file and label')
+    args = parser.parse_args(arguments)
+    cfg, findings = load_config(args), Findings()
+    shares = (cfg.get('gpuaug') or {}).get('batch_alloc') or [1]
+    limits = Limits.read(ranks=args.ranks or len(shares))
+    with findings.section('Machine'):
+        print(machine_table(limits))
+    with contextlib.ExitStack() as stack:
+        runner = None
+        with findings.section('Model'):
+            runner = stack.enter_context(quiet_runner(cfg))
+            print(kernels_line(runner))
+        if runner is not None:
+            _examine(runner, limits, args.scan, findings)
+    print('\n== What to change')
+    lines = [f'FAIL: {line}' for line in findings.failures] + [
+        f'note: {a}' for a in findings.advice
+    ]
+    print('\n'.join(lines) or 'Nothing: the run should go through.')
+    return int(bool(findings.failures))
+
+
+def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> None:
+    phases = [phase for phase in phases_of(runner.cfg) if phase != 'test'] or ['test']
+    scanned = distinct_phases(runner.cfg) if scans else []
+
+    @functools.cache  # building a dataset may walk a million files
+    def loader(phase: str) -> Any:
+        size = trial_size(runner.cfg, phase, _TRIED)
+        return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
+
+    loaders: dict[str, Any] = {}
+    with findings.section('Workers'):
+        loaders = check_workers(runner, phases, limits, findings)
+        with findings.section('Where each step runs'):
+            show_steps(runner, loaders, findings)
+    with findings.section('A trial of each step'):
+        if runner.cfg.get('load_from'):
+            runner.load_checkpoint(runner.cfg.load_from)
+        steps = [s for phase in phases for s in loader(phase).pausing_steps()] + viewers_of(runner)
+        probe_networks(steps, device_of(runner))
+        for phase in phases:
+            try_phase(runner, phase, loader(phase), limits, findings)
+        steps += [step for one in loaders.values() for step in one.pausing_steps()]
+        problems = [crop.problem() for crop in model_crops(steps)]
+        found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
+        findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))
+        print(memory_report(device_of(runner)))
+    with findings.section('Classes'):
+        check_classes(runner, scanned or phases, loader, findings)
+    for phase in scanned:
+        with findings.section(f'Files and labels of {phase}'):
+            scan_files(runner, phase, loader(phase), findings)

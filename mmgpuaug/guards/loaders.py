@@ -1,0 +1,39 @@
+"""Finds the dataloaders of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from mmengine.runner import BaseLoop
+from torch.utils.data import DataLoader
+
+from ..compat import openmmlab
+from ..loader import Loader
+
+_PHASES = ('train', 'val', 'test')
+_DEPTH = 4  # a loop of the user's may hold a list of loops, each with a dict of loaders
+
+
+def loaders_of(runner: Any, phase: str | None = None) -> dict[str, DataLoader]:
+    """The dataloaders that the built loops hold, by name: those of one phase, or of all."""
+    found: dict[str, DataLoader] = {}
+    for own_phase in [phase] if phase else _PHASES:
+        for loader in dict.fromkeys(_held_by(openmmlab.built_loop(runner, own_phase), _DEPTH)):
+            name = loader.options.name if isinstance(loader, Loader) else own_phase
+            if loader not in found.values():
+                found[f'{name}.{len(found)}' if name in found else name] = loader
+    return found
+
+
+def our_loaders(runner: Any, phase: str | None = None) -> dict[str, Loader]:
+    return {name: one for name, one in loaders_of(runner, phase).items() if isinstance(one, Loader)}
+
+
+def _held_by(value: Any, depth: int) -> Iterator[DataLoader]:
+    if isinstance(value, DataLoader):
+        yield value
+    elif depth and isinstance(value, BaseLoop | dict | list | tuple):
+        members = vars(value) if isinstance(value, BaseLoop) else value
+        for member in members.values() if isinstance(members, dict) else members:
+            yield from _held_by(member, depth - 1)
