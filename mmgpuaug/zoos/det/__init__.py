@@ -6,3 +6,4 @@ from . import datasets, loading, mixing, steps  # noqa: F401
 from .preprocessor import GpuDetDataPreprocessor
 
 STOCK_PREPROCESSOR, PREPROCESSOR = DetDataPreprocessor, GpuDetDataPreprocessor
+PREPROCESSORS = {DetDataPreprocessor: GpuDetDataPreprocessor}

@@ -6,3 +6,4 @@ from . import steps  # noqa: F401
 from .preprocessor import GpuSegDataPreProcessor
 
 STOCK_PREPROCESSOR, PREPROCESSOR = SegDataPreProcessor, GpuSegDataPreProcessor
+PREPROCESSORS = {SegDataPreProcessor: GpuSegDataPreProcessor}
