@@ -1,15 +1,16 @@
 """Memory that a training process shares with its workers.
 
-Each piece is a file in /dev/shm that has no name, so the system frees it when the last process
-ends, however that happens.
+Each piece is a file made by ``memfd_create``. It has no name, so the system frees it when the last
+process ends, however that happens. It takes no room in /dev/shm, of which Docker gives 64 MB, and
+counts as the RAM of the cgroup whose process first touches it.
 """
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import os
-import shutil
-import tempfile
+import sys
 from functools import cached_property
 from multiprocessing import reduction
 from typing import IO, Any
@@ -17,15 +18,16 @@ from typing import IO, Any
 import xxhash
 
 from ..compat import pytorch
+from .cgroups import available_memory
 
-FOLDER = '/dev/shm'
+_MFD_CLOEXEC = 1
 _WORD = 16  # bytes in a key, and in a value
 _EMPTY = bytes(2 * _WORD)
 _MOST_PROBES = 64
 
 
 def free_shared_memory() -> int:
-    return shutil.disk_usage(FOLDER).free
+    return available_memory()
 
 
 class SharedFile:
@@ -36,17 +38,23 @@ class SharedFile:
 
     @classmethod
     def create(cls, reserved: int = 0) -> SharedFile | None:
-        """None on a system that has no /dev/shm, or no room for the ``reserved`` bytes."""
-        if not hasattr(os, 'posix_fallocate'):
+        """None on a system that has no such files, or no room for the ``reserved`` bytes."""
+        if sys.platform != 'linux':
             return None
-        try:
-            file = cls(tempfile.TemporaryFile(dir=FOLDER))  # noqa: SIM115
-        except OSError:
+        # Many builds of Python, such as conda's and uv's, lack ``os.memfd_create``.
+        descriptor = ctypes.CDLL(None).memfd_create(b'mmgpuaug', _MFD_CLOEXEC)
+        if descriptor < 0:
             return None
+        file = cls(os.fdopen(descriptor, 'r+b', buffering=0))
         return file if not reserved or file.reserve(0, reserved) else None
 
-    def reserve(self, offset: int, size: int) -> bool:
-        """Take the pages now, so that no later write to them can end in a bus error."""
+    def reserve(self, offset: int, size: int, headroom: int = 0) -> bool:
+        """Take the pages now, if that leaves ``headroom`` bytes of memory free.
+
+        The system never refuses pages to such a file: past a limit it kills a process instead.
+        """
+        if available_memory() < size + headroom:
+            return False
         try:
             os.posix_fallocate(self.descriptor, offset, size)
         except OSError:
@@ -65,7 +73,7 @@ class SharedFile:
 
 
 def _reopen(descriptor: Any) -> SharedFile | None:
-    return descriptor and SharedFile(os.fdopen(descriptor.detach(), 'r+b'))
+    return descriptor and SharedFile(os.fdopen(descriptor.detach(), 'r+b', buffering=0))
 
 
 class SharedTable:

@@ -14,7 +14,7 @@ from mmengine.registry import HOOKS
 from .. import log
 from ..cache.store import cached_bytes
 from ..compat import openmmlab
-from .limits import available_memory
+from ..files.cgroups import available_memory
 
 _HOST_INTERVAL = 0.2  # seconds; reading the host's figure is a noticeable part of a short step
 

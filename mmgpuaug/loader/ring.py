@@ -19,7 +19,7 @@ import torch
 
 from .. import log
 from ..compat import pytorch
-from ..files.shared import SharedFile, free_shared_memory
+from ..files.shared import SharedFile
 from ..kernels import host_buffer
 from . import pinning
 
@@ -138,7 +138,7 @@ class Ring:
 
     @property
     def file(self) -> SharedFile | None:
-        """None on a system that has no /dev/shm, where all batches take one-off buffers."""
+        """None on a system that has no such files, where all batches take one-off buffers."""
         self._file = self._file or SharedFile.create()
         return self._file
 
@@ -185,9 +185,7 @@ class Ring:
     def _add(self) -> Slot | None:
         size = -(-self.slot_bytes // mmap.ALLOCATIONGRANULARITY) * mmap.ALLOCATIONGRANULARITY
         place, file = Place(self._end, size), self.file
-        if file is None or free_shared_memory() < 2 * size:  # leave room for a one-off buffer
-            return None
-        if not file.reserve(*place):
+        if file is None or not file.reserve(*place, headroom=size):  # for a one-off buffer
             return None
         slot = Slot(file, place)
         self._end, self.slots[place] = self._end + size, slot

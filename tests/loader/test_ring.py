@@ -4,7 +4,6 @@ import copy
 import itertools
 import multiprocessing
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -35,11 +34,11 @@ CUDA = torch.device('cuda', 0)
 
 
 def shared_files(pid=None):
-    """How many descriptors and mappings of shared memory a process has, semaphores aside."""
+    """How many descriptors and mappings of shared memory a process has."""
     folder = Path('/proc', str(pid or os.getpid()))
     links = [os.path.realpath(link) for link in (folder / 'fd').iterdir()]
     names = links + (folder / 'maps').read_text().splitlines()
-    return sum('/dev/shm/' in name and '/sem.' not in name for name in names)
+    return sum('memfd:mmgpuaug' in name for name in names)
 
 
 @pytest.mark.parametrize('persistent', [False, True])
@@ -161,14 +160,14 @@ def test_a_ring_that_is_unsized_or_too_small_grows_and_frees_its_old_slots(slot_
     assert ring_bytes(loader) == sum(place.size for place in loader.ring.slots) <= 6 * 16384
 
 
-@pytest.mark.parametrize('lack', ['room', 'pages', 'folder'])
+@pytest.mark.parametrize('lack', ['room', 'pages', 'files'])
 def test_without_shared_memory_for_a_ring_the_batches_still_come(lack, monkeypatch):
     if lack == 'room':
-        monkeypatch.setattr(shutil, 'disk_usage', lambda _: SimpleNamespace(free=20_000))
+        monkeypatch.setattr(shared, 'available_memory', lambda: 20_000)
     elif lack == 'pages':
         monkeypatch.setattr(os, 'posix_fallocate', mock.Mock(side_effect=OSError(28, 'No space')))
     else:
-        monkeypatch.setattr(shared, 'FOLDER', '/nowhere')
+        monkeypatch.setattr(shared.SharedFile, 'create', lambda: None)
     dataset = Images()
     seen = [(is_exact(one, dataset), in_ring(one)) for one in loader_of(dataset, num_workers=1)]
     assert seen == [(True, False)] * 6
@@ -224,7 +223,7 @@ def test_the_decoder_writes_to_the_memory_that_is_uploaded(data, tmp_path, monke
         spans = [
             [int(end, 16) for end in line.split()[0].split('-')]
             for line in maps
-            if '/dev/shm' in line
+            if 'memfd:mmgpuaug' in line
         ]
         buffer[0, 0, 0] = any(start <= buffer.ctypes.data < end for start, end in spans)
         return buffer
