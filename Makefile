@@ -6,19 +6,22 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside accuracy
+.PHONY: demo test test-processes test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
 
 test: lint
-	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu and not trained'
+	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu and not trained and not processes'
+
+test-processes: $(call installed,tests)
+	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'processes and not gpu'
 
 test-trained: $(call installed,tests)
 	$(PYTHON) -m pytest -n 2 --dist loadgroup -m trained
 
 test-fast: $(call installed,tests)
-	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow'
+	$(PYTHON) -m pytest -n 2 -m 'not gpu and not slow and not processes'
 
 # `make test` has the newest supported OpenCV. Of Triton's kernels, only warps and contrast follow it.
 OLDEST_OPENCV = work_dirs/opencv-4.10
