@@ -1,4 +1,4 @@
-"""How the installed OpenCV rounds positions in a warp. Stock's pixels follow it, so ours must."""
+"""How the installed OpenCV rounds in a warp and a blend. Stock's pixels follow it, so ours must."""
 
 from __future__ import annotations
 
@@ -52,6 +52,18 @@ def warp_roundings(pixel: Pixel) -> np.ndarray:
     for interp, flag in filters:
         roundings[interp] = Rounding.FIXED * (shifted(0.49, flag) == shifted(0.51, flag))
     return roundings
+
+
+@functools.cache
+def blends_in_float64() -> bool:
+    """Whether it blends float32 images in float64, as before OpenCV 4.14, and not in float32."""
+    if find_spec('cv2') is None:
+        return False
+    import cv2
+
+    levels = np.arange(256, dtype=np.float32)[None]
+    wide = (levels.astype(np.float64) * 1.3).astype(np.float32)
+    return np.array_equal(cv2.addWeighted(levels, 1.3, 0 * levels, 0, 0), wide)
 
 
 def source_position(across: np.ndarray, rest: np.ndarray, interp: int, pixel: Pixel) -> np.ndarray:

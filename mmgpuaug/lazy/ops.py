@@ -15,6 +15,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..kernels.base import GREY_WEIGHTS, NUDGE
+from ..kernels.opencv import blends_in_float64
 from ..plan import PALETTE_SIZE, Border, ColourKind, Interp, Pixel, Plan
 
 LEVELS = np.arange(256, dtype=np.uint8)
@@ -96,8 +97,9 @@ def from_histogram(plan: Plan, index: Array, kind: ColourKind) -> None:
     plan.adjust(index, kind)
 
 
-def brightness(plan: Plan, index: Array, factor: Array) -> None:
-    plan.table(index, LEVELS * factor.astype(np.float32)[:, None, None])
+def brightness(plan: Plan, index: Array, pillow: bool, factor: Array) -> None:
+    precision = np.float64 if blends_in_float64() and not pillow else np.float32
+    plan.table(index, (LEVELS * factor.astype(precision)[:, None, None]).astype(np.float32))
 
 
 def contrast(plan: Plan, index: Array, pillow: bool, factor: Array) -> None:

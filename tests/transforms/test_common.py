@@ -6,12 +6,10 @@ To add an adapter, add a line to CASES.
 import pickle
 from typing import NamedTuple
 
-import cv2
 import mmcv
 import numpy as np
 import pytest
 from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
-from mmengine.utils import digit_version
 from mmpretrain.datasets.transforms.processing import TorchVisonTransformWrapper
 from PIL import Image
 
@@ -44,8 +42,6 @@ FILTERS = [
 EIGEN = dict(
     eigval=[55.46, 4.79, 1.15], eigvec=[[-0.58, -0.69, 0.42], [-0.58, 0, -0.81], [-0.57, 0.72, 0.4]]
 )
-# See docs/transforms.md: an early OpenCV blends in another precision.
-BLEND = 0.05 * (digit_version(cv2.__version__) < digit_version('4.14'))
 INVERT, BLEACH = dict(type='Invert', prob=1.0), dict(type='Solarize', thr=90, prob=1.0)
 
 
@@ -126,7 +122,7 @@ CASES = [
     case('SolarizeAdd', 0, magnitude=99.5, thr=200, prob=1.0),
     *[case('SolarizeAdd', 0, magnitude=wraps, thr=200, prob=1.0) for wraps in (110, -60.5)],
     *[case('Posterize', 0, bits=bits, prob=1.0) for bits in (0, 2.2, 8)],
-    *[operation(n, b, s, magnitude=m) for n, b in (('Brightness', 0), ('Contrast', BLEND)) for s, m in ((0.0, 0.81), (1.0, 0.3))],
+    *[operation(n, 0, s, magnitude=m) for n in ('Brightness', 'Contrast') for s, m in ((0.0, 0.81), (1.0, 0.3))],
     *[operation(n, 0.5, s, magnitude=0.81) for n in ('ColorTransform', 'Sharpness') for s in (0.0, 1.0)],
     *[case('GaussianBlur', 0.2, radius=radius, prob=1.0) for radius in (0.4, 2.5)],
     case('Cutout', 0, shape=(20, 31), pad_val=(3, 4, 5), prob=1.0),
@@ -136,7 +132,7 @@ CASES = [
         case('ColorJitter', bound, backend=backend, **arguments)
         for backend in ('pillow', 'cv2')
         for bound, arguments in [
-            (BLEND * (backend == 'cv2'), dict(brightness=(1.3, 1.3), contrast=(0.7, 0.7))),
+            (0, dict(brightness=(1.3, 1.3), contrast=(0.7, 0.7))),
             (0.5, dict(saturation=(1.35, 1.35))),
             (0.5, dict(hue=(-0.2, -0.2))),
             (1, dict(brightness=(0.8, 0.8), contrast=(1.4, 1.4), saturation=(0.6, 0.6), hue=(0.1, 0.1))),

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import cv2
-from mmengine.utils import digit_version
-
 from ...errors import type_name
 from ...lazy import BatchStep, steps_in
 
@@ -25,8 +22,6 @@ _STEPS = {
     1.0: 'ColorJitter CLAHE',
 }
 _ERRORS = {name: error for error, names in _STEPS.items() for name in names.split()}
-if digit_version(cv2.__version__) < digit_version('4.14'):  # it blends in another precision
-    _ERRORS.update(Contrast=0.5, Brightness=0.2)
 _OF_A_BATCH = 0.5  # a network's or a function's rounding may depend on the size of its batch
 
 

@@ -8,6 +8,7 @@ import torch
 from ...plan import Colour, ColourKind, Tint
 from ..base import EPSILON, GREY_WEIGHTS, NUDGE
 from ..memory import float64_device, upload
+from ..opencv import blends_in_float64
 
 
 def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
@@ -56,10 +57,12 @@ def adaptive_table(counts: torch.Tensor, kind: int, factor: float, pillow: bool)
         share, other = np.array([factor, 1 - factor], dtype=np.float32).tolist()
         if pillow:
             table = mean + share * (level - mean).float()
-        else:  # a tie rounds to even, and the blend is one fused multiply-add in float32
+        else:  # a tie rounds to even, and in float32 the blend is one fused multiply-add
             mean = mean - ((twice % (2 * total) == 0) & (mean % 2 == 1)).long()
-            rest = mean.float() * other
-            table = (level.double() * share + rest.double()).float()
+            rest = (mean.float() * other).double()
+            if blends_in_float64():
+                share, rest = factor, mean.double() * (1 - factor)
+            table = (level.double() * share + rest).float()
     return table.clamp(0, 255).to(torch.uint8)
 
 

@@ -32,7 +32,7 @@ from ...plan.geometry import is_smooth_pillow
 from ...plan.stages import is_adaptive
 from ..base import GREY_WEIGHTS, Kernels
 from ..execution import Execution
-from ..opencv import warp_roundings
+from ..opencv import blends_in_float64, warp_roundings
 from . import colour, finish, geometry, layouts, local
 from .launch import BLOCK, CHUNKS, LaunchQueue
 from .layouts import pack
@@ -212,6 +212,7 @@ class TritonKernels(Kernels):
             kind=op.kind,
             pillow=op.pillow,
             grey=grey,
+            wide=op.amount.view('i8') * blends_in_float64(),
         )
         reals = pack(
             layouts.COLOUR_REALS,

@@ -102,7 +102,11 @@ def table_kernel(
         else:
             even = tl.where((twice % both == 0) & (mean % 2 == 1), mean - 1, mean)
             rest = (even.to(tl.float32) * tl.load(real + COLOUR_REALS.complement)).to(tl.float64)
-            table = (level.to(tl.float64) * tl.load(amount).to(tl.float64) + rest).to(tl.float32)
+            share, wide = tl.load(amount).to(tl.float64), tl.load(row + COLOUR.wide)
+            if wide != 0:
+                share = wide.to(tl.float64, bitcast=True)
+                rest = even.to(tl.float64) * (1.0 - share)
+            table = (level.to(tl.float64) * share + rest).to(tl.float32)
     tl.store(tables + program * 256 + level, truncate(table))
 
 

@@ -81,8 +81,9 @@ FILTER = layout(np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radi
 FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1)
 
 # `grey` weighs B, G and R: in 16 bits for Contrast, and as the bits of a float64 for the kind GREY.
+# `wide` is the bits of `amount` as a float64 if Contrast blends in that, and else 0.
 # `complement` is 1 - amount, and `matrix` is 3 x 4.
-COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3)
+COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3, wide=1)
 COLOUR_REALS = layout(np.float32, amount=1, complement=1, matrix=12)
 
 FILL = layout(np.int64, corner=1, row_stride=1, height=1, width=1, palette=1, seed=1, colour=4)

@@ -181,7 +181,7 @@ def posterize(image: LazyImage, bits: int) -> LazyImage:
 
 @_stands_in
 def adjust_brightness(image: LazyImage, factor: float, backend: str | None = None) -> LazyImage:
-    return image.then(ops.brightness, (), factor)
+    return image.then(ops.brightness, (backend == 'pillow',), factor)
 
 
 @_stands_in
