@@ -139,11 +139,17 @@ class Shared:
 
 @dataclass(eq=False)
 class Canvas:
-    """Images, each with its top and left, on a ground of one colour; see ``Paste``."""
+    """Images, each with its top and left, on a ground of one colour; see ``Paste``.
+
+    Attributes:
+        stencil: For the last piece, a bool for each pixel. That piece then hides the others where
+            it is true, and does not show elsewhere.
+    """
 
     pieces: Sequence[tuple[LazyImage, int, int]]
     fill: Any
     size: tuple[int, int]
+    stencil: np.ndarray | None = None
 
     def origin(self, hash_pixels: bool) -> Origin:
         return Origin()

@@ -74,10 +74,16 @@ class LazyImage(Lazy):
         return cls(source, source.size, source.pixel, flat)
 
     @classmethod
-    def pasted(cls, pieces: Sequence[tuple[LazyImage, int, int]], size: Any, fill: Any = 0) -> Any:
-        """8-bit colour images, each with its top and left, on a ground of one colour."""
+    def pasted(
+        cls,
+        pieces: Sequence[tuple[LazyImage, int, int]],
+        size: Any,
+        fill: Any = 0,
+        stencil: np.ndarray | None = None,
+    ) -> LazyImage:
+        """8-bit colour images, each with its top and left, on a ground; see ``Canvas``."""
         size = int(size[0]), int(size[1])
-        image = cls(Canvas(pieces, fill, size), size, Pixel())
+        image = cls(Canvas(pieces, fill, size, stencil), size, Pixel())
         image.random = True
         return image
 
