@@ -19,7 +19,7 @@ def loaders_of(runner: Any, phase: str | None = None) -> dict[str, DataLoader]:
     """The dataloaders that the built loops hold, by name: those of one phase, or of all."""
     found: dict[str, DataLoader] = {}
     for own_phase in [phase] if phase else _PHASES:
-        for loader in dict.fromkeys(_held_by(openmmlab.built_loop(runner, own_phase), _DEPTH)):
+        for loader in held_by_loop(runner, own_phase, DataLoader):
             name = loader.options.name if isinstance(loader, Loader) else own_phase
             if loader not in found.values():
                 found[f'{name}.{len(found)}' if name in found else name] = loader
@@ -30,10 +30,15 @@ def our_loaders(runner: Any, phase: str | None = None) -> dict[str, Loader]:
     return {name: one for name, one in loaders_of(runner, phase).items() if isinstance(one, Loader)}
 
 
-def _held_by(value: Any, depth: int) -> Iterator[DataLoader]:
-    if isinstance(value, DataLoader):
+def held_by_loop(runner: Any, phase: str, kind: type) -> list[Any]:
+    """The objects of one kind that a phase's loop holds, if that is built."""
+    return list(dict.fromkeys(_held_by(openmmlab.built_loop(runner, phase), kind, _DEPTH)))
+
+
+def _held_by(value: Any, kind: type, depth: int) -> Iterator[Any]:
+    if isinstance(value, kind):
         yield value
     elif depth and isinstance(value, BaseLoop | dict | list | tuple):
         members = vars(value) if isinstance(value, BaseLoop) else value
         for member in members.values() if isinstance(members, dict) else members:
-            yield from _held_by(member, depth - 1)
+            yield from _held_by(member, kind, depth - 1)
