@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import multiprocessing
 import os
+import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -18,6 +23,7 @@ INSTALL = "pip install 'nvidia-nvimgcodec-cu13[nvjpeg]', or -cu12 if torch is bu
 # Decoders interpolate the colour of a window's outermost pixels otherwise than in the whole image.
 WINDOW_MARGIN = 2
 _NO_DEVICE = -99999
+_EXTENSIONS = 'NVIMGCODEC_EXTENSIONS_PATH'
 # libjpeg's colour upsampling, which stock has. Without the second option, an nvJPEG before 13.2
 # refuses it for windows, because of those outermost pixels.
 _OPTIONS = ':fancy_upsampling=1 :enable_roi_fancy_upsampling=1'
@@ -29,13 +35,44 @@ Window = Sequence[int]
 @functools.cache
 def library() -> Any:
     """The module, or None."""
-    # It would report each optional format that it lacks, and each damaged file without its name.
+    # It would report each damaged file, without its name.
     os.environ.setdefault('PYNVIMGCODEC_VERBOSITY', '0')
     try:
-        from nvidia import nvimgcodec
+        with _only_jpeg_extensions():
+            from nvidia import nvimgcodec
     except ImportError:
         return None
     return nvimgcodec if hasattr(nvimgcodec, 'SampleFormat') else None
+
+
+@contextlib.contextmanager
+def _only_jpeg_extensions() -> Iterator[None]:
+    """While it holds, an import of nvImageCodec finds only the extensions that we use.
+
+    The import loads every extension in a folder. Those for a card start the CUDA driver, which a
+    worker must not do, and print a line if their own library is missing. A user's own choice of
+    folder stands.
+    """
+    spec = find_spec('nvidia.nvimgcodec')
+    package = Path(spec.origin).parent if spec and spec.origin else None
+    if package is None or _EXTENSIONS in os.environ or not (package / 'extensions').is_dir():
+        yield
+        return
+    is_worker = multiprocessing.current_process().daemon
+    for_card = torch.cuda.is_initialized() or (not is_worker and torch.cuda.is_available())
+    wanted = ('libjpeg_turbo_ext', 'libnvjpeg_ext') if for_card else ('libjpeg_turbo_ext',)
+    with tempfile.TemporaryDirectory() as root:
+        # An extension finds nvJPEG by a path relative to its own, so the links keep the layout.
+        links = Path(root, package.name, 'extensions')
+        links.mkdir(parents=True)
+        others = [path for path in package.parent.iterdir() if path != package]
+        for path in (*others, *(p for name in wanted for p in package.glob(f'extensions/{name}*'))):
+            Path(root, path.relative_to(package.parent)).symlink_to(path)
+        os.environ[_EXTENSIONS] = str(links)
+        try:
+            yield
+        finally:
+            del os.environ[_EXTENSIONS]
 
 
 class JpegDecoder:

@@ -6,6 +6,7 @@ import functools
 import os
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import torch
 
@@ -41,6 +42,12 @@ def stage(batch: Sources, device: torch.device) -> Sources:
 def start_copy(data: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only CUDA's copies can be followed by an event, so any other is waited for."""
     return data.to(device, non_blocking=device.type == 'cuda')
+
+
+def decodes_on(device: torch.device) -> bool:
+    """Whether a decoder that is then thrown away decodes a JPEG there. It may raise instead."""
+    file = cv2.imencode('.jpg', np.zeros((64, 64, 3), np.uint8))[1].ravel()
+    return nvcodec.JpegDecoder(device, 1).decode([file], [(0, 0, 64, 64)])[0] is not None
 
 
 def device_decoder(device: torch.device) -> nvcodec.JpegDecoder:
