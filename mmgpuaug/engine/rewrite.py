@@ -79,7 +79,7 @@ class Rewrite:
         replacements = dict(_PREPROCESSORS)
         if self.library in zoos.MODULES:
             zoo = importlib.import_module(self.module)
-            replacements = {zoo.STOCK_PREPROCESSOR: zoo.PREPROCESSOR}
+            replacements = zoo.PREPROCESSORS
         model = config_tree.inner_model(self.cfg)
         if not isinstance(model, Mapping):
             return 'the config has no model config'
