@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..errors import describe
 from ..lazy import Adapter, LazyImage, LazyTensor, current_run
 from ..lazy.record import Outcome
 from ..lazy.results import lift
+from ..targets.misfits import listed_misfits, map_misfits
 
 
 class Annotating(Adapter):
@@ -18,12 +18,12 @@ class Annotating(Adapter):
         return ''
 
     def transform(self, results: dict) -> dict:
-        if 'source_crop' in results:
-            current_run().warnings.add(
-                f'LoadAnnotations stands after a crop network, so the annotations of '
-                f'{describe(results)} are not cropped with the image. Put it before the network.'
-            )
-        return super().transform(results)  # type: ignore[misc]
+        warnings = current_run().warnings
+        # These come first, since stock's step raises for some of them, and does not say why.
+        warnings.update(one.warning(results) for one in listed_misfits(results))
+        results = super().transform(results)  # type: ignore[misc]
+        warnings.update(one.warning(results) for one in map_misfits(results))
+        return results
 
 
 class Bgr(Adapter):
