@@ -11,7 +11,8 @@ pytestmark = pytest.mark.usefixtures('nvimgcodec')
 # It needs a process that has not imported the library yet.
 SCRIPT = """
 import json, os, re, sys, torch
-sys.modules.update(dict.fromkeys(['mmengine', 'torchvision']))  # torchvision brings its own nvJPEG
+# torchvision brings an nvJPEG of its own, which would hide it if ours were not found.
+sys.modules.update(dict.fromkeys(['mmengine', 'mmcv', 'mmpretrain', 'torchvision']))
 from mmgpuaug.files import nvcodec
 torch.cuda.is_available = lambda: True
 
