@@ -13,7 +13,7 @@ from mmpretrain.structures import MultiTaskDataSample
 from rich.console import Console
 from rich.progress import track
 
-from ..engine.class_names import names_in
+from ..engine.class_names import Teacher
 from ..engine.inspection import quiet_runner
 from ..engine.prediction import predictions
 from ..errors import UsageError
@@ -42,8 +42,8 @@ def main(arguments: Sequence[str]) -> int:
             draft.open('w', newline='', encoding='utf-8', errors='backslashreplace') as file,
             quiet_runner(load_config(args)) as runner,
         ):
-            stored = runner.load_checkpoint(args.checkpoint).get('meta') or {}
-            names, writer = names_in(stored.get('dataset_meta')), csv.writer(file)
+            names = Teacher.of_checkpoint(runner.load_checkpoint(args.checkpoint)).names.shown()
+            writer = csv.writer(file)
             writer.writerow(_HEADER)
             found = predictions(runner, paths, args.batch_size)
             progress = track(found, 'predict', len(paths), console=Console(stderr=True))

@@ -1,10 +1,10 @@
-"""Says what is wrong with a checkpoint that cannot be read, or that does not fit."""
+"""What we add to a checkpoint, and what is wrong with one that cannot be read or does not fit."""
 
 from __future__ import annotations
 
 import errno
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,16 @@ from torch import nn
 from ..compat import openmmlab, pytorch
 from ..errors import UsageError, printable
 from ..kernels.memory import is_out_of_memory
+
+
+def our_meta(checkpoint: Mapping) -> dict:
+    """Our part of a checkpoint's ``meta``. It holds plain values, so that stock can load it."""
+    return (checkpoint.get('meta') or {}).setdefault('mmgpuaug', {})
+
+
+def has_resumed(runner: Any) -> bool:
+    """Whether a training that is about to begin goes on from an earlier one."""
+    return runner.iter > 0
 
 
 def read_with(read: Callable[..., Any], filename: str, *args: Any, **kwargs: Any) -> Any:

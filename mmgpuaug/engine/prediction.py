@@ -13,8 +13,10 @@ from mmpretrain.datasets import PackInputs
 from ..errors import UsageError, type_name
 from ..guards import WorkerGuardHook
 from ..guards.limits import Limits
+from ..loader import phase_of
 from . import config_tree
 from .inspection import in_order, loader_of
+from .network_digests import NetworkDigestHook, own_steps
 
 
 class _Files(BaseDataset):
@@ -36,15 +38,19 @@ class _Files(BaseDataset):
 
 def predictions(runner: Any, paths: Sequence[str], batch_size: int | None) -> Iterator[Any]:
     """For each file in turn, the model's data sample, or the error that the file led to."""
-    phase = next((p for p in ('test', 'val') if runner.cfg.get(f'{p}_dataloader')), 'test')
-    config = runner.built_cfg.get(f'{phase}_dataloader') or {}
+    configs = config_tree.loader_configs(runner.built_cfg)  # those of the test come first
+    name = next((name for name in configs if phase_of(name) != 'train'), 'test')
+    config = configs.get(name, {})
     dataset = dict(type=_Files, paths=paths, pipeline=_steps(config))
     size = batch_size or config.get('batch_size', 1)
-    loader = loader_of(runner, phase, dataset=dataset, persistent_workers=False, **in_order(size))
+    loader = loader_of(runner, name, dataset=dataset, persistent_workers=False, **in_order(size))
+    for hook in runner.hooks:
+        if isinstance(hook, NetworkDigestHook):
+            hook.check([*own_steps(runner), *loader.pausing_steps()])
     with contextlib.suppress(UsageError):  # its sample of the files may meet a bad one
-        WorkerGuardHook().guard({phase: loader}, Limits.read())
+        WorkerGuardHook().guard({name: loader}, Limits.read())
     changes = {**in_order(1), 'sampler': [0], 'num_workers': 0}
-    singly = loader_of(runner, phase, dataset=dataset, **changes)
+    singly = loader_of(runner, name, dataset=dataset, **changes)
     model, batches = runner.model.eval(), iter(loader)
     try:
         for start in range(0, len(paths), size):

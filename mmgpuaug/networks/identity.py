@@ -73,6 +73,19 @@ def layers_fingerprint(module: nn.Module, file: str | None, code: Callable = lay
     return digest.hexdigest()
 
 
+def weights_digest(module: nn.Module) -> str:
+    """A short hash of the weights alone, whatever their names, their order and their file.
+
+    Checkpoints store it, so a change to what it takes in would make them all refuse their networks.
+    """
+    values = [v for k, v in module.state_dict().items() if not k.endswith('num_batches_tracked')]
+    if not values and isinstance(module, torch.jit.ScriptModule):  # frozen, or with no weights
+        values = list(module.code_with_constants[1].const_mapping.values())
+    tensors = (v for v in values if isinstance(v, torch.Tensor) and not nn.parameter.is_lazy(v))
+    hashes = sorted(xxhash.xxh3_128_digest(_content(tensor)) for tensor in tensors)
+    return xxhash.xxh3_64_hexdigest(b''.join(hashes))
+
+
 def fingerprint(*parts: Any) -> str:
     """A hash of networks, configs and functions: their other state, and the user's code in them."""
     code: list[Any] = []

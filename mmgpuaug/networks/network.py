@@ -122,6 +122,11 @@ class FrozenNetwork:
         rest = '' if self.file else identity.fingerprint(self.module, source)
         return identity.layers_fingerprint(self.module, self.file), rest
 
+    @cached_property
+    def digest(self) -> str:
+        """Tells its weights from others. A file that is moved or saved again keeps it."""
+        return identity.weights_digest(self.module)
+
     def _move(self, device: torch.device) -> None:
         if self._program is not None:  # its graph names devices too
             from torch.export.passes import move_to_device_pass

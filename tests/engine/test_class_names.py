@@ -1,63 +1,215 @@
+"""Classes are numbered by name. The oracle is stock, on a dataset that numbers them rightly."""
+
+import random
+from types import SimpleNamespace
+
 import pytest
+import torch
+from mmengine.dataset import RepeatDataset
+from mmengine.registry import LOOPS
+from mmengine.runner import BaseLoop, ValLoop
+from mmpretrain.datasets import BaseDataset
 
 from mmgpuaug.cli import main
-from mmgpuaug.engine.class_names import first_moved
+from mmgpuaug.engine.class_names import Teacher
+from mmgpuaug.engine.numbering import ClassNames
+from mmgpuaug.errors import UsageError
 
-from ..support import build, flower_config, log_of
+from ..support import Watch, build, flower_config, log_of
 
 FLOWERS = ['daisy', 'dandelion', 'roses', 'sunflowers', 'tulips']
 
 
+class Listed(BaseDataset):
+    def __init__(self, classes, labels=None, folders=None, key='gt_label', **options):
+        self.infos = [{key: one} for one in labels or range(len(classes))]
+        if folders:
+            self.folder_to_idx = {name: label for label, name in enumerate(folders)}
+        super().__init__('', classes=list(classes), **options)
+
+    def load_data_list(self):
+        return list(self.infos)
+
+
+def labels_of(dataset):
+    return [dataset.get_data_info(row)['gt_label'] for row in range(len(dataset))]
+
+
+def teach(taught, dataset, is_sure=True, metric='Accuracy', **model):
+    names = ClassNames.of(Listed(taught) if isinstance(taught, str | list) else taught)
+    runner = SimpleNamespace(
+        model=SimpleNamespace(**model), cfg=dict(val_evaluator=[dict(type=metric)])
+    )
+    return Teacher('training', names, is_sure).teach(runner, 'val', dataset)
+
+
 @pytest.mark.parametrize(
-    'taught, given, moved',
+    'taught, given, labels, doubts',
     [
-        ('abc', 'abc', None),
-        ('abc', 'ab', None),
-        ('abc', 'xyz', None),
-        ('aba', 'aba', None),
-        ('', 'ab', None),
-        ('abc', 'bc', ('b', 1, 0)),
-        ('ab', 'Ba', ('a', 0, 1)),
-        ('ab', 'xyb', ('b', 1, 2)),
+        ('abc', 'abc', [0, 1, 2], 0),
+        ('abc', 'ab', [0, 1], 0),
+        ('abc', 'abcd', [0, 1, 2, 3], 0),
+        ('abc', 'xy', [0, 1], 0),
+        ('aba', 'aba', [0, 1, 2], 0),
+        ('abac', 'ac', [0, 3], 0),
+        ('', 'ab', [0, 1], 0),
+        ('abc', 'bc', [1, 2], 0),
+        ('abc', 'Ca', [2, 0], 0),
+        ('Aab', 'ab', [1, 2], 0),
+        (['a', '\u00e9'], ['e\u0301'], [1], 0),
+        ('abc', 'axc', [0, 1, 2], 1),
     ],
 )
-def test_only_a_name_at_another_place_is_a_conflict(taught, given, moved):
-    assert first_moved(list(taught), list(given)) == moved
+def test_each_label_takes_the_number_of_its_name(taught, given, labels, doubts):
+    dataset = Listed(given)
+    taught = taught or SimpleNamespace()
+    assert len(teach(taught, dataset)[1]) == doubts and labels_of(dataset) == labels
+    assert not teach(taught, dataset)[0] and labels_of(dataset) == labels
 
 
-def test_a_missing_class_folder_is_reported_beside_each_score(data, tmp_path, capsys):
-    (tmp_path / 'val').mkdir()
-    for name in FLOWERS[1:]:
-        (tmp_path / 'val' / name).symlink_to(data / 'flowers/val' / name)
-    cfg = flower_config(data, tmp_path / 'work')
+@pytest.mark.parametrize(
+    'taught, given, words',
+    [
+        ('ac', 'abc', "has the class 'b', and training does not"),
+        (['cat', 'dog', 'horse'], ['cat', 'hors'], "Did you mean 'horse'"),
+        ('abb', 'ba', 'several of that name'),
+    ],
+)
+def test_classes_that_cannot_be_matched_stop_only_a_score_that_is_surely_wrong(
+    taught, given, words
+):
+    with pytest.raises(UsageError, match=f'{words}.*match_classes=False'):
+        teach(taught, Listed(given))
+    for options in (dict(is_sure=False), dict(metric='MyPairMetric')):
+        dataset = Listed(given)
+        assert words in teach(taught, dataset, **options)[1][0]
+        assert labels_of(dataset) == list(range(len(given)))
+    assert teach(taught, Listed(given), prototype=None) == ([], [])
+
+
+def test_folders_say_more_than_a_list_of_classes_in_another_order():
+    """Stock gives the folder `cat` the label 0 in each of these."""
+    trained = Listed(['dog', 'cat'], folders=['cat', 'dog'])
+    assert ClassNames.of(trained).shown() == ['cat', 'dog']
+    for classes in (['cat', 'dog'], ['dog', 'cat']):
+        assert teach(trained, Listed(classes, folders=['cat', 'dog'])) == ([], [])
+    assert teach(trained, Listed(['dog', 'cat'])) == ([], [])
+    dogs = Listed(['dog'], folders=['dog'])
+    assert teach(['dog', 'cat'], dogs, is_sure=False) == ([], [])
+    assert teach(trained, dogs)[0] and labels_of(dogs) == [1]
+
+
+def test_classes_in_masks_and_boxes_are_only_doubted():
+    dataset = Listed('ba', key='instances')
+    changes, doubts = teach('ab', dataset, metric='CocoMetric')
+    assert not changes and "'b' is number 1 in training and number 0" in doubts[0]
+    assert teach('ab', Listed('xb', key='instances'), metric='IoUMetric') == ([], [])
+
+
+@pytest.mark.parametrize('seed', range(12))
+def test_every_sample_keeps_its_class_names(seed):
+    draw = random.Random(seed)
+    taught = draw.sample('abcdefgh', 8)
+    given = [*draw.sample(taught, draw.randint(2, 8)), 'has no sample']
+    labels = [draw.sample(range(len(given) - 1), 2) for _ in range(5)] + [[-100]]
+    inner = Listed(given, labels, serialize_data=bool(seed % 2))
+    dataset = RepeatDataset(inner, 2)
+    teach(taught, dataset)
+    *found, ignored = labels_of(inner)
+    names = [[given[label] for label in some] for some in labels[:-1]]
+    assert [[taught[label] for label in some] for some in found] == names and ignored == [-100]
+    assert list(dataset.metainfo['classes']) == taught
+
+
+@LOOPS.register_module()
+class EachSiteLoop(BaseLoop):
+    """A loop of a user's: it has several loaders, and no `dataloader`."""
+
+    def __init__(self, runner, dataloader, evaluator):
+        self._runner = runner
+        self.loops = [ValLoop(runner, one, evaluator) for one in dataloader.values()]
+
+    def run(self):
+        self.runner.call_hook('before_val')
+        for loop in self.loops:
+            for batch in loop.dataloader:
+                self.runner.model.eval().val_step(batch)
+
+
+def folders(data, root, names):
+    """Two photographs of each class."""
+    for name in names:
+        (root / name).mkdir(parents=True)
+        for path in sorted((data / 'flowers/val' / name).iterdir())[:2]:
+            (root / name / path.name).symlink_to(path)
+    return dict(data_root=str(root), indices=None)
+
+
+def named_rightly(samples):
+    return [FLOWERS[one.gt_label] for one in samples] == [
+        one.img_path.split('/')[-2] for one in samples
+    ] and len(samples)
+
+
+def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
+    cfg, watch = flower_config(data, tmp_path / 'work'), Watch()
+    cfg.train_dataloader.dataset.update(folders(data, tmp_path / 'all', FLOWERS))
+    fewer = folders(data, tmp_path / 'fewer', FLOWERS[1:])
     for loader in (cfg.val_dataloader, cfg.test_dataloader):
-        loader.dataset.update(data_root=str(tmp_path / 'val'), indices=4)
-    conflict = "'dandelion' is number 1 in {} and number 0 in {}_dataloader"
-
-    trainer = build(cfg)
+        loader.dataset.update(fewer)
+    trainer = build(cfg, watch)
     trainer.train()
-    assert log_of(trainer).count(conflict.format('train_dataloader', 'val')) == 2
+    assert named_rightly(watch.samples(False))
+    assert log_of(trainer).count("'dandelion' is number 1 in train_dataloader and number 0") == 1
+    assert list(trainer.val_evaluator.dataset_meta['classes']) == FLOWERS
     cfg.dump(tmp_path / 'config.py')
-    assert main(['doctor', str(tmp_path / 'config.py')]) == 1
-    out = capsys.readouterr().out
-    assert 'FAIL: In val, the class' in out and ', '.join(FLOWERS) in out
+    assert main(['doctor', str(tmp_path / 'config.py')]) == 0
+    assert "note: In val, the class 'dandelion'" in capsys.readouterr().out
 
     cfg.load_from = str(tmp_path / 'work/epoch_1.pth')
+    cfg.test_dataloader.update(num_workers=1, persistent_workers=True)
     tester = build(cfg)
-    tester.test()
-    assert conflict.format('the checkpoint', 'test') in log_of(tester)
+    next(iter(tester.test_dataloader))  # its worker now holds the old labels
+    scores = tester.test()
+    tester.test_dataloader.close()
+    cfg.test_dataloader.update(num_workers=0, persistent_workers=False)
     cfg.test_dataloader.dataset.update(type='ImageListDataset', classes=FLOWERS)
-    mended = build(cfg)
-    mended.test()
-    assert 'scores are wrong' not in log_of(mended)
+    assert scores == build(cfg, stock_runner=True).test()
+
+    resumed, watch = cfg.copy(), Watch()
+    resumed.merge_from_dict({'resume': True, 'train_cfg.max_epochs': 2})
+    resumed.train_dataloader.dataset.update(fewer)
+    resumed.val_dataloader = dict(
+        here=cfg.val_dataloader,
+        there={**cfg.val_dataloader, 'dataset': cfg.train_dataloader.dataset},
+    )
+    resumed.val_cfg = dict(type='EachSiteLoop')
+    build(resumed, watch).train()
+    assert named_rightly(watch.samples(True)) and named_rightly(watch.samples(False))
+    stored = torch.load(tmp_path / 'work/epoch_2.pth', weights_only=True)['meta']
+    assert stored['mmgpuaug']['class_names']['classes'] == FLOWERS
 
 
-def test_fine_tuning_on_other_classes_is_no_conflict(data, tmp_path):
-    cfg = flower_config(data, tmp_path)
-    build(cfg).train()
-    cfg.load_from = str(tmp_path / 'epoch_1.pth')
-    for loader in (cfg.train_dataloader, cfg.val_dataloader):
-        loader.dataset.classes = FLOWERS[::-1]
+def test_a_class_that_was_not_learnt_stops_a_run_but_not_fine_tuning(data, tmp_path):
+    cfg = flower_config(data, tmp_path / 'work', samples=(8, 5))
+    everything = dict(cfg.train_dataloader.dataset)
+    cfg.train_dataloader.dataset.update(folders(data, tmp_path / 'fewer', FLOWERS[1:]))
     runner = build(cfg)
-    runner.train()
-    assert 'Epoch(val)' in log_of(runner) and 'scores are wrong' not in log_of(runner)
+    with pytest.raises(UsageError, match="val_dataloader has the class 'daisy', and train_"):
+        runner.train()
+    assert runner.iter == 0
+    cfg.gpuaug = dict(match_classes=False)
+    build(cfg).val()
+
+    cfg.update(gpuaug=None, val_dataloader=None, val_cfg=None, val_evaluator=None)
+    build(cfg).train()
+    cfg.update(load_from=str(tmp_path / 'work/epoch_1.pth'), resume=True)
+    cfg.train_dataloader.dataset = everything
+    with pytest.raises(UsageError, match=r"'daisy', and the checkpoint does not.*load_from"):
+        build(cfg).train()
+    cfg.resume, watch = False, Watch()
+    tuner = build(cfg, watch)
+    tuner.train()
+    assert named_rightly(watch.samples(True))
+    tuner.test()
+    assert named_rightly(watch.samples(False))

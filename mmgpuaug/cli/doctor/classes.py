@@ -6,22 +6,30 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import log
-from ...engine.class_names import ClassNamesHook, names_in
+from ...engine.class_names import ClassNamesHook, Teacher
+from ...engine.numbering import names_in
+from ...errors import UsageError
+from ...loader import phase_of
 from .findings import Findings
 
 _NAMED = 8  # classes that are shown
 
 
-def check_classes(runner: Any, phases: list[str], loader: Callable, findings: Findings) -> None:
-    hook, rows = next(hook for hook in runner.hooks if isinstance(hook, ClassNamesHook)), []
-    for phase in phases:
-        dataset = loader(phase).dataset
-        names = names_in(getattr(dataset, 'metainfo', None))
-        rows.append(
-            (phase, len(names), ', '.join(names[:_NAMED]) + ', ...' * (len(names) > _NAMED))
-        )
-        if phase == 'train':
-            hook.learn(dataset)
-        elif problem := hook.problem(runner, phase, dataset):
-            findings.fail(f'In {phase}, {problem}')
+def check_classes(runner: Any, names: list[str], loader: Callable, findings: Findings) -> None:
+    """Show the classes of the loaders ``names``, and match them as the run would."""
+    teacher = next((one.teacher for one in runner.hooks if isinstance(one, ClassNamesHook)), None)
+    rows = []
+    for name in names:
+        dataset = loader(name).dataset
+        classes = names_in(getattr(dataset, 'metainfo', None))
+        shown = ', '.join(classes[:_NAMED]) + ', ...' * (len(classes) > _NAMED)
+        rows.append((name, len(classes), shown))
+        if teacher is not None and phase_of(name) == 'train':
+            teacher = Teacher.of_dataset(dataset)
+        elif teacher is not None:
+            try:
+                changes, doubts = teacher.teach(runner, name, dataset)
+                findings.advice += [f'In {name}, {line}' for line in changes + doubts]
+            except UsageError as error:
+                findings.fail(str(error))
     print(log.table(('dataset', 'names', 'in the order of their labels'), rows))
