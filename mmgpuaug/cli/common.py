@@ -14,11 +14,13 @@ from mmengine import Config, DictAction
 from mmpretrain.registry import RUNNERS
 
 from ..compat import openmmlab, pytorch
+from ..compat.config_files import read_config_file
 from ..engine import GpuAugRunner, offload
 from ..engine.config_tree import add_our_import, detached, library_of
 from ..errors import UsageError
 from ..guards.memory import device_of, unwrapped
 from ..kernels import select_kernels
+from ..kernels.select import COMPILING, may_compile
 
 _CONFIG_ENDINGS = ('.py', '.yaml', '.yml', '.json')
 
@@ -45,7 +47,11 @@ def read_config(path: str) -> Config:
     sys.path += [one for one in ('', str(Path(path).resolve().parent)) if one not in sys.path]
     if Path(path).suffix not in _CONFIG_ENDINGS:
         raise UsageError(f'{path} is no config: its name must end in .py, .yaml, .yml or .json.')
-    return Config.fromfile(path)
+    cfg = read_config_file(path)
+    if 'model' not in cfg:
+        problem = f'has no model, only {list(cfg)[:8]}' if cfg else 'is empty'
+        raise UsageError(f'The config {path} {problem}. Give it a model, or a _base_ with one.')
+    return cfg
 
 
 def load_config(args: argparse.Namespace) -> Config:
@@ -56,10 +62,10 @@ def load_config(args: argparse.Namespace) -> Config:
 
 def kernels_line(runner: Any) -> str:
     """Says where the runner's pixels are made, and by which kernel set."""
-    asked, device = (
-        getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto'),
-        device_of(runner),
-    )
+    asked = getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto')
+    device = device_of(runner)
+    if asked != 'reference' and may_compile(device):  # the commands do not show the log
+        print(f'Now {COMPILING}', file=sys.stderr)
     return f'On {device}, with {type(select_kernels(asked, device)).__name__}.'
 
 

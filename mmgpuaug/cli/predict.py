@@ -19,7 +19,7 @@ from ..engine.prediction import predictions
 from ..errors import UsageError
 from ..files.formats import count_by_ending, is_hidden, readable_endings
 from . import plain_message
-from .common import config_parser, load_config, positive
+from .common import config_parser, kernels_line, load_config, positive
 
 _HEADER = ('file', 'class', 'label', 'score', 'x0', 'y0', 'x1', 'y1', 'error')
 _FORMULA_STARTS = ('=', '+', '-', '@', '\t', '\r')
@@ -43,6 +43,7 @@ def main(arguments: Sequence[str]) -> int:
             quiet_runner(load_config(args)) as runner,
         ):
             names = Teacher.of_checkpoint(runner.load_checkpoint(args.checkpoint)).names.shown()
+            print(kernels_line(runner), file=sys.stderr)
             writer = csv.writer(file)
             writer.writerow(_HEADER)
             found = predictions(runner, paths, args.batch_size)

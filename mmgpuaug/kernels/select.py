@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import os
 import warnings
+from importlib.util import find_spec
 
 import torch
 
+from .. import log
 from ..errors import UsageError, require_choice
 from .base import Kernels
 from .exercises import deep_exercise, plain_exercise
@@ -15,6 +17,10 @@ from .memory import is_out_of_memory
 from .reference import ReferenceKernels
 
 KERNEL_SETS = ('auto', 'triton', 'cpu', 'reference')
+COMPILING = (
+    'checking the Triton kernels. The first run on a machine also compiles them, which can take '
+    'half a minute.'
+)
 
 
 def select_kernels(name: str, device: torch.device, deep: bool = False) -> Kernels:
@@ -37,6 +43,12 @@ def select_kernels(name: str, device: torch.device, deep: bool = False) -> Kerne
     from .cpu import CpuKernels
 
     return CpuKernels(device)
+
+
+def may_compile(device: torch.device) -> bool:
+    """Only Triton knows whether its cache on the disk has the kernels already."""
+    interpreted = os.environ.get('TRITON_INTERPRET') == '1'
+    return device.type == 'cuda' and not interpreted and find_spec('triton') is not None
 
 
 @functools.cache
@@ -72,6 +84,8 @@ def checked_deep(device: torch.device) -> type[Kernels]:
 @functools.cache
 def triton_problem(device: torch.device, deep: bool = False) -> str:
     """Compile and run the Triton kernels on ``device``. Returns what went wrong, if anything."""
+    if may_compile(device):
+        log.info('this recipe needs more kernels, so it is ' * deep + COMPILING)
     exercise = deep_exercise if deep else plain_exercise
     expected = exercise(ReferenceKernels(torch.device('cpu')))
     try:
