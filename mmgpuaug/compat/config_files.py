@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import traceback
 from collections.abc import Callable
@@ -68,7 +69,8 @@ def _cause(error: Exception, filename: str) -> str:
     if isinstance(error, RecursionError):
         return 'it is among its own bases. Mend _base_'
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f'line {error.problem_mark.line + 1}: {error.problem}'
+        number = error.problem_mark.line + 1  # its repr shows a tab or a no-break space
+        return f'line {number}: {error.problem}, at {linecache.getline(filename, number)[:80]!r}'
     if isinstance(error, SyntaxError) and error.lineno:
         return f'line {error.lineno}: {error.msg}'
     frames = traceback.extract_tb(error.__traceback__)
