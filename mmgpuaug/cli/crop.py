@@ -10,7 +10,7 @@ import numpy as np
 from rich.progress import track
 
 from .. import log
-from ..engine.inspection import in_order, loader_of, phases_of, quiet_runner
+from ..engine.inspection import distinct_loaders, in_order, loader_of, quiet_runner
 from ..errors import UsageError, describe
 from ..guards.limits import Limits
 from ..guards.memory import unwrapped
@@ -27,13 +27,10 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument('--batch-size', type=positive, default=8)
     args = parser.parse_args(arguments)
     with quiet_runner(load_config(args)) as runner:
-        stores, seen = {}, []
-        for phase in phases_of(runner.cfg):
-            dataset = runner.cfg[f'{phase}_dataloader']['dataset']
-            if dataset not in seen:
-                seen.append(dataset)
-                for crop in _fill(runner, phase, args.batch_size):
-                    stores[crop.cache_file] = crop.store
+        stores = {}
+        for name in distinct_loaders(runner.cfg):
+            for crop in _fill(runner, name, args.batch_size):
+                stores[crop.cache_file] = crop.store
     if not stores:
         raise UsageError(f'{args.config} has no CropBySeg or CropByDet in its pipelines.')
     for file, store in stores.items():
@@ -43,18 +40,18 @@ def main(arguments: Sequence[str]) -> None:
             print(f'{file} holds {len(store)} boxes.')
 
 
-def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
-    loader = loader_of(runner, phase, **in_order(batch_size))
+def _fill(runner: Any, name: str, batch_size: int) -> list[ModelCrop]:
+    loader = loader_of(runner, name, **in_order(batch_size))
     preprocessor = unwrapped(runner).data_preprocessor
     crops = model_crops(loader.steps()) + getattr(preprocessor, 'crops', [])
     if not crops:
         return []
-    WorkerGuardHook().guard({phase: loader}, Limits.read())
+    WorkerGuardHook().guard({name: loader}, Limits.read())
     found: dict[str, np.ndarray] = {}
     for crop in crops:
         crop.on_boxes = partial(_note_box, found)
     try:
-        for batch in track(loader, f'{phase:5}'):
+        for batch in track(loader, f'{name:5}'):
             _go_on(batch)
     finally:  # an interrupted run keeps what it has found
         loader.close()
@@ -62,7 +59,7 @@ def _fill(runner: Any, phase: str, batch_size: int) -> list[ModelCrop]:
             crop.store.save(must=True)
     if found:
         problems = dict.fromkeys(filter(None, (crop.problem() for crop in crops)))
-        print(_report(phase, found), *problems, sep='\n')
+        print(_report(name, found), *problems, sep='\n')
     return crops if found else []
 
 
@@ -78,7 +75,7 @@ def _note_box(found: dict[str, np.ndarray], sample: Any, box: np.ndarray, size: 
     found[describe(sample)] = box / np.tile(size[::-1], 2)
 
 
-def _report(phase: str, found: dict[str, np.ndarray]) -> str:
+def _report(name: str, found: dict[str, np.ndarray]) -> str:
     """Lists empty masks, and boxes whose area or shape is far from the others'."""
     names, boxes = np.array(list(found)), np.array(list(found.values()))
     sides = boxes[:, 2:] - boxes[:, :2]
@@ -93,6 +90,6 @@ def _report(phase: str, found: dict[str, np.ndarray]) -> str:
         for name, (w, h) in zip(names[~empty][odd], sides[~empty][odd], strict=True):
             rows.append((name, f'outlying: {w:.0%} of the width, {h:.0%} of the height'))
     lines = [
-        f'{phase}: {len(found)} images, {empty.sum()} empty, {len(rows) - empty.sum()} outlying'
+        f'{name}: {len(found)} images, {empty.sum()} empty, {len(rows) - empty.sum()} outlying'
     ]
     return '\n'.join([*lines, log.table(('image', 'box'), rows)] if rows else lines)

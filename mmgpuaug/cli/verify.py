@@ -12,12 +12,13 @@ from mmengine import Config
 
 from .. import log
 from ..engine import config_tree
-from ..engine.inspection import distinct_phases, quiet_runner
+from ..engine.inspection import distinct_loaders, loader_names, quiet_runner
 from ..engine.verification import Report, verify
 from ..engine.verification.differences import Difference, Kind
 from ..engine.verification.samples import Reach, Verdict
 from ..errors import UsageError, printable
 from ..guards.memory import unwrapped
+from ..loader import phase_of
 from .common import config_parser, kernels_line, load_config, positive
 from .pictures import (
     Cell,
@@ -46,14 +47,15 @@ def main(arguments: Sequence[str]) -> int:
     cfg.randomness = {**(cfg.get('randomness') or {}), 'seed': args.seed}
     if args.tta:
         _use_tta(cfg)
-    phases = [args.phase] if args.phase else ['test'] if args.tta else distinct_phases(cfg)
-    if not phases:
+    phase = args.phase or ('test' if args.tta else None)
+    names = (loader_names(cfg, [phase]) or [phase]) if phase else distinct_loaders(cfg)
+    if not names:
         raise UsageError(
             f'{args.config} has no train_dataloader, val_dataloader or test_dataloader.'
         )
     with quiet_runner(cfg, level='ERROR') as runner:
         print(kernels_line(runner), flush=True)
-        reports = verify(runner, phases, args.number)
+        reports = verify(runner, names, args.number)
         print('\n'.join(map(printable, _lines(reports))))
         rows = _worst_pair(reports, unwrapped(runner).data_preprocessor)
     if rows:
@@ -63,7 +65,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _use_tta(cfg: Config) -> None:
-    sites = list(config_tree.sites((cfg.get('test_dataloader') or {}).get('dataset'), ''))
+    loaders = config_tree.loaders_in(cfg.get('test_dataloader'), 'test').values()
+    sites = [site for loader in loaders for site in config_tree.sites(loader['dataset'], '')]
     if not (sites and cfg.get('tta_pipeline')):
         raise UsageError('--tta needs a tta_pipeline, and a test_dataloader that has a pipeline.')
     for site in sites:
@@ -71,7 +74,7 @@ def _use_tta(cfg: Config) -> None:
 
 
 def _lines(reports: Sequence[Report]) -> Iterator[str]:
-    yield from (f'{one.phase}: {"; ".join(one.settings)}.' for one in reports if one.settings)
+    yield from (f'{one.name}: {"; ".join(one.settings)}.' for one in reports if one.settings)
     yield ''
     header = ('worst difference', 'samples compared', *(kind.value for kind in Kind))
     yield from log.table(header, list(map(_row, reports))).split('\n')
@@ -81,7 +84,7 @@ def _lines(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         yield from _departures(report)
         if report.is_empty:
-            yield f'FAIL: nothing of {report.phase} could be compared, for the reasons above.'
+            yield f'FAIL: nothing of {report.name} could be compared, for the reasons above.'
     if not any(report.departures or report.is_empty for report in reports):
         yield f'PASS: {"all that was compared" if gaps else "every sample"} is within the bounds.'
 
@@ -94,7 +97,7 @@ def _row(report: Report) -> list[str]:
     found: dict[Kind, list[Difference]] = {kind: [] for kind in Kind}
     for difference in (one for verdict in report.verdicts for one in verdict.differences):
         found[difference.kind].append(difference)
-    return [report.phase, count, *map(_worst, found.values())]
+    return [report.name, count, *map(_worst, found.values())]
 
 
 def _worst(differences: list[Difference]) -> str:
@@ -113,9 +116,9 @@ def _worst(differences: list[Difference]) -> str:
 
 def _gaps(report: Report) -> Iterator[str]:
     counts = Counter(gap for verdict in report.verdicts for gap in sorted(verdict.gaps))
-    yield from (f'- {report.phase}: {gap}.' for gap in report.gaps)
+    yield from (f'- {report.name}: {gap}.' for gap in report.gaps)
     total = len(report.verdicts)
-    yield from (f'- {report.phase}, {n} of {total} samples: {gap}.' for gap, n in counts.items())
+    yield from (f'- {report.name}, {n} of {total} samples: {gap}.' for gap, n in counts.items())
 
 
 def _departures(report: Report) -> Iterator[str]:
@@ -125,7 +128,7 @@ def _departures(report: Report) -> Iterator[str]:
     for step, verdicts in by_step.items():
         worst = max(verdicts, key=lambda one: one.badness)
         yield (
-            f'FAIL: in {report.phase}, {len(verdicts)} of {len(report.verdicts)} samples first '
+            f'FAIL: in {report.name}, {len(verdicts)} of {len(report.verdicts)} samples first '
             f'depart from stock at {step}. In {worst.name}:'
         )
         yield from (f'  {fault}' for fault in worst.faults[:_FAULTS])
@@ -133,7 +136,7 @@ def _departures(report: Report) -> Iterator[str]:
 
 def _worst_pair(reports: Sequence[Report], preprocessor: Any) -> list[list[Cell]]:
     """A row for the step at which it departs, if it does, and one for the model's input."""
-    drawn = [(v, r.phase) for r in reports for v in r.verdicts if v.inputs or v.steps]
+    drawn = [(v, phase_of(r.name)) for r in reports for v in r.verdicts if v.inputs or v.steps]
     if not drawn:
         return []
     verdict, phase = max(drawn, key=lambda one: one[0].badness)

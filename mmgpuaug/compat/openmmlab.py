@@ -190,6 +190,27 @@ def discards_batches_on_resume(loop: Any) -> bool:
     return not (moves_sampler or loop.fast_forward_on_resume)
 
 
+def spare_discarded_batches(loop: Any, passes: int) -> None:
+    """Give a resumed loop nothing to throw away: its loader is in place, after so many passes."""
+    loop.dataloader_iterator._epoch = passes
+    loop.dataloader_iterator = _Discarded(loop)
+
+
+class _Discarded:
+    """Stands for a loop's iterator while it discards batches, and then puts that back."""
+
+    def __init__(self, loop: Any) -> None:
+        self._loop, self._iterator, self._left = loop, loop.dataloader_iterator, loop.iter
+
+    def __next__(self) -> None:
+        self.skip_iter(1)
+
+    def skip_iter(self, count: int) -> None:
+        self._left -= count
+        if self._left <= 0:
+            self._loop.dataloader_iterator = self._iterator
+
+
 def built_loop(runner: Any, phase: str) -> BaseLoop | None:
     """A phase's loop if it exists yet. The Runner's public properties would build it."""
     loop = getattr(runner, f'_{phase}_loop')

@@ -11,6 +11,7 @@ from mmengine.dist import all_gather_object
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
+from torch.utils.data import IterableDataset
 
 from .. import log
 from ..compat import openmmlab
@@ -18,6 +19,7 @@ from ..guards.loaders import our_loaders
 from ..guards.memory import device_of, unwrapped
 from ..loader import Loader
 from ..networks import ModelCrop, ViewingStep, model_crops
+from .resuming import place_after
 
 
 def viewers_of(runner: Any) -> list[ViewingStep]:
@@ -52,7 +54,7 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        loader = runner.train_dataloader
+        loader: Any = getattr(runner.train_loop, 'dataloader', None)
         has_length = isinstance(getattr(loader, 'dataset', None), Sized)
         if isinstance(runner.train_loop, IterBasedTrainLoop) and has_length:
             batch = getattr(loader.batch_sampler, 'shares', None)
@@ -96,18 +98,20 @@ class LoopKeysHook(Hook):
     priority = 'LOWEST'  # a pass that another hook makes before the epoch is not the loop's
 
     def before_train_epoch(self, runner: Any) -> None:
-        loop = runner.train_loop
-        if isinstance(loop.dataloader, Loader):
-            replays = isinstance(loop, IterBasedTrainLoop) and openmmlab.discards_batches_on_resume(
-                loop
-            )
-            loop.dataloader.discarded = runner.iter if replays else 0
-            loop.dataloader.keys.endless = isinstance(loop, IterBasedTrainLoop)
-            loop.dataloader.keys.expect_loop(0 if replays else runner.iter)
-
-    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
-        if isinstance(runner.train_dataloader, Loader):
-            runner.train_dataloader.discarded = 0  # a subclass of the loop may have kept them
+        loop, start = runner.train_loop, runner.iter
+        loader = getattr(loop, 'dataloader', None)
+        if not isinstance(loader, Loader):
+            return
+        loader.keys.endless = isinstance(loop, IterBasedTrainLoop)
+        if start and loader.keys.endless and openmmlab.discards_batches_on_resume(loop):
+            is_stream = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
+            # A loop with a ``run`` of its own might use the batches that stock's throws away.
+            if not is_stream and type(loop).run is IterBasedTrainLoop.run:
+                passes, loader.begun = place_after(loader, start)
+                openmmlab.spare_discarded_batches(loop, passes)
+            else:
+                start = 0
+        loader.keys.expect_loop(start)
 
 
 class SkippedFilesHook(Hook):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 
 from ..compat import pytorch
 from ..errors import UsageError
-from ..loader import Batch
+from ..loader import Batch, key_of, phase_of
 from . import config_tree
 from .runner import GpuAugRunner
 
@@ -40,22 +40,30 @@ def phases_of(cfg: Config) -> list[str]:
     return [phase for phase in ('train', 'val', 'test') if cfg.get(f'{phase}_dataloader')]
 
 
-def distinct_phases(cfg: Config) -> list[str]:
-    """Those of :func:`phases_of`, less a test whose dataset is that of validation."""
-    datasets = {phase: cfg[f'{phase}_dataloader'].get('dataset') for phase in phases_of(cfg)}
-    return [p for p in datasets if p != 'test' or datasets[p] != datasets.get('val', False)]
+def loader_names(cfg: Config, phases: Sequence[str] = ('train', 'val', 'test')) -> list[str]:
+    """The names of the dataloaders of these phases. Mostly those are the phases themselves."""
+    names = config_tree.loader_configs(cfg)
+    return [name for phase in phases for name in names if phase_of(name) == phase]
 
 
-def loader_of(runner: Any, phase: str, **changes: Any) -> Any:
-    """A new dataloader for ``phase``, with the defaults of train.py and then ``changes``."""
+def distinct_loaders(cfg: Config) -> list[str]:
+    """Those of :func:`loader_names`, less a test whose dataset is one of validation's."""
+    configs = config_tree.loader_configs(cfg)
+    validated = [configs[name]['dataset'] for name in loader_names(cfg, ['val'])]
+    tests = [n for n in loader_names(cfg, ['test']) if configs[n]['dataset'] not in validated]
+    return [*loader_names(cfg, ['train', 'val']), *tests]
+
+
+def loader_of(runner: Any, name: str, **changes: Any) -> Any:
+    """A new dataloader, with the defaults of train.py and then ``changes``."""
     ours = isinstance(runner, GpuAugRunner)
-    config = (runner.built_cfg if ours else runner.cfg).get(f'{phase}_dataloader')
+    config = config_tree.loader_configs(runner.built_cfg if ours else runner.cfg).get(name)
     if not config:
-        raise UsageError(f'The config has no {phase}_dataloader; it has {phases_of(runner.cfg)}.')
+        raise UsageError(f'The config has no {key_of(name)}; it has {loader_names(runner.cfg)}.')
     defaults = {**config_tree.loader_defaults(runner.cfg), 'persistent_workers': False}
     config = {**defaults, **config, **changes}
     if ours:
-        return runner.build_loader(config, phase)
+        return runner.build_loader(config, name)
     pytorch.drop_idle_worker_options(config)
     return runner.build_dataloader(config, seed=runner.seed)
 
@@ -71,9 +79,9 @@ def preprocessed(preprocessor: Any, batch: Any, training: bool) -> list[Any]:
         return [preprocessor(dict(inputs=i, data_samples=s), training) for i, s in views]
 
 
-def trial_size(cfg: Config, phase: str, wanted: int) -> int:
-    """A batch size for a look at a phase. mmseg validates only images of one size together."""
-    return 1 if phase != 'train' and config_tree.library_of(cfg) == 'mmseg' else wanted
+def trial_size(cfg: Config, name: str, wanted: int) -> int:
+    """A batch size for a look at a loader. mmseg validates only images of one size together."""
+    return 1 if phase_of(name) != 'train' and config_tree.library_of(cfg) == 'mmseg' else wanted
 
 
 def in_order(batch_size: int) -> dict[str, Any]:

@@ -230,6 +230,8 @@ class GpuAugRunner(Runner):
             ignore=getattr(preprocessor, 'seg_pad_val', 255),
             resume=getattr(preprocessor, 'resume', None),
             send=for_sending,
+            has_head=config_tree.library_of(self.cfg) != 'mmpretrain',
+            shares_plans=device_of(self).type == 'cpu' and kernels in ('auto', 'cpu'),
             built=self._shared.built,
         )
 
@@ -252,8 +254,11 @@ class GpuAugRunner(Runner):
     def resume(self, *args: Any, **kwargs: Any) -> None:
         super().resume(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)  # the checkpoint has rank 0's
-        loader, differ = self.train_dataloader, openmmlab.ranks_have_own_seeds(self)
-        if isinstance(loader, DataLoader) and not (differ and not self.options.batch_alloc):
+        differ = openmmlab.ranks_have_own_seeds(self)
+        if differ and not self.options.batch_alloc:
+            return
+        loader = getattr(self.train_loop, 'dataloader', None)
+        if isinstance(loader, DataLoader):
             openmmlab.reseed_loader(loader, self.seed - self.rank * differ)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:

@@ -14,6 +14,7 @@ from ..kernels.memory import as_bytes
 from ..lazy.values import LazyList, peek, unguarded
 from ..loader import Batch, PackedBatch, sending
 from ..loader.batch import Suspended, SuspendedPart
+from ..loader.head import PackedSamples
 from ..loader.pipeline import paused_of
 
 
@@ -43,6 +44,8 @@ def length_of(batch: Any) -> int:
     if (paused := still_paused(batch)) is not None:
         return len(paused.samples)
     if isinstance(batch, Batch):
+        if isinstance(packed := peek(batch, 'data_samples'), PackedSamples):
+            return len(packed)
         batch = batch.unmade()  # an error of a paused sample is no sign of an odd batch
     try:
         return len(_samples_of(batch)) if isinstance(batch, Mapping | list | tuple) else 0

@@ -79,11 +79,9 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
     def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
         if not self.forecast or batch_idx > 1 or mode == 'train':
             return
-        loop = getattr(runner, f'{mode}_loop')
-        evaluator, dataset = (
-            getattr(loop, 'evaluator', None),
-            getattr(loop.dataloader, 'dataset', None),
-        )
+        loop = getattr(runner, f'{mode}_loop')  # a user's may hold several loaders, in turn or not
+        evaluator = getattr(loop, 'evaluator', None)
+        dataset = getattr(getattr(loop, 'dataloader', None), 'dataset', None)
         if batch_idx == 0:  # what a metric allocates once is there by now, and does not count
             self._held = holdings(evaluator)
         elif isinstance(outputs, list | tuple) and isinstance(dataset, Sized):
@@ -185,13 +183,12 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
 
     def _stop_prefetching(self, runner: Any, phase: str) -> bool:
         """Take whole batches off the device, the training's too. False if that was done before."""
-        loaders = our_loaders(runner)
-        for loader in loaders.values():
+        for loader in our_loaders(runner).values():
             loader.unstage()
-        if phase not in loaders or not loaders[phase].options.prefetch:
-            return False
-        loaders[phase].options.prefetch = False
-        return True
+        ahead = [one for one in our_loaders(runner, phase).values() if one.options.prefetch]
+        for loader in ahead:
+            loader.options.prefetch = False
+        return bool(ahead)
 
 
 def _is_collective(model: torch.nn.Module) -> bool:

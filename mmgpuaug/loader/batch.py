@@ -20,6 +20,7 @@ from ..lazy.run import NewKernels, host_kernels
 from ..plan import Images, Key, Pixel, Plan, Sources
 from ..plan.pixel import ITEM_SIZES, MOST_CHANNELS
 from ..plan.randomness import RandomState
+from .head import PackedSamples
 from .upload import stage
 
 
@@ -251,6 +252,15 @@ class Batch(LazyDict):
         """
         return {key: _unmade(self, key) for key in self}
 
+    def on_device(self, device: torch.device) -> dict:
+        """As :meth:`unmade`. If nobody has read the batch, its targets come with its one upload."""
+        inputs, samples = peek(self, 'inputs'), peek(self, 'data_samples')
+        if not (isinstance(inputs, PackedBatch) and isinstance(samples, PackedSamples)):
+            return self.unmade()
+        inputs = replace(inputs, sources=stage(inputs.sources, device))
+        own = dict(inputs=inputs, data_samples=samples.over(inputs.sources.data))
+        return {key: own[key] if key in own else _unmade(self, key) for key in self}
+
     def to_upload(self) -> list[PackedBatch]:
         """Those of its images that wait for the device."""
         inputs = peek(self, 'inputs')
@@ -266,4 +276,6 @@ def _unmade(batch: dict, key: str) -> Any:
         return _unmade(value.suspended.batch(), key)
     if isinstance(value, LazyList):
         return list(value.items)
+    if isinstance(value, PackedSamples):
+        return value.value()
     return value

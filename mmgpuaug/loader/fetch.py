@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import log
 from ..errors import UnlikeImagesError, UsageError, type_name
 from ..kernels import Kernels
 from ..lazy import Lazy, LazyImage, Run
@@ -26,10 +28,11 @@ from . import sending
 from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
+from .head import Head
 from .names import key_of
 from .parcel import RECORDED_BATCHES, Parcel, Ticket
 from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
-from .ring import RingFile
+from .ring import RingFile, one_off_buffer
 
 _HOST = torch.device('cpu')
 
@@ -48,6 +51,7 @@ class Fetcher:
         device: That of the model. ``pinned`` says whether a buffer for it is to be pinned.
         record: The ``record`` of the preprocessor's kernels.
         send: Gives data samples the form in which they leave a worker; it has ``values()``.
+        has_head: Whether their tensors travel in the batch's buffer instead. See ``head``.
     """
 
     name: str
@@ -59,6 +63,7 @@ class Fetcher:
     pinned: bool = False
     record: Callable[[Plan, Sources], Any] = Kernels.record
     send: Callable[[list], Any] = send_as_bytes
+    has_head: bool = False
     trusted: bool = field(init=False)
     in_batches: bool = field(init=False)
 
@@ -81,7 +86,8 @@ class Fetcher:
             needs=[], shared={}, tally=Counter(), warnings=set(), record=record
         )
         read = self.run.read
-        read = replace(read, use=Counter(), device_kinds=read.device_kinds or ticket.device_kinds)
+        kinds, finishes = read.device_kinds or ticket.device_kinds, read.finishes or ticket.finishes
+        read = replace(read, use=Counter(), device_kinds=kinds, finishes=finishes)
         return replace(self.run, key=ticket.key, read=read, **fresh, **changes)
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
@@ -91,9 +97,14 @@ class Fetcher:
             try:
                 message = self._fetched(ticket, run)
                 run.raise_swallowed()
+                message[0].made_at = time.monotonic()
                 return message
             except NeedsTrainingProcess as need:
                 return Parcel(ticket, handed_back=str(need)), None
+            except Exception:  # no parcel will carry the warnings, which may hold the cause
+                for warning in sorted(filter(None, run.warnings)):
+                    log.warn_once(f'{key_of(self.name)}: {warning}')
+                raise
             finally:
                 run.run_pipeline = None  # a cycle, which would keep the image cache after a run
 
@@ -166,6 +177,11 @@ class Fetcher:
                     'A step after a network has dropped a sample, and an iterable dataset cannot '
                     'be asked for another. Drop samples before the first network.'
                 )
+
+    def head_bytes(self, sample: Any) -> int:
+        """What a sample's targets add to its batch's buffer."""
+        packed = self.has_head and isinstance(sample, dict) and 'data_samples' in sample
+        return Head([sample['data_samples']]).nbytes if packed and not paused_of(sample) else 0
 
     @property
     def knows_collate(self) -> bool:
@@ -250,8 +266,14 @@ class Fetcher:
     def _pack(
         self, columns: list[Column], fields: list, tta: bool, parcel: Parcel, run: Run
     ) -> Parcel:
-        self._write(Packing(columns, run.read), parcel)
-        parcel.samples, parcel.tta = list(map(self.send, fields)) if in_worker() else fields, tta
+        packing, parcel.tta = Packing(columns, run.read), tta
+        if self.has_head and in_worker() and not (tta or columns[0].remainders):
+            head = Head(fields[0])
+            parcel.samples = [head.samples]
+            self._write(packing, parcel, head)
+        else:
+            parcel.samples = list(map(self.send, fields)) if in_worker() else fields
+            self._write(packing, parcel)
         for batch in (batch for batch in parcel.batches if not batch.remainders):
             run.warnings.add(
                 '' if batch.listed or batch.plan.views else unequal_sizes(batch.plan.sizes)
@@ -262,13 +284,21 @@ class Fetcher:
                 batch.plan.fold()
         return parcel
 
-    def _write(self, packing: Packing, parcel: Parcel) -> None:
+    def _write(self, packing: Packing, parcel: Parcel, head: Head | None = None) -> None:
         place, reading = parcel.ticket.place, packing.planned.reading
-        fits = self.ring and place and reading and reading.nbytes <= place.size
-        buffer = partial(self.ring.buffer, place) if self.ring and place and fits else None
         device = self.device if self.pinned or reading is None else _HOST
-        parcel.batches = packing.packed(device, buffer, bool(self._listed))
+        buffer, fits, start = None, False, head.nbytes if head else 0
+        if reading is not None:
+            size = start + reading.nbytes
+            if self.ring and place and size <= place.size:
+                buffer, fits = self.ring.buffer(place, size), True
+            else:
+                buffer = one_off_buffer(size, device)
+        rest = None if buffer is None else lambda _: buffer[start:]
+        parcel.batches = packing.packed(device, rest, bool(self._listed))
         sources = parcel.batches[0].sources
+        if head is not None and buffer is not None:
+            sources = head.write(buffer, sources)
         parcel.sources = sources.with_data(None) if fits else sources
         for batch in parcel.batches:
             batch.sources = None  # type: ignore[assignment]

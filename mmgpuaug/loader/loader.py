@@ -52,7 +52,8 @@ class LoaderOptions:
         hindrance: If no pixels can wait for the model, why. The steps then run as in stock.
         hashes, ignore: See ``Run``.
         resume: See ``Receiver``.
-        send: See ``Fetcher``.
+        shares_plans: See ``Routing.shares``.
+        send, has_head: See ``Fetcher``.
         built: The ordinary transforms that the run's loaders share.
     """
 
@@ -71,6 +72,8 @@ class LoaderOptions:
     ignore: int = 255
     resume: Callable | None = None
     send: Callable[[list], Any] = send_as_bytes
+    has_head: bool = False
+    shares_plans: bool = False
     built: Any = None
 
     @property
@@ -93,7 +96,7 @@ class Loader(DataLoader):
         stock: The loader whose dataset, samplers and options it takes.
 
     Attributes:
-        discarded: How many batches the consumer is about to throw away; they are not uploaded.
+        begun: If the next pass is to go on with one that was begun, the rest of its indices.
         waited: The seconds that its consumers have spent waiting for batches.
         choices: For ``cache`` and ``decode``, what was settled and why.
         watch: See ``Run``. It is called in whichever process runs the step.
@@ -106,7 +109,8 @@ class Loader(DataLoader):
         pytorch.reconfigure_loader(self, **{name: getattr(stock, name) for name in shown})
         self.options, self.keys = options, Keys(options.now, repeats=options.phase != 'train')
         self.ring, self.cache, self.choices = Ring(), CacheRoom(), dict[str, str]()
-        self.discarded, self.findings = 0, Findings(Warnings(options.key), self.cache.use)
+        self.findings = Findings(Warnings(options.key), self.cache.use)
+        self.begun: Iterator | None = None
         self.watch: Callable[[Any, Any, tuple], None] | None = None
         self.waited, self.routing = 0.0, Routing()
         self._examined: dict[int, tuple[Any, bool]] = {}
@@ -175,6 +179,7 @@ class Loader(DataLoader):
             run,
             device=options.device,
             send=options.send,
+            has_head=options.has_head,
         )
 
     def lacks_kernels(self) -> bool:
@@ -231,6 +236,8 @@ class Loader(DataLoader):
         own.pinned = self.pin_memory
         tables = [getattr(step, 'known', None) for step in self.pausing_steps()]
         receiver = Receiver(own, self.findings, resume=self.options.resume, keep=(recipes, tables))
+        can_share = bool(self.num_workers) and not own.run.read.device_kinds
+        self.routing.shares = self.options.shares_plans and can_share
         if not self.num_workers:
             # Stock's next batch then comes from whatever a hook has put in by that time.
             def again() -> None:
@@ -297,23 +304,22 @@ class _Pass:
             )
             loader.findings.record = Record()
             # With no workers nothing is gained by loading ahead, and a hook's edit would come late.
-            self._batches = Prefetcher(
-                workers.start(self._first), options.device, loader.pin_memory
-            )
+            batches, loader.begun = workers.start(self._first, loader.begun), None
+            self._batches = Prefetcher(batches, options.device, loader.pin_memory)
             self._batches.ahead = bool(loader.num_workers)
             self._workers, workers.busy = workers, True
         if self._count == RECORDED_BATCHES:
             loader.announce()
         asked = time.monotonic()
         try:
-            batch = self._batches.next(stage=loader.options.prefetch and not loader.discarded)
+            batch = self._batches.next(stage=loader.options.prefetch)
         except StopIteration:
             if self._first.sweep == 0 and loader.keys.endless:
                 loader.keys.expect_loop(self._first.batch + self._count)
             self.end()
             raise
         loader.waited += time.monotonic() - asked
-        self._count, loader.discarded = self._count + 1, max(loader.discarded - 1, 0)
+        self._count += 1
         return batch
 
     def unstage(self) -> None:

@@ -21,6 +21,7 @@ class Ticket(NamedTuple):
     Attributes:
         recorded: Whether to keep a record of what each step does.
         device_kinds: The kinds of JPEG that the device has taken over since the workers started.
+        finishes: Whether the worker is to run the plan too. See ``Routing``.
     """
 
     indices: Sequence[Any]
@@ -28,6 +29,7 @@ class Ticket(NamedTuple):
     place: Place | None = None
     recorded: bool = False
     device_kinds: frozenset[str] = frozenset()
+    finishes: bool = False
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Parcel:
         cold: Whether it waits for results, such as boxes, that later epochs will know.
         handed_back: If the training process must make the batch itself, why.
         shared, tally, warnings, record: See ``Run``.
+        made_at: When its worker had made it, by ``time.monotonic``.
         cache_use: See ``ReadOptions.use``.
     """
 
@@ -60,6 +63,7 @@ class Parcel:
     tally: Counter[str] = field(default_factory=Counter)
     warnings: set[str] = field(default_factory=set)
     record: Record | None = None
+    made_at: float = 0.0
 
     def pin_memory(self) -> Parcel:
         sources = self.sources

@@ -16,6 +16,7 @@ from ..plan import Sources
 from . import sending
 from .batch import Batch, PackedBatch, Suspended, SuspendedPart
 from .fetch import Fetcher
+from .head import PackedSamples
 from .parcel import Parcel, Ticket
 from .pipeline import SAMPLE_KEYS
 from .ring import Ring
@@ -104,7 +105,7 @@ class Receiver:
             suspended = Suspended(parcel.paused[0], images, parcel.on_host, resume)
             batch = Batch({name: SuspendedPart(suspended, name) for name in parcel.paused[1]})
         elif inputs:
-            samples = [one if isinstance(one, list) else one.values() for one in parcel.samples]
+            samples = [_opened(one, sources) for one in parcel.samples]
             for packed, own in zip(inputs, samples, strict=True):
                 packed.resume = self.resume and partial(self._explicit, own, parcel.ticket)
             own_keys = (LazyList(inputs), samples) if parcel.tta else (inputs[0], samples[0])
@@ -140,3 +141,10 @@ class Receiver:
             finished, rest = fetcher.parcel(samples, ticket, run)
         self.findings.take_in(run, run.read.use)
         return self._batch(finished, finished.sources, rest)
+
+
+def _opened(samples: Any, sources: Sources) -> Any:
+    """The data samples of a parcel. Those with a head wait to be read, or to be on the device."""
+    if isinstance(samples, PackedSamples):
+        return samples.received(sources)
+    return samples if isinstance(samples, list) else samples.values()

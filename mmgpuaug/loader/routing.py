@@ -14,12 +14,17 @@ class Routing:
     Attributes:
         device_kinds: The kinds of JPEG that the device decodes, from ``device_from`` on.
         device_from: A batch's number, which in the training loop is its iteration.
+        shares: Whether the model is on the CPU, so that a plan runs as quickly in a worker as here.
+            Whoever has time to spare then runs it, and the pixels are the same.
+        workers_are_ahead: Whether the last batch was ready before it was wanted.
     """
 
     device_kinds: frozenset[str] = frozenset()
     device_from: int = 0
+    shares: bool = False
+    workers_are_ahead: bool = True
 
     def on(self, ticket: Ticket) -> Ticket:
-        if ticket.key.sweep == 0 and ticket.key.batch >= self.device_from:
+        if self.device_kinds and ticket.key.sweep == 0 and ticket.key.batch >= self.device_from:
             return ticket._replace(device_kinds=self.device_kinds)
-        return ticket
+        return ticket._replace(finishes=self.shares and self.workers_are_ahead)

@@ -59,8 +59,8 @@ class StockWorkers(pytorch.KeptWorkers):
         options = {**sampling_options(loader), **worker_options(loader)}
         self._loader = DataLoader(**options, worker_init_fn=loader.worker_init_fn)
 
-    def start(self, first: Key) -> Iterator:
-        """The batches of a new pass, of which the first has this key."""
+    def start(self, first: Key, begun: Iterator | None = None) -> Iterator:
+        """The batches of a new pass, of which the first has this key. See ``Loader.begun``."""
         self._batches = iter(self._loader)
         return self._batches
 
@@ -100,9 +100,9 @@ class LazyWorkers(StockWorkers):
             **worker_options(loader),
         )
 
-    def start(self, first: Key) -> Iterator:
-        self._tickets.first = first
-        return map(self._receiver, super().start(first))
+    def start(self, first: Key, begun: Iterator | None = None) -> Iterator:
+        self._tickets.first, self._tickets.begun = first, begun
+        return map(self._receiver, _noting_waits(super().start(first), self._tickets.routing))
 
     def stop(self) -> bool:
         gone = super().stop()
@@ -116,6 +116,17 @@ class LazyWorkers(StockWorkers):
             self.stop()
 
 
+def _noting_waits(messages: Iterator, routing: Routing) -> Iterator:
+    """It is no generator, since a pass may go on after an error."""
+
+    def receive() -> Any:
+        wanted_at, message = time.monotonic(), next(messages)
+        routing.workers_are_ahead = message[0].made_at <= wanted_at
+        return message
+
+    return iter(receive, None)
+
+
 @dataclass
 class _Tickets:
     """Adds a key and a slot to each batch of indices. It is read in the training process."""
@@ -125,12 +136,13 @@ class _Tickets:
     routing: Routing
     before_fetch: Callable | None
     first: Key = field(default_factory=Key)
+    begun: Iterator | None = None
     slots: int = 0
 
     def __iter__(self) -> Iterator[Ticket]:
         # torch asks for a pass's first ticket only when the workers are done with the last pass.
         self.ring.reclaim(self)
-        for number, indices in enumerate(self.batches):
+        for number, indices in enumerate(self.begun or self.batches):
             if self.before_fetch is not None:
                 self.before_fetch()
             place = self.ring.lend(self, self.slots) if self.slots else None

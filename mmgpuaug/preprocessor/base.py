@@ -115,7 +115,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
     def forward(self, data: dict, training: bool = False) -> dict:
         key, dtype = getattr(data, 'key', None), self._dtype()
         is_ours = isinstance(data, Batch)
-        data = data.unmade() if isinstance(data, Batch) else data
+        data = data.on_device(self.device) if isinstance(data, Batch) else data
         batch, samples = data['inputs'], data.get('data_samples')
         if isinstance(batch, list | tuple) and batch and isinstance(batch[0], Uncollated):
             batch = pack_uncollated(batch, listed=True)

@@ -9,9 +9,9 @@ from typing import Any
 
 from ...engine.hooks import probe_networks, viewers_of
 from ...engine.inspection import (
-    distinct_phases,
+    distinct_loaders,
+    loader_names,
     loader_of,
-    phases_of,
     quiet_runner,
     trial_size,
 )
@@ -25,10 +25,10 @@ from .classes import check_classes
 from .files import scan_files
 from .findings import Findings
 from .steps import show_steps
-from .trial import try_phase
+from .trial import try_loader
 from .workers import check_workers
 
-_TRIED = 4  # samples of each phase that go through the model
+_TRIED = 4  # samples of each loader that go through the model
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -57,33 +57,33 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> None:
-    phases = [phase for phase in phases_of(runner.cfg) if phase != 'test'] or ['test']
-    scanned = distinct_phases(runner.cfg) if scans else []
+    names = loader_names(runner.cfg, ['train', 'val']) or loader_names(runner.cfg) or ['test']
+    scanned = distinct_loaders(runner.cfg) if scans else []
 
     @functools.cache  # building a dataset may walk a million files
-    def loader(phase: str) -> Any:
-        size = trial_size(runner.cfg, phase, _TRIED)
-        return loader_of(runner, phase, num_workers=0, batch_size=size, batch_sampler=None)
+    def loader(name: str) -> Any:
+        size = trial_size(runner.cfg, name, _TRIED)
+        return loader_of(runner, name, num_workers=0, batch_size=size, batch_sampler=None)
 
     loaders: dict[str, Any] = {}
     with findings.section('Workers'):
-        loaders = check_workers(runner, phases, limits, findings)
+        loaders = check_workers(runner, names, limits, findings)
         with findings.section('Where each step runs'):
             show_steps(runner, loaders, findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
             runner.load_checkpoint(runner.cfg.load_from)
-        steps = [s for phase in phases for s in loader(phase).pausing_steps()] + viewers_of(runner)
+        steps = [s for name in names for s in loader(name).pausing_steps()] + viewers_of(runner)
         probe_networks(steps, device_of(runner))
-        for phase in phases:
-            try_phase(runner, phase, loader(phase), limits, findings)
+        for name in names:
+            try_loader(runner, loader(name), limits, findings)
         steps += [step for one in loaders.values() for step in one.pausing_steps()]
         problems = [crop.problem() for crop in model_crops(steps)]
         found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
         findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))
         print(memory_report(device_of(runner)))
     with findings.section('Classes'):
-        check_classes(runner, scanned or phases, loader, findings)
-    for phase in scanned:
-        with findings.section(f'Files and labels of {phase}'):
-            scan_files(runner, phase, loader(phase), findings)
+        check_classes(runner, scanned or names, loader, findings)
+    for name in scanned:
+        with findings.section(f'Files and labels of {name}'):
+            scan_files(runner, name, loader(name), findings)

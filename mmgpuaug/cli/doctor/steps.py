@@ -9,9 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...compat import pytorch
-from ...engine.inspection import (
-    preprocessed,
-)
+from ...engine.inspection import preprocessed
 from ...guards.memory import unwrapped
 from ...lazy.record import Outcome, Record, format_rows
 from ...loader.parcel import RECORDED_BATCHES
@@ -21,15 +19,15 @@ from .findings import Findings
 def show_steps(runner: Any, loaders: dict[str, Any], findings: Findings) -> None:
     """Load some batches, and say what happened to them."""
     preprocessor, rows = unwrapped(runner).data_preprocessor, []
-    for phase, loader in loaders.items():
+    for name, loader in loaders.items():
         pytorch.reconfigure_loader(loader, num_workers=min(loader.num_workers, 1))
         with contextlib.closing(loader):
             for _ in range(2):  # the first pass also pays for imports, and fills the caches
                 for batch in itertools.islice(loader, RECORDED_BATCHES):
-                    preprocessed(preprocessor, batch, phase == 'train')
+                    preprocessed(preprocessor, batch, loader.options.phase == 'train')
         rows += loader.rows()
         findings.advice += _losses(loader.findings.record)
-        findings.advice += [f'In {phase}, {one}' for one in loader.findings.warnings.first.values()]
+        findings.advice += [f'In {name}, {one}' for one in loader.findings.warnings.first.values()]
     print(format_rows(rows))
     hindrances = dict.fromkeys(loader.options.hindrance for loader in loaders.values())
     findings.advice += [f'No pixels wait for the device, since {why}.' for why in hindrances if why]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,31 +13,37 @@ from ... import log
 from ...errors import UsageError
 from ...guards.forecast import forecast, holdings
 from ...guards.limits import Limits
+from ...loader import Loader
 from .findings import Findings
 
 
-def try_phase(runner: Any, phase: str, loader: Any, limits: Limits, findings: Findings) -> None:
+def try_loader(runner: Any, loader: Loader, limits: Limits, findings: Findings) -> None:
+    name, phase = loader.options.name, loader.options.phase
+    dataset: Any = loader.dataset
     batch = next(itertools.islice(loader, 1), None)
     if batch is None:
-        raise UsageError(f'{phase}_dataloader gives no batch. Check its dataset and drop_last.')
+        raise UsageError(f'{loader.options.key} gives no batch. Check its dataset and drop_last.')
     model = runner.model.train(phase == 'train')
     if phase == 'train':
         with torch.no_grad():
             data = model.data_preprocessor(batch, True)
             model(**data, mode='loss') if isinstance(data, dict) else model(*data, mode='loss')
-        print(f'train: {len(loader.dataset)} samples; a step runs.')
+        print(f'{name}: {len(dataset)} samples; a step runs.')
         return
-    evaluator = runner.build_evaluator(runner.built_cfg[f'{phase}_evaluator'])
-    evaluator.dataset_meta = getattr(loader.dataset, 'metainfo', {})
     with torch.no_grad():
         outputs = getattr(model, f'{phase}_step')(batch)
+    config = runner.built_cfg[f'{phase}_evaluator']
+    if name != phase and isinstance(config, Mapping):  # it may have one for each loader
+        config = config.get(name.partition('.')[2], config)
+    evaluator = runner.build_evaluator(config)
+    evaluator.dataset_meta = getattr(dataset, 'metainfo', {})
     evaluator.process(outputs, batch)
-    before, total = holdings(evaluator), len(loader.dataset)
+    before, total = holdings(evaluator), len(dataset)
     evaluator.process(copy.deepcopy(outputs), batch)
     expected = forecast(evaluator, before, len(outputs), total)
-    print(f'{phase}: {total} samples; the evaluator will peak near {log.amount(expected.host)}.')
+    print(f'{name}: {total} samples; the evaluator will peak near {log.amount(expected.host)}.')
     problem = expected.problem(limits.memory * limits.ranks, None)
     if problem and expected.host > limits.memory * limits.ranks:
-        findings.fail(f'In {phase}, {problem}')
+        findings.fail(f'In {name}, {problem}')
     elif problem:
-        findings.advice.append(f'In {phase}, {problem}')
+        findings.advice.append(f'In {name}, {problem}')

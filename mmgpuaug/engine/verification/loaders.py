@@ -18,11 +18,11 @@ from ...errors import describe, type_name
 from ...guards import WorkerGuardHook
 from ...guards.limits import Limits
 from ...guards.memory import unwrapped
-from ...loader import Loader
+from ...loader import Loader, phase_of
 from ...plan import Key, global_seed
 from ...transforms.base import Step
 from .. import config_tree
-from ..inspection import loader_of, preprocessed
+from ..inspection import loader_names, loader_of, preprocessed
 from ..snapshots import Snapshot, Snapshots
 from .differences import ModelInput, are_equal, model_inputs
 from .samples import Reach, SecondLook, Verdict, judge_inputs, said
@@ -40,7 +40,7 @@ class Report:
         gaps: What could not be compared for any of its samples.
     """
 
-    phase: str
+    name: str
     settings: list[str] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
@@ -71,17 +71,17 @@ class _Doubted(NamedTuple):
     verdicts: list[Verdict]
 
 
-def verify(runner: Any, phases: Sequence[str], images: int) -> list[Report]:
+def verify(runner: Any, names: Sequence[str], images: int) -> list[Report]:
     """Compare so many images of each of these loaders, in each of ``PASSES`` passes."""
-    trains = ['train'] * bool(runner.cfg.get('train_dataloader'))  # which gives val its cache
-    loaders = {phase: _built(runner, phase) for phase in dict.fromkeys([*trains, *phases])}
+    trains = loader_names(runner.cfg, ['train'])  # which give val its cache
+    loaders = {name: _built(runner, name) for name in dict.fromkeys([*trains, *names])}
     WorkerGuardHook().guard(loaders, Limits.read())
     preprocessor = unwrapped(runner).data_preprocessor
     augments = getattr(preprocessor, 'batch_augments', None)
-    reports = [Report(phase) for phase in phases]
+    reports = list(map(Report, names))
     with pytorch.replaced(preprocessor, 'batch_augments', None) if augments else nullcontext():
         for report in reports:
-            loader = loaders[report.phase]
+            loader = loaders[report.name]
             if isinstance(loader.dataset, IterableDataset):
                 report.gaps.append('an iterable dataset, whose samples have no seeds of their own')
                 continue
@@ -89,7 +89,7 @@ def verify(runner: Any, phases: Sequence[str], images: int) -> list[Report]:
                 _Comparison(runner, loader, report, images).run()
             finally:
                 loader.close()
-    for report in (report for report in reports if report.phase == 'train'):
+    for report in (report for report in reports if phase_of(report.name) == 'train'):
         if augments:
             report.gaps.append('the batch augments, such as Mixup, which draw for a whole batch')
         report.gaps += [
@@ -101,10 +101,10 @@ def verify(runner: Any, phases: Sequence[str], images: int) -> list[Report]:
     return reports
 
 
-def _built(runner: Any, phase: str, **changes: Any) -> Loader:
+def _built(runner: Any, name: str, **changes: Any) -> Loader:
     """A dataset or a step may draw when it is built."""
     with global_seed(runner.seed, HOST):
-        return loader_of(runner, phase, **changes)
+        return loader_of(runner, name, **changes)
 
 
 class _Comparison:
@@ -114,10 +114,10 @@ class _Comparison:
         self.runner, self.loader, self.report = runner, loader, report
         self.preprocessor, self.training = (
             unwrapped(runner).data_preprocessor,
-            report.phase == 'train',
+            loader.options.phase == 'train',
         )
         self.batches = self._chosen(images)
-        self.stock = Stock(runner, report.phase, loader)
+        self.stock = Stock(runner, loader)
 
     def run(self) -> None:
         # One worker that lasts, so that a step with a memory has seen what stock's has.
@@ -203,7 +203,7 @@ class _Comparison:
 
     def _look_again(self, doubted: dict[int, _Doubted]) -> None:
         """Repeat our batches in this process, on a new dataset, with a snapshot after each step."""
-        loader, snapshots = _built(self.runner, self.report.phase, num_workers=0), Snapshots()
+        loader, snapshots = _built(self.runner, self.report.name, num_workers=0), Snapshots()
         loader.options.read, loader.cache = self.loader.options.read, self.loader.cache
         loader.watch = snapshots
         pytorch.reconfigure_loader(loader, batch_sampler=self.batches)

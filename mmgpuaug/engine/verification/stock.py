@@ -112,11 +112,12 @@ class Stock:
         unsteady: The labels of the steps that have given several results from one seed.
     """
 
-    def __init__(self, runner: Any, phase: str, loader: Loader) -> None:
+    def __init__(self, runner: Any, loader: Loader) -> None:
         self._options, self._collate, self._run = loader.options, loader.collate_fn, Run()
         self._pipelines = getattr(unwrapped(runner).data_preprocessor, 'pipelines', {})
         self.decoder_error = MOST_ERROR if loader.options.read.device_kinds else 0.0
-        config = config_tree.detached(dict(loader=runner.built_cfg[f'{phase}_dataloader']))
+        given = config_tree.loader_configs(runner.built_cfg)[loader.options.name]
+        config = config_tree.detached(dict(loader=given))
         for site in config_tree.sites(config.loader.dataset, ''):
             if type_name(site.holder) == 'DeferringMixDataset':
                 site.holder['type'] = 'MultiImageMixDataset'
@@ -152,7 +153,9 @@ class Stock:
             seeded(self._mixing, fetched.seed + OWN_SEEDS)()  # type: ignore[misc]
         # Only our own steps read the run: they have no stock version, and run here on one image.
         options, shared = self._options, self._run.shared if self._run.key == key else {}
-        self._run = Run(key, training=options.name == 'train', ignore=options.ignore, shared=shared)
+        self._run = Run(
+            key, training=options.phase == 'train', ignore=options.ignore, shared=shared
+        )
         with global_seed(fetched.seed, HOST), self._run.active():
             try:
                 fetched.sample = self.dataset[index]
