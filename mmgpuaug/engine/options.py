@@ -16,12 +16,16 @@ from ..files import DEFAULT_MAX_PIXELS
 from ..guards import MemoryLogHook, ReserveMemoryHook, ValidationGuardHook, WorkerGuardHook
 from ..kernels import KERNEL_SETS
 from ..preprocessor import OUTPUT_DTYPES
+from .class_names import ClassNamesHook
+from .network_digests import NetworkDigestHook
 
 _GUARDS: dict[str, type[Hook]] = {
     'workers': WorkerGuardHook,
     'validation': ValidationGuardHook,
     'reserve': ReserveMemoryHook,
     'memory_log': MemoryLogHook,
+    'match_classes': ClassNamesHook,
+    'match_networks': NetworkDigestHook,
 }
 _OF_PREPROCESSOR = ('kernels', 'mix_per_image', 'channels_last', 'output_dtype')
 _SIZE = re.compile(r'(\d+(?:\.\d+)?) ?([KMGT])(I?)B?')
@@ -50,6 +54,8 @@ class Options:
     validation: bool | Mapping = True
     reserve: bool | Mapping = False
     memory_log: bool | Mapping = True
+    match_classes: bool = True
+    match_networks: bool = True
 
     @classmethod
     def of(cls, cfg: Any) -> Options:

@@ -35,7 +35,6 @@ from ..preprocessor.building import build_pipeline, lookup, nested_steps, unknow
 from ..preprocessor.columns import for_sending
 from ..preprocessor.moment import moment
 from . import checkpoints, config_tree
-from .class_names import ClassNamesHook
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options
 from .setup import Setup
@@ -83,7 +82,7 @@ class GpuAugRunner(Runner):
         for hook in (*self.options.guards(), ModelCropHook()):
             if not any(type(other) is type(hook) for other in self.hooks):  # from custom_hooks
                 self.register_hook(hook)
-        for hook in (SkippedFilesHook(self._skipped), ClassNamesHook(), LoopKeysHook()):
+        for hook in (SkippedFilesHook(self._skipped), LoopKeysHook()):
             self.register_hook(hook)
         for hook in (CacheHook(), DecoderHook(), self._shared):
             self.register_hook(hook)
