@@ -63,7 +63,7 @@ def day_and_night(data, tmp_path, loop, container=dict):
 )
 def test_each_set_gets_its_own_score(data, tmp_path, loop, container, names):
     cfg, watches = day_and_night(data, tmp_path, loop, container), (Watch(), Watch())
-    ours, stock = build(cfg, watches[0]), build(cfg, watches[1], stock_runner=True)
+    stock, ours = build(cfg, watches[1], stock_runner=True), build(cfg, watches[0])
     stock.model.load_state_dict(ours.train().state_dict())
     assert ours.val_loop.scores == stock.val()
     for mine, theirs in zip(*(one.inputs(False)[-3:] for one in watches), strict=True):
