@@ -18,13 +18,14 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         launches: Device operations, uploads among them.
+        uploads: Copies from the host.
         downloads: Copies to the host, which come back as ones.
         waits: Uploads that would block until the stream is idle.
     """
 
     def __init__(self):
         super().__init__()
-        self.launches, self.downloads, self.waits = [], 0, 0
+        self.launches, self.uploads, self.downloads, self.waits = [], 0, 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -38,6 +39,7 @@ class Recorder(TorchDispatchMode):
             with _disable_current_modes():
                 return torch.ones(tuple(args[0].shape), dtype=args[0].dtype)
         if func is aten._to_copy.default and not fake:
+            self.uploads += 1
             self.waits += not kwargs.get('non_blocking')
             self.launches.append(func.__name__)
             return torch.empty(

@@ -77,6 +77,7 @@ class EncodedImage:
         header: None unless it is a plain JPEG, to be loaded in the usual way.
         pixels: The image, if it had to be decoded to learn its shape.
         to_float: Whether the steps are to find it as float32. It travels as ``dtype``.
+        cacheable: Whether the image cache may keep its pixels. It may keep its bytes instead.
     """
 
     data: bytes
@@ -88,6 +89,7 @@ class EncodedImage:
     pixels: np.ndarray | None = None
     dtype: np.dtype = _BYTES
     to_float: bool = False
+    cacheable: bool = True
 
     @cached_property
     def digest(self) -> bytes:
