@@ -1,0 +1,96 @@
+"""Fills the image cache from the training process, for samples that have waited for a crop network.
+
+Only there is a box known in the first epoch. In the second, a worker knows it too, and looks for
+the file's image after that crop. So the crop is kept now, under the key that the worker will use,
+and the file is not decoded a second time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from ..files import EncodedImage, Loaded
+from ..kernels import Execution
+from ..kernels.cpu import CpuKernels
+from ..plan import Images, Plan, Resample
+from .bases import Op, Resident, Shared, Source
+from .merging import merge
+from .reading import cache_levels, pixels_key
+from .run import Run, host_kernels
+
+if TYPE_CHECKING:
+    from .image import LazyImage
+
+_BEGINNINGS = 'beginnings'  # their key in Run.shared, which travels with paused samples
+
+
+class Beginning(NamedTuple):
+    """The way of a paused image so far. With the ops that follow, it gives the worker's key.
+
+    Attributes:
+        file: All that a plan needs of the file, without its bytes.
+        scales: Whether the ops compute pixels, which only the ``cpu`` kernels do as a worker does.
+    """
+
+    file: EncodedImage
+    ops: tuple[Op, ...]
+    scales: bool
+
+
+def note_beginning(image: LazyImage, run: Run) -> None:
+    """In a worker, for an image that is about to pause for a box that later epochs will know."""
+    source = image.base
+    if not (isinstance(source, Source) and source.is_cacheable) or image.random:
+        return
+    plan, file = merge([image], [source]), source.loaded.image
+    assert isinstance(file, EncodedImage)
+    stages = plan.leading_resamples()
+    if len(stages) == len(plan.stages) and not file.to_float:  # else no crop is kept, but the file
+        outline = EncodedImage(b'', file.path, file.decoder, shape=file.shape, dtype=file.dtype)
+        outline.digest = file.digest
+        scales = any((stage.scaled != stage.length).any() for stage in stages)
+        beginnings = run.shared.setdefault(_BEGINNINGS, {})
+        beginnings[file.digest, image.origin().history] = Beginning(outline, image.ops, scales)
+
+
+def keep_crops(images: Iterable[LazyImage], run: Run) -> None:
+    """In the training process, for images that are about to be made: keep what a worker would."""
+    cache, beginnings = run.read.cache, run.shared.get(_BEGINNINGS)
+    if cache is None or not beginnings:
+        return
+    for image in images:
+        while isinstance(image.base, Shared):
+            image = image.base.image
+        root = image.base
+        if not isinstance(root, Resident):
+            continue
+        beginning = beginnings.get((root.known_as.file, root.known_as.history))
+        if beginning is None or (
+            beginning.scales and type(root.new_kernels(False)) is not CpuKernels
+        ):
+            continue
+        fixed = tuple(op for op in image.ops if not op.position[0])
+        source = Source(Loaded(beginning.file))
+        whole_way = merge([image.but(base=source, ops=beginning.ops + fixed)], [source])
+        (level,) = cache_levels(np.array([source.size]), whole_way, run.read).tolist()
+        stages = whole_way.leading_resamples()[:level]
+        key = pixels_key(beginning.file, b''.join(stage.signatures()[0] for stage in stages))
+        if level and key not in cache and cache.has_room(_bytes_after(stages[-1], root)):
+            cache.put(key, _resampled(root, merge([image.but(ops=fixed)], [root])))
+
+
+def _bytes_after(stage: Resample, root: Resident) -> int:
+    return int(stage.size.prod()) * root.pixel.nbytes
+
+
+def _resampled(root: Resident, plan: Plan) -> np.ndarray:
+    """The image after the plan's first resamples. Only their window comes back from the device."""
+    first, *rest = plan.leading_resamples()
+    corner, size = first.window()
+    (top, left), (height, width) = corner[0].tolist(), size[0].tolist()
+    window = root.images.tensor(root.row)[top : top + height, left : left + width].cpu().numpy()
+    execution = Execution(host_kernels(False), Images.over(window))
+    return execution.run([first.within(corner), *rest]).result().arrays()[0]
