@@ -30,7 +30,9 @@ class DeferredForm(ExplicitForm):
             raise StaysStockError('it has a network, for which only GpuAugRunner pauses')
         mixing, steps = self._mixing_round(site), site.steps
         last = (mixing or site).steps[-1:]
-        if not last or self._outcome(last[0]) is not Outcome.PACKED:
+        if mixing is not None and self.dataset_of(mixing).__module__.startswith('mmseg.'):
+            raise StaysStockError("mmseg's MultiImageMixDataset has no explicit form")
+        if not last or self._outcome(last[0]) is not Outcome.PACKED or self._stacks(last[0]):
             name = type_name(last[0]) if last else 'nothing'
             raise StaysStockError(f'it ends with {name}, not with PackSegInputs or PackDetInputs')
         if mixing is not None:
@@ -70,6 +72,10 @@ class DeferredForm(ExplicitForm):
         """What its adapter comes to. None if it has none, or holds a step that has none."""
         kinds = list(map(self.kind, nested_steps(step)))
         return ADAPTERS[kinds[0]][0].outcome if kinds and ADAPTERS.keys() >= {*kinds} else None
+
+    def _stacks(self, pack: Any) -> bool:
+        """Whether a pack step is for several frames, which only our loader collates."""
+        return ADAPTERS[self.kind(pack)][0].makes_views is True
 
     def _mixing_round(self, site: Site) -> Site | None:
         """The pipeline of the outermost mixing dataset that holds this one, which may be itself."""

@@ -74,8 +74,9 @@ def deep_exercise(kernels: Kernels) -> torch.Tensor:
         plan.fill(both, (2, 3), (4, 4), top // 3)
         if pixel.is_plain:
             plan.hsv_tables(both[1:], np.minimum(np.arange(256) + 9, [[179], [255], [255]]))
-            pieces = np.array([[0, 1, -1, -1], [1, -1, -1, -1]])
-            plan.add(Paste(plan.sizes, pixel.fills(2), pieces, np.zeros((2, 4, 2), np.int64)))
+            pieces, corners = np.array([[0, 0, 1, -1], [0, -1, -1, -1]]), np.zeros((2, 4, 2), int)
+            stencils = {1: rng.integers(256, size=(16, 3), dtype=np.uint8)}
+            plan.add(Paste(plan.sizes, pixel.fills(2), pieces, corners, stencils))
             amounts = np.repeat([[9], [1.1], [1.2], [-20], [0.9]], 2, axis=1)
             plan.add(Tint(*amounts, np.array([[2, 0, 1], [0, 1, 2]])))  # type: ignore[call-arg]
         stages += [*plan.stages, Rescale(both >= 0, [[5, 90]], (0, 255), 'float32', ranked=True)]

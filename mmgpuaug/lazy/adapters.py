@@ -78,8 +78,7 @@ class Unpatched:
         self._classes = [one for one in cls.__mro__ if one.__module__ not in _PLUMBING]
         self._live = [vars(one) for one in self._classes]
         self._original = self._methods()
-        # mmcv sets the last of these on a step whose draws it repeats.
-        self._names = frozenset([*(name for _, name in self._original), '_cache_enabled'])
+        self._names = frozenset(name for _, name in self._original)
         self._judge()
 
     def holds_for(self, step: Any) -> bool:

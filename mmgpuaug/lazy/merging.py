@@ -103,6 +103,8 @@ def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[
         for number, (piece, top, left) in enumerate(base.pieces):
             op.pieces[row, number], op.corners[row, number] = len(pieces), (top, left)
             pieces.append(piece)
+        if base.stencil is not None:
+            op.stencils[len(pieces) - 1] = np.packbits(base.stencil, axis=1)
     inner = merge(pieces, roots)
     if inner.pixel != Pixel():
         raise UnlikeImagesError(f'it has {inner.pixel} beside pasted ones')

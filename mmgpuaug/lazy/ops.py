@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import UsageError
 from ..kernels.base import GREY_WEIGHTS, NUDGE
 from ..kernels.opencv import blends_in_float64
-from ..plan import PALETTE_SIZE, Border, ColourKind, Interp, Pixel, Plan
+from ..plan import PALETTE_SIZE, Border, Clahe, ColourKind, Interp, Pixel, Plan
 
 LEVELS = np.arange(256, dtype=np.uint8)
 _SWAP = ((0, 0, 1, 0.5), (0, 1, 0, 0.5), (1, 0, 0, 0.5))
@@ -177,3 +177,8 @@ def _palette(mean: tuple[float, ...], std: tuple[float, ...] | None, pixel: Pixe
     noise = np.trunc(means + stds * normal)
     as_bytes = pixel.channels == 3 or (min(mean) >= 0 and max(mean) < 256)
     return pixel.saturated(noise.clip(0, 255) if as_bytes else noise)
+
+
+def clahe(plan: Plan, index: Array, *settings: Any) -> None:
+    plan.add(Clahe(np.isin(np.arange(len(plan)), index), *settings))
+    plan.is_deep = True

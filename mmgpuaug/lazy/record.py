@@ -62,7 +62,11 @@ class Line:
 
     @property
     def outcome(self) -> Outcome:
-        return max(self.outcomes, default=Outcome.NO_PIXELS)
+        """A container that holds the load step is known by its other steps."""
+        found = max(self.outcomes, default=Outcome.NO_PIXELS)
+        return (
+            Outcome.WAITED if found is Outcome.OPENED and self.outcomes[Outcome.WAITED] else found
+        )
 
     def advice(self) -> str:
         """What it costs, and how to get the gain back. Nothing if it costs nothing."""

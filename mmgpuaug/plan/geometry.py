@@ -5,7 +5,7 @@ Pairs are (y, x), and colours are in the image's own channel order.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 import numpy as np
@@ -231,12 +231,16 @@ class Paste(Stage):
     Attributes:
         pieces: (N, MOST_PIECES) which images, or -1.
         corners: (N, MOST_PIECES, 2) where each starts. It must lie wholly inside.
+        stencils: For some of the present images, a bit for each pixel, packed along each row. Such
+            a piece hides the earlier ones where its bits are set, and does not show elsewhere. It
+            must be the last of its result.
     """
 
     size: np.ndarray
     fill: np.ndarray
     pieces: np.ndarray
     corners: np.ndarray
+    stencils: dict[int, np.ndarray] = field(default_factory=dict)
 
     def of(self, i: int) -> list[list[int]]:
         """Image, top and left of each piece of result ``i``."""

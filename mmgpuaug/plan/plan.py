@@ -35,6 +35,7 @@ class Plan(Staging):
             colours, and ``filter``, take only uint8 images with 1 or 3 channels.
         views: How many images each sample has, or 0 if it has one and no list. Of the rows, the
             first N are then the first views of the N samples, and so on.
+        frames: Whether those views are a sample's frames, which stock stacks into one tensor.
         is_deep: Whether it needs more of the kernels than a classifier's 8-bit recipes do.
         is_rowwise: Whether each row comes from the source of that number, and from no other.
         label_swaps: Which images' segmentation labels change places, and the pairs that do.
@@ -56,7 +57,7 @@ class Plan(Staging):
             sizes, channels if isinstance(channels, Pixel) else Pixel('uint8', channels)
         )
         self.views, self.is_deep = 0, not self.pixel.is_plain or bool(self.pixel.masks)
-        self.is_rowwise = True
+        self.is_rowwise, self.frames = True, False
         self.label_swaps: list[tuple[np.ndarray, Sequence[Sequence[int]]]] = []
         if rng is not None:
             self.planning = Planning(rng)

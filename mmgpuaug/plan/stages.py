@@ -18,6 +18,7 @@ from .pixel import Pixel
 from .stage import Stage
 
 PALETTE_SIZE = 4096
+MOST_TILES = 64  # of CLAHE, along a side
 
 
 class ColourKind(IntEnum):

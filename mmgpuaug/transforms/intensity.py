@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError, require_choice
-from ..lazy import LazyImage
-from ..plan import Clahe, Pixel, Plan, Rescale
+from ..lazy import LazyImage, ops
+from ..plan import Pixel, Plan, Rescale
 from ..plan.pixel import ITEM_SIZES
+from ..plan.stages import MOST_TILES
 from .base import OpStep, op_step, width_height
-
-_MOST_TILES = 64  # along a side
 
 
 @op_step
@@ -129,10 +128,10 @@ class CLAHE(OpStep):
         if not isinstance(prob, int | float) or not 0 <= prob <= 1:
             raise UsageError(f'CLAHE: prob={prob!r} must be from 0 to 1.')
         self.tile_grid_size = width_height('CLAHE: tile_grid_size', tile_grid_size)
-        if max(self.tile_grid_size) > _MOST_TILES:
+        if max(self.tile_grid_size) > MOST_TILES:
             raise UsageError(
                 f'CLAHE: tile_grid_size={tile_grid_size!r} counts tiles, not pixels, and the most '
-                f'is {_MOST_TILES} a side.'
+                f'is {MOST_TILES} a side.'
             )
         self.clip_limit, self.per_channel, self.prob = clip_limit, per_channel, prob
 
@@ -154,9 +153,4 @@ class CLAHE(OpStep):
             )
         if self.prob < 1 and np.random.rand() >= self.prob:
             return image
-        return image.then(clahe, (self.clip_limit, self.tile_grid_size[::-1], lightness))
-
-
-def clahe(plan: Plan, index: np.ndarray, *settings: Any) -> None:
-    plan.add(Clahe(np.isin(np.arange(len(plan)), index), *settings))
-    plan.is_deep = True
+        return image.then(ops.clahe, (self.clip_limit, self.tile_grid_size[::-1], lightness))

@@ -14,6 +14,7 @@ from mmgpuaug.plan import (
     Images,
     Interp,
     Mix,
+    Paste,
     Pixel,
     Plan,
     Rescale,
@@ -149,3 +150,19 @@ def test_wrong_deep_kernels_fall_back_alone_with_one_warning(monkeypatch):
     with pytest.warns(UserWarning, match='nor for CLAHE.*differ from the reference') as caught:
         chosen = [type(select_kernels('triton', torch.device('cpu'), deep)) for deep in (True, True, False)]  # fmt: skip
     assert chosen == [ReferenceKernels, ReferenceKernels, triton.TritonKernels] and len(caught) == 1
+
+
+def test_a_stencilled_piece_hides_the_others_only_where_its_bits_are_set(backend):
+    arrays, plan, _ = images_and_plan(Pixel(), [(13, 22), (13, 22), (7, 11), (5, 17)])
+    rng = np.random.default_rng(1)
+    stencils = {k: rng.random(arrays[k].shape[:2]) < 0.5 for k in (2, 3)}
+    pieces, corners = np.array([[0, 1, 2, -1], [3, -1, -1, -1]]), np.zeros((2, 4, 2), int)
+    corners[0, 2], corners[1, 0], fill = (4, 9), (8, 3), np.full((2, 4), 77, np.uint8)
+    bits = {k: np.packbits(one, axis=1) for k, one in stencils.items()}
+    plan.add(Paste(plan.sizes[:2], fill, pieces, corners, bits))
+    first = ((arrays[0].astype(int) + arrays[1]) // 2).astype(np.uint8)
+    second = np.full_like(first, 77)
+    np.copyto(first[4:11, 9:20], arrays[2], where=stencils[2][..., None])
+    np.copyto(second[8:13, 3:20], arrays[3], where=stencils[3][..., None])
+    for ours, expected in zip(execute(backend, arrays, plan), (first, second), strict=True):
+        np.testing.assert_array_equal(ours, expected)

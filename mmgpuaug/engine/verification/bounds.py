@@ -12,12 +12,16 @@ NUMBERS = 1e-5  # for a float among the labels or the metainfo
 
 # The mean error on an image that a step may add, in grey levels. Any other step is exact.
 _STEPS = {
-    0.2: 'Rotate Shear Translate GaussianBlur PhotoMetricDistortion RandomAffine YOLOXHSVRandomAug',
+    0.2: (
+        'Rotate Shear Translate GaussianBlur PhotoMetricDistortion RandomAffine YOLOXHSVRandomAug '
+        'ShearX ShearY TranslateX TranslateY RandomRotate RandomRotFlip Albu Albumentations'
+    ),
     0.5: (
         'Resize ResizeEdge RandomResizedCrop EfficientNetRandomCrop EfficientNetCenterCrop '
         'RandomResizedCropAndInterpolationWithTwoPic ColorTransform Sharpness RandomResize '
         'RandomChoiceResize ResizeShortestEdge FixScaleResize Mosaic MixUp CachedMosaic '
-        'CachedMixUp Letterbox RandomBatchResize ScaleIntensity'
+        'CachedMixUp Letterbox RandomBatchResize ScaleIntensity Color FixShapeResize '
+        'ResizeToMultiple RandomMosaic'
     ),
     1.0: 'ColorJitter CLAHE',
 }

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...errors import type_name
 from ...targets import TARGET_KEYS
 from ..snapshots import flattened
 from . import bounds
+
+_SAMPLES_OF_FRAMES = ('TrackDataSample', 'ReIDDataSample')
 
 
 class Kind(Enum):
@@ -60,6 +63,8 @@ def model_inputs(results: list[Any], count: int) -> list[list[ModelInput]]:
     rows: list[list[ModelInput]] = [[] for _ in range(count)]
     for result in results:
         inputs = result.get('inputs') if isinstance(result, dict) else None
+        if torch.is_tensor(inputs) and inputs.ndim == 5 and _has_frames(result):
+            inputs = inputs.transpose(0, 1)
         has_views = isinstance(inputs, list | tuple) or getattr(inputs, 'ndim', 0) == 5
         for view, images in enumerate(inputs) if has_views else [(None, inputs)]:  # type: ignore[arg-type]
             if not (torch.is_tensor(images) and images.ndim == 4 and len(images) == count):
@@ -68,6 +73,11 @@ def model_inputs(results: list[Any], count: int) -> list[list[ModelInput]]:
             for row, pixels, sample in zip(rows, images.cpu(), samples, strict=True):
                 row.append(ModelInput(pixels, sample, view))
     return rows
+
+
+def _has_frames(result: dict) -> bool:
+    """Whether its inputs are N x T x C x H x W, as mmdet has them for several frames."""
+    return type_name((result.get('data_samples') or [None])[0]) in _SAMPLES_OF_FRAMES
 
 
 def are_equal(first: list[ModelInput], second: list[ModelInput]) -> bool:
@@ -83,7 +93,8 @@ def of_images(
     ours: np.ndarray, theirs: np.ndarray, bound: float, ignored: np.ndarray | None = None
 ) -> Difference:
     """Of two H x W x C images, less the values that are ``ignored``."""
-    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+    is_widened = (ours.dtype, theirs.dtype) == (np.uint8, np.int64)  # by mmdet's CopyPaste
+    if ours.shape != theirs.shape or not (ours.dtype == theirs.dtype or is_widened):
         text = f'the image is {ours.dtype} {ours.shape}, for {theirs.dtype} {theirs.shape}'
         return Difference(Kind.PIXELS, np.inf, bound, text)
     rounding = 4 * np.finfo(np.float32).eps * np.abs(theirs) if theirs.dtype.kind == 'f' else 0
@@ -127,7 +138,7 @@ def normalisation(preprocessor: Any, view: int | None) -> tuple[np.ndarray, np.n
     mean, std = (getattr(preprocessor, prefix + name, None) for name in ('mean', 'std'))
     if not (torch.is_tensor(mean) and torch.is_tensor(std)):
         return np.zeros((), np.float32), np.ones((), np.float32)
-    return mean.float().cpu().numpy(), std.float().cpu().numpy()
+    return mean.float().cpu().numpy().reshape(-1, 1, 1), std.float().cpu().numpy().reshape(-1, 1, 1)
 
 
 def grey_level(image: np.ndarray) -> float:

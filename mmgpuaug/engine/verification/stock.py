@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -28,6 +28,7 @@ from ...loader.pipeline import CALL_STRIDE
 from ...loader.recipe import own_generators, seeded
 from ...networks import NetworkStep
 from ...plan import Key, global_seed
+from ...zoos.mixed_datasets import OWN_SEEDS
 from ...zoos.mmcv.pipeline import DeferPixels
 from ...zoos.pretrain import PackRawInputs
 from .. import config_tree
@@ -148,8 +149,6 @@ class Stock:
         """The sample at this place of the batch that has this key."""
         self.fetched = fetched = Fetched(key.sample_seed(row), given or {}, bound=self._start)
         if self._mixing:
-            from ...zoos.det.datasets import OWN_SEEDS  # only mmdet has such a dataset
-
             seeded(self._mixing, fetched.seed + OWN_SEEDS)()  # type: ignore[misc]
         # Only our own steps read the run: they have no stock version, and run here on one image.
         options, shared = self._options, self._run.shared if self._run.key == key else {}
@@ -278,6 +277,10 @@ class _Watched:
 
     def __call__(self, results: Any) -> Any:
         return self.stock.call(self, results)
+
+    def __iter__(self) -> Iterator[Any]:
+        """mmcv finds the steps whose draws it is to repeat by iterating over their containers."""
+        yield self.step
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.step, name)

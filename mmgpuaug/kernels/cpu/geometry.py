@@ -228,17 +228,27 @@ def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.
 
 
 def paste(images: list[np.ndarray], op: Paste, i: int, out: np.ndarray) -> None:
-    pieces = [
-        (images[k], np.s_[y : y + len(images[k]), x : x + images[k].shape[1]])
-        for k, y, x in op.of(i)
+    placed = [
+        (k, np.s_[y : y + len(images[k]), x : x + images[k].shape[1]]) for k, y, x in op.of(i)
     ]
+    _average([(images[k], at) for k, at in placed if k not in op.stencils], op.fill[i], out)
+    for k, at in placed:
+        if k in op.stencils:
+            shows = np.unpackbits(op.stencils[k], axis=1, count=images[k].shape[1])
+            cv2.copyTo(images[k], shows, out[at])
+
+
+def _average(pieces: list[tuple[np.ndarray, tuple]], fill: np.ndarray, out: np.ndarray) -> None:
+    if len(pieces) == 1 and pieces[0][0].shape == out.shape:
+        out[...] = pieces[0][0]
+        return
     boxes = np.array([[axis.start for axis in at] + [axis.stop for axis in at] for _, at in pieces])
     boxes = boxes.reshape(-1, 4)
     meets = (boxes[:, None, :2] < boxes[:, 2:]) & (boxes[:, :2] < boxes[:, None, 2:])
     if len(pieces) == 2 and all(image.shape == out.shape for image, _ in pieces):
         cv2.addWeighted(pieces[0][0], 0.5, pieces[1][0], 0.5, -0.25, out)  # it rounds
         return
-    out[0] = op.fill[i, : out.shape[2]]
+    out[0] = fill[: out.shape[2]]
     out[1:] = out[0]  # by whole rows, which is many times quicker
     if meets.all(axis=2).sum() == len(pieces):  # each meets itself alone
         for image, at in pieces:

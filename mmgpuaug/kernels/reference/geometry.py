@@ -119,7 +119,17 @@ def paste(source: Images, op: Paste, i: int) -> torch.Tensor:
     total, count = torch.zeros((2, *shape), dtype=torch.int32, device=device)
     for piece, top, left in op.of(i):
         image = source.tensor(piece)
-        total.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1]).add_(image)
-        count.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1]).add_(1)
+        sums, counts = (
+            one.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1])
+            for one in (total, count)
+        )
+        if piece in op.stencils:
+            bits = np.unpackbits(op.stencils[piece], axis=1, count=image.shape[1])
+            shows = upload(bits, device).unsqueeze(2) > 0
+            sums.copy_(torch.where(shows, image, sums))
+            counts.masked_fill_(shows, 1)
+        else:
+            sums.add_(image)
+            counts.add_(1)
     fill = upload(op.fill[i, : source.channels], device)
     return torch.where(count > 0, total // count.clamp(min=1), fill)

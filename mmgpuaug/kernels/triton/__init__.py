@@ -146,6 +146,9 @@ class TritonKernels(Kernels):
 
     def paste(self, source: Images, op: Paste, out: Images) -> None:
         used, corners = op.pieces.ravel(), op.corners.reshape(-1, 2)
+        stencils = [np.zeros(1, dtype=np.uint8), *(bits.ravel() for bits in op.stencils.values())]
+        starts = np.full(len(source), -1)
+        starts[list(op.stencils)] = np.cumsum(list(map(len, stencils)))[:-1]
         pieces = pack(
             layouts.PIECE,
             source=source.offsets[used],
@@ -153,6 +156,7 @@ class TritonKernels(Kernels):
             left=corners[:, 1],
             height=source.sizes[used, 0] * (used >= 0),
             width=source.sizes[used, 1],
+            stencil=starts[used],
         )
         rows = pack(
             layouts.PASTE,
@@ -162,9 +166,9 @@ class TritonKernels(Kernels):
             fill=op.fill,
             pieces=pieces.reshape(len(out), -1),
         )
-        items = areas(op.size) * out.channels
+        arguments = source.data, out.data, rows, np.concatenate(stencils)
         self.queue.add_tiled(
-            geometry.paste_kernel, items, (source.data, out.data, rows), C=out.channels
+            geometry.paste_kernel, areas(op.size) * out.channels, arguments, C=out.channels
         )
 
     def tint(self, source: Images, op: Tint, out: Images) -> None:

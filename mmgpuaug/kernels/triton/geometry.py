@@ -304,8 +304,9 @@ def warp_kernel(
 
 @kernel
 def paste_kernel(
-    source, out, rows, tiles, programs, C: tl.constexpr, BLOCK: tl.constexpr, LAYOUTS: tl.constexpr
-):
+    source, out, rows, stencils, tiles, programs,
+    C: tl.constexpr, BLOCK: tl.constexpr, LAYOUTS: tl.constexpr,
+):  # fmt: skip
     """Its items are bytes."""
     program = tl.program_id(0)
     if program >= programs:
@@ -320,8 +321,13 @@ def paste_kernel(
         width = field(piece, PIECE.width) * C
         inside = valid & (y >= 0) & (y < field(piece, PIECE.height)) & (x >= 0) & (x < width)
         at = source + tl.load(piece + PIECE.source) + (y * width + x)
-        total += tl.load(at, mask=inside, other=0).to(tl.int32)
-        count += inside.to(tl.int32)
+        stencil, column = tl.load(piece + PIECE.stencil), tl.maximum(x, 0) // C
+        byte = stencils + stencil + (y * ((width // C + 7) // 8) + column // 8)
+        bits = tl.load(byte, mask=inside & (stencil >= 0), other=0).to(tl.int32)
+        hides = ((bits >> (7 - column % 8)) & 1) > 0
+        shows = hides | (inside & (stencil < 0))
+        total = tl.where(hides, 0, total) + tl.load(at, mask=shows, other=0).to(tl.int32)
+        count = tl.where(hides, 0, count) + shows.to(tl.int32)
     fill = tl.load(row + PASTE.fill + item % C).to(tl.int32)
     value = tl.where(count > 0, total // tl.maximum(count, 1), fill)
     tl.store(out + tl.load(row + PASTE.out) + item, value.to(tl.uint8), mask=valid)

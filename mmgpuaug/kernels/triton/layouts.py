@@ -70,8 +70,8 @@ WARP = layout(np.int64, source=1, out=1, height=1, width=1, size=2, interp=1, ro
 # Each source coordinate, as weights of the output's (x, y, 1).
 INVERSE = layout(np.float64, x=3, y=3)
 
-# A piece that is not there has a height of 0.
-PIECE = layout(np.int64, source=1, top=1, left=1, height=1, width=1)
+# A piece that is not there has a height of 0. `stencil` is where its bits start, or -1.
+PIECE = layout(np.int64, source=1, top=1, left=1, height=1, width=1, stencil=1)
 PASTE = layout(np.int64, out=1, height=1, width=1, fill=4, pieces=MOST_PIECES * PIECE.COLUMNS.value)
 
 TINT = layout(np.int64, source=1, out=1, pixels=1, order=3)

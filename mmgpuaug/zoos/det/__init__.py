@@ -1,9 +1,18 @@
-"""mmdetection's adapters and preprocessor. Importing this package imports mmdet."""
+"""mmdetection's adapters and preprocessors. Importing this package imports mmdet."""
 
-from mmdet.models import DetDataPreprocessor
+from mmdet import models
 
-from . import datasets, loading, mixing, steps  # noqa: F401
+from . import copy_paste, datasets, frames, loading, mixing, policies, steps  # noqa: F401
+from .other_preprocessors import (
+    GpuBoxInstDataPreprocessor,
+    GpuReIDDataPreprocessor,
+    GpuTrackDataPreprocessor,
+)
 from .preprocessor import GpuDetDataPreprocessor
 
-STOCK_PREPROCESSOR, PREPROCESSOR = DetDataPreprocessor, GpuDetDataPreprocessor
-PREPROCESSORS = {DetDataPreprocessor: GpuDetDataPreprocessor}
+PREPROCESSORS = {
+    models.DetDataPreprocessor: GpuDetDataPreprocessor,
+    models.BoxInstDataPreprocessor: GpuBoxInstDataPreprocessor,
+    models.ReIDDataPreprocessor: GpuReIDDataPreprocessor,
+    models.TrackDataPreprocessor: GpuTrackDataPreprocessor,
+}

@@ -10,9 +10,13 @@ from typing import Any
 import cv2
 import mmcv
 import numpy as np
+import torch
+from mmdet.structures.bbox import HorizontalBoxes, get_box_type
 from mmdet.structures.mask import BitmapMasks
 
 from .runs import Patch
+
+_NOTHING: Patch = 0, 0, np.zeros((0, 0), dtype=np.uint8)
 
 
 def _while_sparse(method: Callable) -> Any:
@@ -69,7 +73,7 @@ class SparseMasks(BitmapMasks):
     def dense(self) -> BitmapMasks:
         """As stock's own class."""
         if self.is_sparse:
-            return _dense(self._shown(), self.height, self.width)
+            return _dense(self._shown, self.height, self.width)
         return _holding(self.masks, self.height, self.width)
 
     @_while_sparse
@@ -85,19 +89,22 @@ class SparseMasks(BitmapMasks):
     def __reduce__(self) -> tuple:
         if not self.is_sparse:
             return _holding, (self.masks, self.height, self.width)
-        bits = [(y, x, patch.shape[1], np.packbits(patch, axis=1)) for y, x, patch in self._shown()]
+        bits = [(y, x, patch.shape[1], np.packbits(patch, axis=1)) for y, x, patch in self._shown]
         return _from_bits, (bits, self.height, self.width)
 
     @_while_sparse
     def __getitem__(self, index: Any) -> SparseMasks:
         kept = np.arange(len(self))[index].reshape(-1)
-        return self._held([self._patches[k] for k in kept], self._rows[kept], self._columns[kept])
+        masks = self._held([self._patches[k] for k in kept], self._rows[kept], self._columns[kept])
+        if '_shown' in vars(self):
+            masks._shown = [self._shown[k] for k in kept]
+        return masks
 
     @property
     def areas(self) -> np.ndarray:
         if not self.is_sparse:
             return super().areas
-        return np.array([np.count_nonzero(patch) for _, _, patch in self._shown()], dtype=np.uint64)
+        return np.array([np.count_nonzero(patch) for _, _, patch in self._shown], dtype=np.uint64)
 
     @classmethod
     def cat(cls, masks: Sequence[Any]) -> BitmapMasks:
@@ -109,8 +116,29 @@ class SparseMasks(BitmapMasks):
         return cls._held([patch for one in masks for patch in one._patches], *lists)
 
     @_while_sparse
-    def get_bboxes(self, *args: Any, **kwargs: Any) -> Any:
-        return self.dense().get_bboxes(*args, **kwargs)
+    def get_bboxes(self, dst_type: Any = 'hbb') -> Any:
+        if get_box_type(dst_type)[1] is not HorizontalBoxes:
+            return self.dense().get_bboxes(dst_type)
+        corners = np.zeros((len(self), 4), dtype=np.float32)
+        for box, (top, left, patch) in zip(corners, self._shown, strict=True):
+            x, y, width, height = cv2.boundingRect(patch)
+            if width:
+                box[:] = left + x, top + y, left + x + width, top + y + height
+        return HorizontalBoxes(torch.from_numpy(corners), clone=False)
+
+    def union(self) -> Patch:
+        """What any of them covers. They must be sparse."""
+        shown = [one for one in self._shown if one[2].size] or [_NOTHING]
+        top, left = (min(one[axis] for one in shown) for axis in (0, 1))
+        bottom, right = (max(one[axis] + one[2].shape[axis] for one in shown) for axis in (0, 1))
+        covered = np.zeros((bottom - top, right - left), dtype=np.uint8)
+        for y, x, patch in shown:
+            covered[y - top :, x - left :][: len(patch), : patch.shape[1]] |= patch
+        return top, left, covered
+
+    def without(self, cover: Patch) -> SparseMasks:
+        """These masks, less what ``cover`` hides of them. They must be sparse."""
+        return self.of([_less(one, cover) for one in self._shown], self.height, self.width)
 
     @_while_sparse
     def rescale(self, scale: Any, interpolation: str = 'nearest') -> BitmapMasks:
@@ -170,7 +198,9 @@ class SparseMasks(BitmapMasks):
 
         return self._moved(place)
 
+    @functools.cached_property
     def _shown(self) -> list[Patch]:
+        """Each mask as it is now. Other SparseMasks may share these, so nobody writes to them."""
         ends = np.array([patch.shape for patch in self._patches]).reshape(-1, 2) - 1
         spans = zip(_spans(self._rows, ends[:, 1]), _spans(self._columns, ends[:, 0]), strict=True)
         shown = []
@@ -179,7 +209,7 @@ class SparseMasks(BitmapMasks):
                 wide = cv2.transpose(self._patches[k].take(self._columns[k, across], axis=0))
                 shown.append((down.start, across.start, wide.take(self._rows[k, down], axis=0)))
             else:
-                shown.append((0, 0, self._patches[k][:0, :0]))
+                shown.append(_NOTHING)
         return shown
 
 
@@ -188,6 +218,18 @@ def _spans(positions: np.ndarray, ends: np.ndarray) -> list[slice]:
     inside = (positions > 0) & (positions < ends[:, None].astype(positions.dtype))
     stops = (inside.shape[1] - inside[:, ::-1].argmax(axis=1)) * inside.any(axis=1)
     return list(map(slice, inside.argmax(axis=1).tolist(), stops.tolist()))
+
+
+def _less(mask: Patch, cover: Patch) -> Patch:
+    top, left = max(mask[0], cover[0]), max(mask[1], cover[1])
+    rest = mask[2].copy()
+    own, over = (
+        rest[top - mask[0] :, left - mask[1] :],
+        cover[2][top - cover[0] :, left - cover[1] :],
+    )
+    both = np.s_[: min(len(own), len(over)), : min(own.shape[1], over.shape[1])]
+    own[both] &= ~over[both]
+    return mask[0], mask[1], rest
 
 
 def _framed(patch: np.ndarray) -> np.ndarray:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from mmdet.datasets import transforms as stock
 from mmdet.datasets.transforms.transforms import rescale_size
 from mmdet.structures.bbox import autocast_box_type
 
-from ...lazy import Adapter, LazyImage
+from ...lazy import Adapter, LazyImage, adapter_for
 from ...lazy.ops import fill_value
 from ...plan import Interp, Pixel, Plan, Tint
+from ..albu import Albu
 from ..dense import Bgr
 from ..mmcv import adapts
+from ..mmcv.containers import ResizeShortestEdge
 from ..mmcv.functions import as_opencv_returns
-from ..mmcv.steps import Moving, Pad, Resize
+from ..mmcv.steps import Moving, Pad, Resize, Scribbling
+from ..painting import Painting
 
 BOX_KEYS = ('gt_bboxes', 'gt_bboxes_labels', 'gt_ignore_flags')
 _FLOAT_BGR = Pixel('float32')
@@ -21,6 +26,9 @@ _FLOAT_BGR = Pixel('float32')
 adapts(stock.Resize)(Resize)
 adapts(stock.Pad)(Pad)
 adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)(Moving)  # they only slice
+adapts(stock.ResizeShortestEdge)(ResizeShortestEdge)
+adapts(stock.CutOut, stock.RandomErasing)(Painting)
+adapts(stock.Albu)(Albu)
 
 
 def keep_inside(results: dict, keys: tuple[str, ...] = BOX_KEYS) -> None:
@@ -37,14 +45,69 @@ class FixScaleResize(Resize):
     fitted = staticmethod(rescale_size)
 
 
-@adapts(stock.MinIoURandomCrop)
-class MinIoURandomCrop(Moving):
+@adapts(stock.FixShapeResize)
+class FixShapeResize(Resize):
+    def declines(self, image: LazyImage) -> str:
+        if self.keep_ratio and not isinstance(adapter_for(self.pad_transform), Pad):
+            return 'its pad_transform is not a Pad'
+        return super().declines(image)
+
+    @autocast_box_type()
     def transform(self, results: dict) -> dict:
-        """Stock leaves its last draw on the step, which would count as an edit of the pipeline."""
-        try:
-            return super().transform(results)  # type: ignore[misc]
-        finally:
-            vars(self).pop('mode', None)
+        height, width = results['img'].size
+        factor = min(self.width / width, self.height / height)
+        fitted = int(width * factor + 0.5), int(height * factor + 0.5)
+        results['scale'] = fitted if self.keep_ratio else (self.width, self.height)
+        self._resize_img(results)
+        if self.keep_ratio:
+            results['scale_factor'] = factor, factor
+        self._resize_bboxes(results)
+        self._resize_masks(results)
+        self._resize_seg(results)
+        self._record_homography_matrix(results)
+        return adapter_for(self.pad_transform).transform(results) if self.keep_ratio else results  # type: ignore[union-attr]
+
+
+@adapts(stock.RandomShift)
+class RandomShift(Moving):
+    """As in stock, masks stay where they are."""
+
+    @autocast_box_type()
+    def transform(self, results: dict) -> dict:
+        if self._random_prob() >= self.prob:
+            return results
+        image, boxes, most = results['img'], results['gt_bboxes'].clone(), self.max_shift_px
+        across, down = (np.random.randint(-most, most) for _ in range(2))
+        boxes.translate_([across, down])
+        boxes.clip_(image.size)
+        kept = ((boxes.widths > self.filter_thr_px) & (boxes.heights > self.filter_thr_px)).numpy()
+        if kept.any():
+            results['gt_bboxes'] = boxes
+            results.update({k: results[k][kept] for k in BOX_KEYS if results.get(k) is not None})
+            before, after = (max(down, 0), max(across, 0)), (max(-down, 0), max(-across, 0))
+            results['img'] = image.padded(before, after).cropped(*after, *image.size)
+        return results
+
+
+@adapts(stock.RandomCenterCropPad)
+class RandomCenterCropPad(Moving):
+    def _crop_image_and_paste(
+        self, image: LazyImage, center: Sequence[int], size: Sequence[int]
+    ) -> tuple[LazyImage, np.ndarray, np.ndarray]:
+        """The image, its rows and columns that are not padding, and the box that they show."""
+        corner = np.subtract(center, np.floor_divide(size, 2))
+        start = np.maximum(corner, 0)
+        end = np.minimum(np.add(center, np.floor_divide(size, 2)), image.size)
+        low, high = start - corner, end - corner
+        part = image.cropped(*start.tolist(), *(end - start).tolist())
+        padded = part.padded(low, size - high, fill_value(image.pixel, self.mean))
+        border = np.array([low[0], high[0], low[1], high[1]], dtype=np.float32)
+        return padded, border, np.array([*start[::-1], *end[::-1]])
+
+
+@adapts(stock.MinIoURandomCrop)
+class MinIoURandomCrop(Scribbling, Moving):
+    scratch = ('mode',)
 
 
 def tint(plan: Plan, index: np.ndarray, *amounts: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mmcv.transforms.utils import cache_randomness
 
-from ...compat import openmmlab
+from ...compat import openmmlab, repeated_draws
 from ...lazy import Adapter, register
 from .choosing import QUICK_NUMPY
 from .functions import LAZY_MMCV
@@ -24,7 +24,11 @@ def adapts(*stock_classes: type) -> Callable[[A], A]:
 
     def decorate(differences: A) -> A:
         for stock in stock_classes:
-            register(stock, type(stock.__name__, (differences, _on_lazy_images(stock)), {}))
+            adapter = type(stock.__name__, (differences, _on_lazy_images(stock)), {})
+            for name in dir(stock):
+                if isinstance(inspect.getattr_static(stock, name, None), cache_randomness):
+                    setattr(adapter, name, repeated_draws.repeatable(getattr(adapter, name), name))
+            register(stock, adapter)
         return differences
 
     return decorate
@@ -34,7 +38,7 @@ def _on_lazy_images(stock: type) -> type:
     members: dict[str, Any] = {}
     for name in dir(stock):
         method = inspect.getattr_static(stock, name, None)
-        if isinstance(method, cache_randomness):  # slow, and idle unless the step counts as patched
+        if isinstance(method, cache_randomness):
             members[name] = method = method.func
         used = method.__code__.co_names if inspect.isfunction(method) else ()
         if 'mmcv' in used:

@@ -67,6 +67,16 @@ class RandomChoiceResize(Container):
         return results
 
 
+class ResizeShortestEdge(Container):
+    """mmseg and mmdet each have one."""
+
+    draws = False
+
+    def walk(self, walker: Walker, results: dict, at: tuple[int, ...]) -> Walk:
+        self.resize.scale = self._get_output_shape(results['img'], self.scale)
+        return walker.walk(self.resize, results, at)
+
+
 @adapts(mmcv.TestTimeAug)
 class TestTimeAug(Container):
     """Its views share their source."""

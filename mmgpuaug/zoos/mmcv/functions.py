@@ -78,6 +78,15 @@ def imrescale(image: LazyImage, scale: Any, return_scale: bool = False, **option
 
 
 @_stands_in
+def imresize_to_multiple(
+    image: LazyImage, divisor: Any, scale_factor: int, interpolation: str
+) -> LazyImage:
+    sides = zip(image.size[::-1], np.broadcast_to(divisor, 2).tolist(), strict=True)
+    size = [-(-side * scale_factor // each) * each for side, each in sides]
+    return imresize(image, size, interpolation=interpolation)
+
+
+@_stands_in
 def imcrop(image: LazyImage, bboxes: np.ndarray) -> LazyImage:
     """One box, whose last row and column are in it."""
     (height, width), (left, top, right, bottom) = image.size, map(int, bboxes.tolist())
@@ -119,11 +128,20 @@ def imrotate(
     scale: float = 1.0,
     border_value: Any = 0,
     interpolation: str = 'bilinear',
+    auto_bound: bool = False,
 ) -> LazyImage:
-    center = ((image.size[1] - 1) / 2, (image.size[0] - 1) / 2) if center is None else center
+    if center is not None and auto_bound:
+        raise ValueError('`auto_bound` conflicts with `center`')
+    (height, width), size = image.size, None
+    center = ((width - 1) / 2, (height - 1) / 2) if center is None else center
     fill = fill_value(image.pixel, border_value, first_only=True)
     matrix = cv2.getRotationMatrix2D(center, -float(angle), scale)
-    return as_opencv_returns(image.warped(matrix, _interp(interpolation), fill))
+    if auto_bound:
+        cos, sin = np.abs(matrix[0, :2]).tolist()
+        across, down = height * sin + width * cos, height * cos + width * sin
+        matrix[:, 2] += (across - width) / 2, (down - height) / 2
+        size = round(down), round(across)
+    return as_opencv_returns(image.warped(matrix, _interp(interpolation), fill, size))
 
 
 @_stands_in

@@ -59,7 +59,7 @@ class DeferPixels(BaseTransform):
     def __init__(self, transforms: Sequence[Any]) -> None:
         self.transforms = mmengine.dataset.Compose(transforms).transforms
         pack = adapter_for(self.transforms[-1]) if self.transforms else None
-        if pack is None or not pack.packs:
+        if pack is None or not pack.packs or pack.makes_views:
             last = type_name(self.transforms[-1]) if self.transforms else 'nothing'
             raise UsageError(
                 f'DeferPixels ends with {last}, not with PackSegInputs or PackDetInputs. Put the '

@@ -21,6 +21,29 @@ class Moving(Adapter):
     moves_pixels = True
 
 
+class Scribbling(Adapter):
+    """For a step that leaves its last draws on itself, under the names in ``scratch``.
+
+    They are taken off again, since they would count as an edit of the pipeline.
+    """
+
+    scratch: tuple[str, ...] = ()
+
+    def transform(self, results: dict) -> dict:
+        try:
+            return super().transform(results)  # type: ignore[misc]
+        finally:
+            for name in self.scratch:
+                vars(self).pop(name, None)
+
+
+class Warping(Moving):
+    """For a step that has ``interpolation``, and calls ``mmcv.imrotate`` or its like."""
+
+    def declines(self, image: LazyImage) -> str:
+        return unsupported_filter(self.interpolation) or super().declines(image)
+
+
 class Scaling(Moving):
     """For a step that has ``interpolation`` and ``backend``."""
 

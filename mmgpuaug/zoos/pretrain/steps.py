@@ -8,12 +8,15 @@ from mmpretrain.datasets import transforms as stock
 from ...lazy import Adapter, EightBit, LazyImage, Walker, ops
 from ...lazy.adapters import Walk
 from ...transforms.base import require_positive, unsupported_filter
+from ..albu import Albu
 from ..mmcv import adapts
 from ..mmcv.containers import Container, RandomChoice
-from ..mmcv.steps import Moving, Scaling
+from ..mmcv.steps import Moving, Scaling, Warping
 
 adapts(stock.AutoAugment)(RandomChoice)
+adapts(stock.Albumentations)(Albu)
 adapts(stock.Cutout)(Adapter)
+adapts(stock.Rotate, stock.Shear, stock.Translate)(Warping)
 adapts(
     stock.AutoContrast, stock.Brightness, stock.ColorTransform, stock.Contrast, stock.Equalize,
     stock.Invert, stock.Lighting, stock.Posterize, stock.Sharpness, stock.Solarize,
@@ -48,12 +51,6 @@ class ResizeEdge(_Sized, Scaling):
 @adapts(stock.EfficientNetCenterCrop)
 class EfficientNetCenterCrop(_Sized, Scaling):
     draws, sized_by = False, 'crop_size'
-
-
-@adapts(stock.Rotate, stock.Shear, stock.Translate)
-class Warping(Moving):
-    def declines(self, image: LazyImage) -> str:
-        return unsupported_filter(self.interpolation) or super().declines(image)
 
 
 @adapts(stock.ColorJitter)

@@ -2,8 +2,7 @@
 
 from mmseg.models import SegDataPreProcessor
 
-from . import steps  # noqa: F401
+from . import mixing, steps  # noqa: F401
 from .preprocessor import GpuSegDataPreProcessor
 
-STOCK_PREPROCESSOR, PREPROCESSOR = SegDataPreProcessor, GpuSegDataPreProcessor
 PREPROCESSORS = {SegDataPreProcessor: GpuSegDataPreProcessor}

@@ -9,20 +9,26 @@ from mmengine import fileio
 from mmseg.datasets import transforms as stock
 from numpy import random
 
-from ...lazy import LazyImage, Walker, ops
-from ...lazy.adapters import Walk
+from ...lazy import Adapter, EightBit, LazyImage, ops
 from ...lazy.ops import LEVELS
 from ...plan import Plan
+from ...plan.stages import MOST_TILES
+from ...transforms.base import unsupported_filter
+from ..albu import Albu
 from ..dense import Annotating, Bgr, Packing
 from ..mmcv import adapts
-from ..mmcv.containers import Container
+from ..mmcv.containers import ResizeShortestEdge
+from ..mmcv.functions import as_opencv_returns
 from ..mmcv.steps import Moving, Resize
+from ..painting import Painting
 
 _EXACT_COUNT = 1 << 24  # OpenCV returns counts as float32
 _TRIES = 10  # of a crop, for one in which no class is too large
 
 adapts(stock.Resize)(Resize)
-adapts(stock.RandomFlip)(Moving)
+adapts(stock.ResizeShortestEdge)(ResizeShortestEdge)
+adapts(stock.RandomFlip, stock.RandomRotate)(Moving)
+adapts(stock.RandomCutOut)(Painting)
 adapts(stock.PackSegInputs)(Packing)
 
 
@@ -45,13 +51,58 @@ class LoadAnnotations(Annotating):
         results['seg_fields'].append('gt_seg_map')
 
 
-@adapts(stock.ResizeShortestEdge)
-class ResizeShortestEdge(Container):
+@adapts(stock.ResizeToMultiple)
+class ResizeToMultiple(Moving):
     draws = False
 
-    def walk(self, walker: Walker, results: dict, at: tuple[int, ...]) -> Walk:
-        self.resize.scale = self._get_output_shape(results['img'], self.scale)
-        return walker.walk(self.resize, results, at)
+    def declines(self, image: LazyImage) -> str:
+        problem = unsupported_filter(self.interpolation or 'bilinear', resizing=True)
+        return problem or super().declines(image)
+
+
+@adapts(stock.RandomRotFlip)
+class RandomRotFlip(Moving):
+    def random_rot_flip(self, results: dict) -> dict:
+        image, quarters, axis = results['img'], random.randint(0, 4), random.randint(0, 2)
+        image = image.turned(clockwise=False) if quarters % 2 else image
+        half = quarters >= 2  # half a turn flips both axes
+        results['img'] = image.flipped(half != (axis == 0), half != (axis == 1))
+        for key in results.get('seg_fields', []):
+            results[key] = np.flip(np.rot90(results[key], quarters), axis).copy()
+        return results
+
+
+@adapts(stock.CLAHE)
+class CLAHE(Adapter):
+    """It equalises each channel on its own."""
+
+    draws = False
+
+    def declines(self, image: LazyImage) -> str:
+        if image.flat or image.pixel.dtype != 'uint8' or image.pixel.masks:
+            return f'it has no kernel for {image.pixel}'
+        if not 0 < min(self.tile_grid_size) <= max(self.tile_grid_size) <= MOST_TILES:
+            return f'its kernel takes from 1 to {MOST_TILES} tiles a side'
+        return super().declines(image)
+
+    def transform(self, results: dict) -> dict:
+        settings = self.clip_limit, tuple(self.tile_grid_size[::-1]), False
+        results['img'] = results['img'].then(ops.clahe, settings)
+        return results
+
+
+@adapts(stock.AdjustGamma)
+class AdjustGamma(EightBit):
+    draws = False
+
+    def transform(self, results: dict) -> dict:
+        results['img'] = as_opencv_returns(results['img'].then(ops.table, (), self.table))
+        return results
+
+
+@adapts(stock.Albu)
+class RgbAlbu(Albu):
+    to_rgb = True
 
 
 @adapts(stock.RandomCrop)

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import torch
-from mmengine.dataset import pseudo_collate
+from mmengine.dataset import BaseDataset, pseudo_collate
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 from mmengine.structures import BaseDataElement
 from torch.utils.data import ConcatDataset
@@ -31,6 +31,31 @@ def dataset_config(library, folder, steps):
         ann_file='instances.json', data_prefix=dict(img='images'), metainfo=dict(classes=CLASSES)
     )
     return dict(type='CocoDataset', data_root=str(folder), **files, pipeline=steps)
+
+
+class Records(BaseDataset):
+    def __init__(self, records, pipeline):
+        self.records = records
+        super().__init__(pipeline=pipeline, serialize_data=False)
+
+    def load_data_list(self):
+        return copy.deepcopy(self.records)
+
+    def get_data_info(self, index):
+        return copy.deepcopy(self.records[index])
+
+
+def clips_of(records, as_videos):
+    """Each three records in a row: as a video to draw frames from, or as a list for each key."""
+    frames = copy.deepcopy(records)
+    for frame in frames:
+        frame.setdefault('gt_label', frame['img_id'])
+        for number, instance in enumerate(frame['instances']):
+            instance['instance_id'] = number
+    clips = [frames[start : start + 3] for start in range(len(frames) - 2)]
+    if as_videos:
+        return [dict(video_id=n, video_length=3, images=clip) for n, clip in enumerate(clips)]
+    return [{key: [frame[key] for frame in clip] for key in clip[0]} for clip in clips]
 
 
 def build(registry, config, library):
@@ -90,7 +115,7 @@ def by_both_routes(
         reading: The steps that are to make pixels, and no other may. None if that is left open.
         oracle: The config of stock's dataset, if that is another.
     """
-    name = dict(mmseg='SegDataPreProcessor', mmdet='DetDataPreprocessor')[library]
+    name = options.pop('type', dict(mmseg='SegDataPreProcessor', mmdet='DetDataPreprocessor')[library])  # fmt: skip
     options = {**({'size_divisor': 8} if library == 'mmseg' else {}), **options}
     stock = build(MODELS, dict(type=name, **options), library)
     ours = build(MODELS, dict(type=f'Gpu{name}', kernels=backend[0], **options), library)

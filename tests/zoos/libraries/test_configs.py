@@ -11,7 +11,7 @@ import pytest
 from mmdet.datasets import MultiImageMixDataset
 from mmdet.datasets.transforms import text_transformers
 from mmengine import Config
-from mmengine.dataset import BaseDataset, pseudo_collate
+from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, TRANSFORMS, DefaultScope
 
 from benchmarks.zoo_recipes import CLASSES
@@ -27,21 +27,14 @@ from tests.support import bases_read_once, our_loader, python
 from . import support
 
 # They need a package that the tests lack, or other files than an image and its labels.
-UNBUILT = {'Albu', 'InstaBoost', 'LoadMultipleRSImageFromFile'}
+UNBUILT = {'InstaBoost', 'LoadMultipleRSImageFromFile'}
+UNBUILT |= {'JpegCompression'}  # albumentations 2 has no transform of that name
 # All that has no adapter in the pipelines that count. None could read pixels on another draw.
 PIXEL_FREE = {
     'FilterAnnotations', 'GenerateEdge', 'GTBoxSubOne_GLIP', 'LoadDepthAnnotation',
-    'LoadPanopticAnnotations', 'LoadTextAnnotations', 'RandomSamplingNegPos',
+    'LoadPanopticAnnotations', 'LoadProposals', 'LoadTextAnnotations', 'LoadTrackAnnotations',
+    'RandomSamplingNegPos',
 }  # fmt: skip
-
-
-class Records(BaseDataset):
-    def __init__(self, records, pipeline):
-        self.records = records
-        super().__init__(pipeline=pipeline, serialize_data=False)
-
-    def load_data_list(self):
-        return self.records
 
 
 def records_of(library, folder):
@@ -96,7 +89,7 @@ def compare(scope, records, steps, mixing):
     """Hold a pipeline to stock's samples. Returns whether it left no pixel step in the workers."""
     configs = list(nested_steps([*steps, *(mixing or ())]))
     names = {one['type'] for one in configs}
-    if names & UNBUILT:
+    if any(name in repr(configs) for name in UNBUILT):
         return False
     for config in configs:  # the records are local, and have their own text
         for key in ('backend_args', 'label_map_file'):
@@ -104,12 +97,15 @@ def compare(scope, records, steps, mixing):
     if 'LoadProposals' in names:
         records = [dict(one, proposals=dict(bboxes=np.array([[9, 9, 70, 50]]))) for one in records]
     count = 8 if 'CachedMosaic' in names else 4 if any('Random' in one for one in names) else 1
+    if 'TransformBroadcaster' in names:
+        records, count = support.clips_of(records, 'UniformRefFrameSample' in names), min(count, 2)
     with DefaultScope.overwrite_default_scope(scope):
-        datasets = [Records(records[:count], steps) for _ in range(2)]
+        datasets = [support.Records(records[:count], steps) for _ in range(2)]
         own, plain = (MultiImageMixDataset(one, mixing) if mixing else one for one in datasets)
         loader = our_loader(own, collate=pseudo_collate)
         ((ours, theirs),) = support.with_stocks(loader, plain)
     for mine, stocks in zip(ours['inputs'], theirs['inputs'], strict=True):
+        stocks = stocks.byte() if 'CopyPaste' in names else stocks  # it widens the same values
         assert (mine.shape, mine.dtype) == (stocks.shape, stocks.dtype), configs
         assert cv2.norm(mine.numpy().ravel(), stocks.numpy().ravel(), cv2.NORM_L1) <= 0.5 * mine.numel(), configs  # fmt: skip
     for sample in ours['data_samples'] if scope == 'mmpretrain' else ():
@@ -118,11 +114,12 @@ def compare(scope, records, steps, mixing):
     support.assert_same(list(ours['data_samples']), list(theirs['data_samples']), str(configs))
     stays = {row.why for row in loader.rows() if row.runs != Place.DEVICE}
     unknown = {type(step).__name__ for step in loader.steps() if adapter_for(step) is None}
+    unknown -= {'dict', 'ConfigDict'}  # Albu keeps the configs of its transforms
     moved = stays <= {'it reads the files', 'it reads no pixels'}
     return moved and unknown <= PIXEL_FREE
 
 
-@pytest.mark.parametrize('library, least', [('mmseg', 678), ('mmdet', 737)])
+@pytest.mark.parametrize('library, least', [('mmseg', 680), ('mmdet', 775)])
 def test_each_shipped_pipeline_gives_stocks_samples_and_most_leave_no_pixel_step_in_the_workers(
     collages, stand_ins, library, least
 ):

@@ -46,6 +46,13 @@ MIX_UP = dict(type='MixUp', img_scale=(48, 40), ratio_range=(0.8, 1.6), pad_val=
 CACHED_MOSAIC = dict(type='CachedMosaic', img_scale=(48, 48), max_cached_images=6, prob=0.9)
 CACHED_MIX_UP = dict(type='CachedMixUp', img_scale=(48, 48), ratio_range=(1.0, 1.0), max_cached_images=3, pad_val=(114, 114, 114))  # fmt: skip
 RTMDET = [CACHED_MOSAIC, dict(type='RandomResize', scale=(96, 96), ratio_range=(0.3, 2.0), **KEEP), dict(type='RandomCrop', crop_size=(48, 48), recompute_bbox=True, allow_negative_crop=True), FLIP, dict(type='Pad', size=(48, 48), pad_val=dict(img=(114, 114, 114))), CACHED_MIX_UP, FILTER]  # fmt: skip
+COLOURS = ['AutoContrast', 'Brightness', 'Color', 'Contrast', 'Equalize', 'Invert', 'Posterize', 'Sharpness', 'Solarize', 'SolarizeAdd']  # fmt: skip
+WARPS = ['Rotate', 'ShearX', 'ShearY', 'TranslateX', 'TranslateY']
+FLOATS = dict(type='PhotoMetricDistortion')
+CENTRED = dict(type='RandomCenterCropPad', mean=[123.675, 116.28, 103.53], std=[1, 1, 1], to_rgb=True)  # fmt: skip
+JITTER = [dict(type='RandomResize', scale=(90, 90), ratio_range=(0.3, 2.0), **KEEP), dict(type='RandomCrop', crop_size=(75, 70), recompute_bbox=True, allow_negative_crop=True), FLIP, dict(type='Pad', size=(75, 70))]  # fmt: skip
+COPY_PASTE = dict(type='CopyPaste', bbox_occluded_thr=2, mask_occluded_thr=90)
+SEG_MOSAIC = dict(type='RandomMosaic', prob=0.7, img_scale=(40, 48), pad_val=9)
 
 # The library, the most mean error, and the steps between the load step and the pack step.
 CASES = [
@@ -70,17 +77,37 @@ CASES = [
     ('mmdet', 0.5, [MASKS, *RTMDET]),
     ('mmdet', 0.5, [POLYGONS, *RTMDET]),
     ('mmdet', 0.5, [MASKS, dict(CACHED_MIX_UP, ratio_range=(0.6, 3.5), pad_val=50.0, random_pop=False, prob=0.7)]),
+    ('mmseg', 0.2, [BOXES, dict(type='RandomRotate', prob=0.7, degree=70, pad_val=90, auto_bound=True)]),
+    ('mmseg', 0.2, [BOXES, dict(type='RandomRotFlip', rotate_prob=0.2, flip_prob=0.9)]),
+    ('mmseg', 0, [BOXES, dict(type='RandomCutOut', prob=0.8, n_holes=(0, 3), cutout_ratio=[(0.5, 0.2), (0.1, 0.9)], fill_in=(1, 99.7, 200), seg_fill_in=7)]),
+    ('mmseg', 0, [BOXES, dict(type='CLAHE', clip_limit=3.0, tile_grid_size=(5, 2)), dict(type='AdjustGamma', gamma=1.7)]),
+    ('mmseg', 0.5, [BOXES, dict(type='ResizeToMultiple', size_divisor=50, interpolation='bicubic')]),
+    *(('mmdet', 0.5 * (name in ('Color', 'Sharpness', 'Contrast', 'Brightness')), [BOXES, dict(type=name, prob=0.8)]) for name in COLOURS),
+    ('mmdet', 0.2, [MASKS, dict(type='RandAugment', aug_space=[[dict(type=name, img_border_value=(9, 99, 200))] for name in WARPS], aug_num=1)]),
+    ('mmdet', 0.4, [BOXES, dict(type='RandAugment', aug_space=[[dict(type=name)] for name in WARPS])]),
+    ('mmdet', 0, [MASKS, dict(type='AutoAugment', policies=[[dict(type='Invert'), FLIP], [dict(type='Equalize')]]), dict(type='RandomOrder', transforms=[dict(type='Solarize'), dict(type='Posterize', min_mag=2.0), dict(type='TranslateX')])]),
+    ('mmdet', 0, [MASKS, dict(type='RandomErasing', n_patches=(1, 4), ratio=(0.1, 0.7), squared=False, bbox_erased_thr=0.5), dict(type='CutOut', n_holes=2, cutout_shape=[(9, 40), (200, 5)], fill_in=(3, 4, 250))]),
+    ('mmdet', 0.5, [MASKS, dict(type='FixShapeResize', width=70, height=81, pad_val=dict(img=(5, 6, 7)), **KEEP)]),
+    ('mmdet', 0.5, [MASKS, dict(type='FixShapeResize', width=70, height=81)]),
+    ('mmdet', 0.5, [MASKS, dict(type='ResizeShortestEdge', scale=60, max_size=77)]),
+    ('mmdet', 0, [BOXES, dict(type='RandomShift', prob=0.9, max_shift_px=110, filter_thr_px=9)]),
+    ('mmdet', 0.01, [BOXES, FLOATS, dict(CENTRED, crop_size=(101, 64), ratios=(0.5, 1, 1.7), border=30, test_pad_mode=None)]),
+    ('mmdet', 0.01, [BOXES, FLOATS, dict(CENTRED, ratios=None, border=None, test_mode=True, test_pad_mode=('logical_or', 31))]),
+    ('pasting', 0.5, [COPY_PASTE]),
+    ('pasting', 0.5, [dict(COPY_PASTE, selected=False), dict(type='RandomCrop', crop_size=(50, 60), allow_negative_crop=True), FLIP]),
+    ('mmseg mixing', 0.5, [SEG_MOSAIC, dict(type='RandomCrop', crop_size=(64, 64)), FLIP]),
     ('mixing', 0.5, [dict(MOSAIC, prob=0.7, bbox_clip_border=False)]),
     ('mixing', 0.5, [MOSAIC, AFFINE, MIX_UP, FLIP, dict(type='Resize', scale=(48, 48), **KEEP), dict(type='Pad', pad_to_square=True), FILTER]),
 ]  # fmt: skip
+# For a mixing dataset: its library, and the steps of the dataset inside it.
+MIXED = {'mixing': ('mmdet', [BOXES]), 'pasting': ('mmdet', [MASKS, *JITTER]), 'mmseg mixing': ('mmseg', [BOXES])}  # fmt: skip
 
 
 def dataset_of(library, folder, steps, load=LOAD):
-    if library == 'mixing':
-        inner = dataset_config('mmdet', folder, [load, BOXES])
-        return 'mmdet', dict(
-            type='MultiImageMixDataset', dataset=inner, pipeline=[*steps, PACKS['mmdet']]
-        )
+    if library in MIXED:
+        library, first = MIXED[library]
+        inner, steps = dataset_config(library, folder, [load, *first]), [*steps, PACKS[library]]
+        return library, dict(type='MultiImageMixDataset', dataset=inner, pipeline=steps)
     return library, dataset_config(library, folder, [load, *steps, PACKS[library]])
 
 
@@ -90,8 +117,7 @@ def dataset_of(library, folder, steps, load=LOAD):
 )
 def test_a_step_gives_stocks_batch(collages, kernels, library, bound, steps):
     backend = kernels, 'cuda' if kernels == 'triton' else 'cpu'
-    reading = [step['type'] for step in steps if step['type'] == 'RandomRotate']
-    options = dict(passes=2, workers=int(kernels != 'reference'), reading=reading)
+    options = dict(passes=1 + (kernels != 'reference'), workers=int(kernels != 'reference'))
     pairs = by_both_routes(*dataset_of(library, collages, steps), backend, **options)
     assert_same_batches(pairs, bound)
 
@@ -125,13 +151,16 @@ def test_a_users_step_may_use_its_buffer_again(collages, case):
     assert_same_batches(by_both_routes(*dataset, reading=['BlurIntoOneBuffer']), bound)
 
 
+IN_OTHER_FILES = ['Albu', 'BaseFrameSample', 'PackReIDInputs', 'PackTrackInputs', 'ProposalBroadcaster', 'RandomDepthMix', 'UniformRefFrameSample']  # fmt: skip
+
+
 def test_the_cases_hold_every_adapter():
     held = {
         step['type'].rpartition('.')[2] for _, _, steps in CASES for step in nested_steps(steps)
     }
     held |= {step.get('resize_type') for _, _, steps in CASES for step in steps}
     adapted = {one.__name__ for one in ADAPTERS if one.__module__.startswith(('mmseg', 'mmdet'))}
-    assert adapted - held == {'PackSegInputs', 'PackDetInputs'}
+    assert adapted - held == {'PackSegInputs', 'PackDetInputs', *WARPS, *IN_OTHER_FILES}
 
 
 @pytest.mark.parametrize('load', [dict(LOAD, to_float32=True), dict(LOAD, color_type='grayscale')])
@@ -145,6 +174,34 @@ def test_float_and_grey_images(collages, load, case):
     assert_same_batches(pairs, bound)
 
 
+@pytest.mark.parametrize(
+    'first, step, reading',
+    [
+        ([MASKS, dict(type='Rotate', interpolation='nearest', prob=0.6)], COPY_PASTE, []),  # whole masks
+        ([BOXES], dict(COPY_PASTE, paste_by_box=True), []),
+        ([MASKS, FLOATS], COPY_PASTE, None),
+    ],
+)  # fmt: skip
+def test_copy_paste_of_other_masks_and_images(collages, first, step, reading):
+    _, dataset = dataset_of('pasting', collages, [step])
+    dataset['dataset']['pipeline'] = [LOAD, *first]
+    assert_same_batches(by_both_routes('mmdet', dataset, reading=reading), 0.01)
+
+
+def test_large_scale_jitter_and_copy_paste_make_no_mask_at_full_size(collages, monkeypatch):
+    _, config = dataset_of('pasting', collages, [COPY_PASTE, dict(FILTER, by_mask=True)])
+    config['pipeline'][-1:] = [dict(type='AreSparse')]
+    monkeypatch.setattr(SparseMasks, 'dense', None)
+    (batch,) = our_loader(build(DATASETS, config, 'mmdet'), collate=pseudo_collate)
+    assert all(batch['sparse']) and max(batch['count']) > 4  # no image has more of its own
+
+
+@TRANSFORMS.register_module()
+class AreSparse:
+    def __call__(self, results):
+        return dict(sparse=results['gt_masks'].is_sparse, count=len(results['gt_masks']))
+
+
 @pytest.mark.parametrize('library', ['mmseg', 'mmdet'])
 def test_test_time_views_wait_and_are_stocks(collages, library):
     scales = [dict(type='Resize', scale_factor=factor, **KEEP) for factor in (0.5, 1.25)]
@@ -153,7 +210,9 @@ def test_test_time_views_wait_and_are_stocks(collages, library):
     config = dataset_config(library, collages, [LOAD, views])
     own, plain = (build(DATASETS, config, library) for _ in range(2))
     for ours, theirs in with_stocks(our_loader(own, size=4, collate=pseudo_collate), plain):
-        assert [type(view) for view in ours.unmade()['inputs']] == [PackedBatch] * 4
+        views = ours.unmade()['inputs']
+        assert [type(view) for view in views] == [PackedBatch] * 4
+        assert len({id(view.sources) for view in views}) == 1 and len(views[0].sources.images) == 4
         for key in theirs:
             assert_same(*(list(map(list, batch[key])) for batch in (ours, theirs)))
 
@@ -242,6 +301,11 @@ def test_sparse_masks_are_bitmap_masks_under_any_chain_of_moves(seed):
         assert np.array_equal(ours.areas, theirs.areas)
         assert_same(ours.get_bboxes('hbox'), theirs.get_bboxes('hbox'))
         assert ours.is_sparse
+        top, left, covered = ours[:1].union()
+        stencil = np.zeros((theirs.height, theirs.width), bool)
+        stencil[top : top + len(covered), left : left + covered.shape[1]] = covered
+        assert np.array_equal(stencil, theirs.masks[:1].any(axis=0))
+        assert np.array_equal(ours.without(ours[:1].union()).masks, theirs.masks * ~stencil)
 
 
 def test_an_edit_of_sparse_masks_is_kept_and_reaches_no_copy():
