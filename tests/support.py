@@ -29,6 +29,8 @@ import mmgpuaug.demo  # noqa: F401
 from mmgpuaug import GpuDataPreprocessor, PackRawInputs
 from mmgpuaug.lazy import ReadOptions
 from mmgpuaug.loader import Loader, LoaderOptions
+from mmgpuaug.loader.datasets import steps_of
+from mmgpuaug.loader.recipe import own_generators, seeded
 from mmgpuaug.plan import Key
 from mmgpuaug.plan.randomness import seed_globals
 from mmgpuaug.preprocessor.columns import for_sending
@@ -122,6 +124,8 @@ def stock_samples(dataset, indices, key):
     samples = []
     for row, index in enumerate(indices):
         seed_globals(key.sample_seed(row))
+        if attach := seeded(own_generators(steps_of(dataset)), key.sample_seed(row)):
+            attach()
         samples.append(dataset[index])
     return samples
 

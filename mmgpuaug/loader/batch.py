@@ -121,6 +121,9 @@ class PackedBatch(Lazy):
                 found.append([_own(images.tensor(i).permute(2, 0, 1)) for i in range(len(images))])
             else:
                 found.append(_own(Execution(execution.kernels, images).dense().permute(0, 3, 1, 2)))
+        if self.plan.frames:
+            clips = [torch.stack(frames) for frames in zip(*found, strict=True)]
+            return clips if self.listed else torch.stack(clips)
         return found if self.plan.views else found[0]
 
     def part(self, start: int, stop: int) -> Any:
@@ -130,7 +133,8 @@ class PackedBatch(Lazy):
         if self.resumed is not None or self.plan.views or not self.plan.is_rowwise:
             made = self.value() if self.resumed is None else self.resumed
             has_views = isinstance(made, list) and (self.plan.views or made[0].ndim == 4)
-            return [view[start:stop] for view in made] if has_views else made[start:stop]
+            by_view = has_views and not self.plan.frames
+            return [view[start:stop] for view in made] if by_view else made[start:stop]
         return replace(
             self,
             sources=self.sources.part(start, stop),
@@ -155,7 +159,8 @@ class PackedBatch(Lazy):
 
     # Another DataLoader puts it in a plain dict, where hooks take its length and its images.
     def __len__(self) -> int:
-        return self.plan.views or len(self.plan)
+        views = self.plan.views
+        return len(self.plan) // views if self.plan.frames else views or len(self.plan)
 
     def __getitem__(self, index: Any) -> Any:
         return self.value()[index]
