@@ -28,10 +28,11 @@ from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
 from .recipes import RECIPES, SELF_SUPERVISED, recipe, views_recipe, write_like_imagenet
+from .resume import ITERATION, seconds_to_start
 from .scaling import scaling
 from .training import training_speeds
 
-SECTIONS = ('training', 'host', 'small', 'stages', 'views', 'scaling', 'crops', 'guards')
+SECTIONS = ('training', 'host', 'small', 'stages', 'views', 'scaling', 'crops', 'guards', 'resume')
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
     'light': {STOCK: 2, 'DALI': 1.4},
@@ -65,6 +66,7 @@ class Suite:
         for title, speeds in training_speeds(self.photographs, self.rounds):
             self.rates[title] = speeds
             _show(title, speed_table(speeds))
+            self.target(f'{title}: ours / stock', speeds[OURS].rate / speeds[STOCK].rate, '>=', 1)
 
     def host(self) -> None:
         if not find_spec('triton'):
@@ -163,6 +165,12 @@ class Suite:
     def guards(self) -> None:
         spent, total = guard_share(recipe('light', self.flowers))
         self.target(f'guards, % of a {total:.0f} s run', 100 * spent / total, '<=', 2)
+
+    def resume(self) -> None:
+        for sampler in ('InfiniteSampler', 'DefaultSampler'):
+            fresh, resumed = seconds_to_start(recipe('light', self.flowers), sampler)
+            name = f'{sampler}: seconds more to resume at iteration {ITERATION} than to start'
+            self.target(name, resumed - fresh, '<=', 5)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
