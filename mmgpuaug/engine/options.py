@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -47,6 +49,7 @@ class Options:
     prefetch: bool = True
     decode: str = 'auto'
     cache: str | int = 'auto'
+    cache_dir: str | os.PathLike | None = None
     on_bad_file: str = 'error'
     max_pixels: int = DEFAULT_MAX_PIXELS
     batch_alloc: Sequence[int] | None = None
@@ -88,9 +91,10 @@ class Options:
             raise UsageError(f'gpuaug.batch_alloc={shares!r} must list a batch size for each rank.')
         self.guards()
         self.cache_size()
+        self.cache_folder()
 
     def cache_size(self) -> str | int:
-        """``'auto'``, or the bytes that the image cache may take."""
+        """``'auto'``, or the bytes that the image cache may take on one node."""
         if self.cache is True or self.cache == 'auto':
             return 'auto'
         if self.cache in (False, None):
@@ -102,6 +106,18 @@ class Options:
                 "as '16GB' or '512MiB'."
             )
         return int(float(size[1]) * (1024 if size[3] else 1000) ** ('KMGT'.index(size[2]) + 1))
+
+    def cache_folder(self) -> Path | None:
+        """Where the image cache lies, if it is on disk."""
+        folder = self.cache_dir
+        if folder is None:
+            return None
+        text = os.fspath(folder) if isinstance(folder, str | os.PathLike) else ''
+        if not text or '://' in text or '\0' in text:
+            raise UsageError(
+                f'gpuaug.cache_dir={folder!r} must be None, or a folder on a local disk.'
+            )
+        return Path(os.path.abspath(os.path.expanduser(text)))
 
     def guards(self) -> list[Hook]:
         """New hooks for the guards that are on."""

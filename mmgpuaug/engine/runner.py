@@ -228,6 +228,7 @@ class GpuAugRunner(Runner):
             ),
             ignore=getattr(preprocessor, 'seg_pad_val', 255),
             resume=getattr(preprocessor, 'resume', None),
+            cache_dir=options.cache_folder(),
             send=for_sending,
             has_head=config_tree.library_of(self.cfg) != 'mmpretrain',
             shares_plans=device_of(self).type == 'cpu' and kernels in ('auto', 'cpu'),

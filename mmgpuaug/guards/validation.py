@@ -16,7 +16,7 @@ from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 
 from .. import log
-from ..cache.store import cached_bytes
+from ..cache import cached_bytes
 from ..compat import openmmlab
 from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_host_buffers
 from ..lazy.values import unguarded

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class LoaderOptions:
     Attributes:
         name: See ``names``. Only the loaders of training draw anew in each pass.
         now: See ``Keys``.
-        cache, decode: What ``gpuaug`` asks for. The guards settle an ``'auto'``.
+        cache, cache_dir, decode: What ``gpuaug`` asks for. The guards settle an ``'auto'``.
         new_kernels: Gives the preprocessor's kernels, whose launches the workers then prepare.
         fast_kernels: Whether those are meant to be quicker than a worker's.
         prefetch: Whether to upload a batch ahead.
@@ -75,6 +76,7 @@ class LoaderOptions:
     has_head: bool = False
     shares_plans: bool = False
     built: Any = None
+    cache_dir: Path | None = None
 
     @property
     def phase(self) -> str:
