@@ -20,6 +20,7 @@ from ..errors import UsageError, printable
 from .decode import BadFileError, Decoder, EncodedImage, UnreadImage, bad_file
 from .header import declared_size, jpeg_header
 from .packing import is_packable
+from .reader import READS_IN_FLIGHT
 from .shared import SharedTable
 
 DEFAULT_MAX_PIXELS = 200_000_000
@@ -40,6 +41,7 @@ class LoadOptions:
             be skipped.
         shapes: Remembers each file's hash and shape, so that one in the image cache need not be
             read or decoded.
+        reads_in_flight: How many distant files a worker reads at once.
         tries: After how many bad files in a row the dataset gives up.
         in_a_row: Those that this process has skipped since it last loaded one.
     """
@@ -48,6 +50,7 @@ class LoadOptions:
     skip: bool = False
     skipped: torch.Tensor | None = None
     shapes: SharedTable | None = None
+    reads_in_flight: int = READS_IN_FLIGHT
     tries: float = math.inf
     in_a_row: list[tuple[str, str]] = field(default_factory=list)
 

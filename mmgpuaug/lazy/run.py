@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..files import BadFileError, LoadOptions
+from ..files.reader import Reader
 from ..kernels import Kernels, select_kernels
 from ..plan import Key
 from .reading import ReadOptions
@@ -56,6 +57,7 @@ class Run:
         hands_back: Whether somebody catches NeedsTrainingProcess.
         resumed: Whether the samples have paused, and go on in the training process.
         hashes: Whether a PackRawInputs may hash its images, which only a box cache needs.
+        files: Holds the files that were read ahead for the batch, if a loader has set it.
         new_kernels, training: For the steps that run on the model's device.
         ignore: The value of a segmentation map where there is no image.
         run_pipeline: If it is set, the pipelines that a loader has adopted call it.
@@ -78,6 +80,7 @@ class Run:
     hashes: bool = True
     load: LoadOptions = field(default_factory=LoadOptions)
     read: ReadOptions = field(default_factory=ReadOptions)
+    files: Reader | None = None
     new_kernels: NewKernels = host_kernels
     training: bool = True
     ignore: int = 255
@@ -97,6 +100,10 @@ class Run:
             yield self
         finally:
             _current.reset(token)
+
+    def reader(self) -> Reader:
+        """What a load step opens its files with."""
+        return self.files or Reader(self.read.cache, self.read.use)  # type: ignore[arg-type]
 
     def raise_swallowed(self) -> None:
         if self.needs:
