@@ -15,6 +15,7 @@ from mmengine.hooks import Hook
 from .. import log
 from ..errors import UsageError, require_choice, suggest
 from ..files import DEFAULT_MAX_PIXELS
+from ..files.reader import READS_IN_FLIGHT
 from ..guards import MemoryLogHook, ReserveMemoryHook, ValidationGuardHook, WorkerGuardHook
 from ..kernels import KERNEL_SETS
 from ..preprocessor import OUTPUT_DTYPES
@@ -50,6 +51,7 @@ class Options:
     decode: str = 'auto'
     cache: str | int = 'auto'
     cache_dir: str | os.PathLike | None = None
+    reads_in_flight: int = READS_IN_FLIGHT
     on_bad_file: str = 'error'
     max_pixels: int = DEFAULT_MAX_PIXELS
     batch_alloc: Sequence[int] | None = None
@@ -84,6 +86,10 @@ class Options:
             require_choice(f'gpuaug.{key}', getattr(self, key), allowed)
         if not isinstance(self.max_pixels, int | float) or self.max_pixels < 1:
             raise UsageError(f'gpuaug.max_pixels={self.max_pixels!r} must be a positive number.')
+        if type(self.reads_in_flight) is not int or self.reads_in_flight < 1:
+            raise UsageError(
+                f'gpuaug.reads_in_flight={self.reads_in_flight!r} must be a whole number above 0.'
+            )
         shares = self.batch_alloc
         if shares is not None and not (
             isinstance(shares, list | tuple) and all(isinstance(n, int) and n > 0 for n in shares)

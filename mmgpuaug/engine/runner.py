@@ -206,6 +206,7 @@ class GpuAugRunner(Runner):
             hindrance = f'the model uses {type(preprocessor).__name__}'
         load = LoadOptions(
             max_pixels=options.max_pixels,
+            reads_in_flight=options.reads_in_flight,
             skip=options.on_bad_file == 'skip',
             skipped=self._skipped if phase_of(name) == 'train' else None,
         )

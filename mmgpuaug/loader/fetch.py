@@ -25,6 +25,7 @@ from ..lazy.together import run_together
 from ..plan import Key, Plan, Sources, global_seed
 from ..plan.randomness import seed_globals
 from . import sending
+from .ahead import ReadAhead
 from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
@@ -66,9 +67,11 @@ class Fetcher:
     has_head: bool = False
     trusted: bool = field(init=False)
     in_batches: bool = field(init=False)
+    ahead: ReadAhead = field(init=False)
 
     def __post_init__(self) -> None:
         self.trusted, self.in_batches = is_trusted(self.dataset), fetches_batches(self.dataset)
+        self.ahead = ReadAhead(self.dataset)
 
     def __getstate__(self) -> dict:
         return {**vars(self), 'run': replace(self.run, new_kernels=host_kernels)}
@@ -93,7 +96,11 @@ class Fetcher:
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and what the collate function has made of all that is not in it."""
         run = self.new_run(ticket, defers=True)
-        with global_seed(ticket.key.number('collate'), _HOST), run.active():
+        with (
+            self.ahead.batch(ticket, run),
+            global_seed(ticket.key.number('collate'), _HOST),
+            run.active(),
+        ):
             try:
                 message = self._fetched(ticket, run)
                 run.raise_swallowed()
