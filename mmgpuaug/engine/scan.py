@@ -1,52 +1,120 @@
-"""Checks every file and label of a dataset."""
+"""Checks every file, label and annotation of a dataset."""
 
 from __future__ import annotations
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from mmcv.transforms import LoadImageFromFile
+from mmcv.transforms import LoadAnnotations, LoadImageFromFile
 from mmpretrain.datasets import CustomDataset
 from rich.progress import track
 
-from ..errors import describe
+from ..errors import describe, printable
 from ..files import BadFileError, LoadOptions
 from ..files.formats import is_hidden
 from ..guards.limits import Limits
+from ..lazy import steps_in
 from ..loader import leaf_datasets
 from ..preprocessor.labels import wrong_labels
+from ..targets.misfits import Misfit, class_misfits, listed_misfits, map_misfits
 from ..zoos.mmcv import loading
 from ..zoos.pretrain import ImageListDataset
 
 _AT_A_TIME = 256
-Faults = list[tuple[str, str]]
+Faults = list[tuple[str, str]]  # each sample's name, and its problem
 
 
-def scan(
-    dataset: Any, load: LoadOptions, num_classes: int | None, one_hot: bool
-) -> tuple[Faults, Faults]:
-    """The samples whose file cannot be decoded, and those with a label out of range."""
-    files: Faults = []
-    labels: Faults = []
+@dataclass
+class Scan:
+    """What is wrong with some samples.
+
+    Attributes:
+        files: Those whose image cannot be decoded.
+        labels: Those with a class label out of range.
+        annotations: Those whose annotations cannot be loaded.
+        misfits: Those whose annotations do not fit their image, or the dataset's classes.
+        unopened: How many images were not looked at, since no stock step loads them.
+    """
+
+    files: Faults = field(default_factory=list)
+    labels: Faults = field(default_factory=list)
+    annotations: Faults = field(default_factory=list)
+    misfits: list[tuple[str, Misfit]] = field(default_factory=list)
+    unopened: int = 0
+
+    def add(self, other: Scan) -> None:
+        for name, value in vars(other).items():
+            vars(self)[name] += value
+
+
+def scan(dataset: Any, load: LoadOptions, num_classes: int | None, one_hot: bool) -> Scan:
+    """Open every sample. Labels are checked only against a ``num_classes`` that is given."""
+    found = Scan()
     with ThreadPoolExecutor(Limits.read().cores) as threads:
         for leaf in leaf_datasets(dataset):
-            loader = _loader(leaf)
+            checker = _Checker(leaf, load, num_classes, one_hot)
+            if checker.loader is None and len(list(leaf_datasets(leaf))) > 1:
+                continue  # it mixes the samples of datasets that have their own turn
             for start in track(range(0, len(leaf), _AT_A_TIME), 'scanning', transient=True):
                 infos = [_info(leaf, i) for i in range(start, min(start + _AT_A_TIME, len(leaf)))]
-                if loader is not None:
-                    problems = threads.map(partial(_file_problem, loader, load), infos)
-                    files += [(describe(i), p) for i, p in zip(infos, problems, strict=True) if p]
-                if not num_classes:
-                    continue
-                for info in infos:
-                    given = np.ravel(info.get('gt_label', []))
-                    indices = given.dtype.kind in 'iu' and 'gt_score' not in info
-                    if indices and wrong_labels(given, num_classes, allow_ignore=not one_hot).any():
-                        labels.append((describe(info), f'label {given.tolist()}'))
-    return files, labels
+                for one in threads.map(checker, infos):
+                    found.add(one)
+    return found
+
+
+class _Checker:
+    """Checks a sample with the load steps of its dataset."""
+
+    def __init__(self, leaf: Any, load: LoadOptions, classes: int | None, one_hot: bool) -> None:
+        self.loader, self._load, self._classes, self._one_hot = (
+            _loader(leaf),
+            load,
+            classes,
+            one_hot,
+        )
+        self._annotators = [step for step in _steps(leaf) if isinstance(step, LoadAnnotations)]
+        # Only mmseg's datasets have an ignore_index, and their classes are those of their maps.
+        self._ignored = getattr(leaf, 'ignore_index', None)
+        self._map_classes = self._ignored is not None and len(leaf.metainfo.get('classes', ()))
+
+    def __call__(self, info: dict) -> Scan:
+        found, results = Scan(unopened=int(self.loader is None)), dict(info)
+        given = np.ravel(info.get('gt_label', []))
+        indices = self._classes and given.dtype.kind in 'iu' and 'gt_score' not in info
+        if indices and wrong_labels(given, self._classes, allow_ignore=not self._one_hot).any():
+            found.labels.append((describe(info), f'label {given.tolist()}'))
+        if self.loader is not None:
+            path = str(info['img_path'])
+            try:
+                image = loading.opener_of(self.loader, path, self._load).decoded(path)
+            except BadFileError as error:
+                found.files.append((describe(info), error.problem))
+                return found
+            results['img_shape'] = results['ori_shape'] = image.shape[:2]
+        if self._annotators:
+            self._annotate(results, found)
+        return found
+
+    def _annotate(self, results: dict, found: Scan) -> None:
+        name, misfits = describe(results), list(listed_misfits(results))
+        try:
+            for step in self._annotators:
+                results = step(results)
+        except KeyError:  # it needs what an earlier step of the user's would have added
+            pass
+        except Exception as error:
+            cause = f'{type(error).__name__}: {printable(error)}'
+            if path := results.get('seg_map_path'):
+                cause = f'with the label map {printable(path)}, {cause}'
+            found.annotations.append((name, cause))
+        else:
+            misfits += map_misfits(results)
+            if self._map_classes:
+                misfits += class_misfits(results, self._map_classes, self._ignored)
+        found.misfits += [(name, misfit) for misfit in misfits]
 
 
 def skips_bad_files(dataset: Any, load: LoadOptions) -> bool:
@@ -69,9 +137,12 @@ def left_out(dataset: Any) -> list[str]:
     return names
 
 
+def _steps(leaf: Any) -> list[Any]:
+    return list(steps_in(getattr(leaf.pipeline, 'transforms', ())))
+
+
 def _loader(leaf: Any) -> LoadImageFromFile | None:
-    steps = getattr(leaf.pipeline, 'transforms', ())
-    return next((step for step in steps if type(step) is LoadImageFromFile), None)
+    return next((step for step in _steps(leaf) if type(step) is LoadImageFromFile), None)
 
 
 def _info(dataset: Any, index: int) -> dict:
@@ -80,12 +151,3 @@ def _info(dataset: Any, index: int) -> dict:
         if hasattr(dataset, 'get_data_info')
         else dataset.data_list[index]
     )
-
-
-def _file_problem(step: LoadImageFromFile, load: LoadOptions, info: dict) -> str:
-    path = str(info['img_path'])
-    try:
-        loading.opener_of(step, path, load).decoded(path)
-    except BadFileError as error:
-        return error.problem
-    return ''

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..errors import describe, printable
 
 # Annotation tools round, and some count pixels from 1, so a box may stand out by this much.
@@ -63,7 +65,7 @@ def map_misfits(results: Mapping[str, Any]) -> Iterator[Misfit]:
     shape = getattr(results.get('gt_seg_map'), 'shape', ())
     if len(shape) < 2:  # the load steps drop an axis of length 1
         return
-    name = printable(results.get('seg_map_path') or 'the label map')
+    name = _map_name(results)
     if len(shape) > 2:
         yield Misfit(
             'a label map has colours for classes',
@@ -76,6 +78,26 @@ def map_misfits(results: Mapping[str, Any]) -> Iterator[Misfit]:
             'a label map has another size than its image',
             f'{name} is {_size(shape)}, {_unlike(shape[:2], size)}',
         )
+
+
+def class_misfits(
+    results: Mapping[str, Any], classes: int, ignored: int | None
+) -> Iterator[Misfit]:
+    """It reads every pixel of the label map, which is too slow for each sample of a run."""
+    labels = results.get('gt_seg_map')
+    if np.ndim(labels) != 2:
+        return
+    if wrong := [one for one in np.unique(labels).tolist() if one >= classes and one != ignored]:
+        yield Misfit(
+            'a label map has a number that is no class',
+            f'{_map_name(results)} loads with {wrong[0]}, and the classes are 0 to {classes - 1}, '
+            f'beside the ignore_index {ignored}. Unless a later step renumbers them, mend the map '
+            "or the dataset's classes.",
+        )
+
+
+def _map_name(results: Mapping[str, Any]) -> str:
+    return printable(results.get('seg_map_path') or 'the label map')
 
 
 def _stands_out(box: Any, size: Sequence[int]) -> bool:
