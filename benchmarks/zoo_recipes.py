@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import json
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,12 @@ ZOO_RECIPES = {
     'Mask R-CNN': ('mmdet', 'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py'),
     'YOLOX': ('mmdet', 'yolox/yolox_s_8xb8-300e_coco.py'),
     'RTMDet': ('mmdet', 'rtmdet/rtmdet_s_8xb32-300e_coco.py'),
+    'CopyPaste': ('mmdet', 'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py'),
 }
+# CopyPaste's own config has a model that only runs distributed, so only its loader is taken.
+_COPY_PASTE_DATA = 'common/ssj_scp_270k_coco-instance.py'
 CLASSES = ('daisy', 'dandelion', 'roses', 'sunflowers', 'tulips')
+_FUNDUS_COLUMNS = ('x0', 'y0', 'x1', 'y1', 'width', 'height')
 _SMALL_RESNET = dict(depth=18, stem_channels=8, base_channels=8)
 _SMALL_CSP = {
     'backbone.deepen_factor': 0.1,
@@ -48,6 +53,7 @@ _SMALL_MODELS: dict[str, dict[str, Any]] = {
     'YOLOX': _SMALL_CSP,
     'RTMDet': {**_SMALL_CSP, 'backbone.init_cfg': None},
 }
+_SMALL_MODELS['CopyPaste'] = _SMALL_MODELS['Mask R-CNN']
 
 
 def write_collages(
@@ -110,10 +116,31 @@ def write_collages(
     (folder / 'instances.json').write_text(json.dumps(records))
 
 
+def link_fundus(fundus: Path, folder: Path) -> None:
+    """Lay out the 12-megapixel photographs as the collages are, with their optic discs' boxes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / 'images').symlink_to((fundus / 'images').resolve())
+    records: dict[str, list] = dict(images=[], annotations=[])
+    records['categories'] = [dict(id=k + 1, name=name) for k, name in enumerate(CLASSES)]
+    for number, row in enumerate(csv.DictReader((fundus / 'boxes.csv').read_text().splitlines())):
+        x0, y0, x1, y1, width, height = (int(row[key]) for key in _FUNDUS_COLUMNS)
+        name, box = Path(row['image']).name, [x0, y0, x1 - x0, y1 - y0]
+        records['images'].append(dict(id=number, file_name=name, width=width, height=height))
+        records['annotations'].append(
+            dict(id=number + 1, image_id=number, category_id=1, bbox=box, area=box[2] * box[3])
+        )
+    (folder / 'instances.json').write_text(json.dumps(records))
+
+
 def zoo_recipe(name: str, folder: Path) -> Config:
     """The stock config with a small model, reading the collages in ``folder`` in every phase."""
     library, path = ZOO_RECIPES[name]
-    cfg = Config.fromfile(openmmlab.stock_folder('configs', library) / path)
+    configs = openmmlab.stock_folder('configs', library)
+    cfg = Config.fromfile(configs / path)
+    if name == 'CopyPaste':
+        data = Config.fromfile(configs / _COPY_PASTE_DATA)
+        cfg.train_dataloader.update(batch_sampler=None)
+        cfg.train_dataloader.dataset = data.train_dataloader.dataset
     cfg.merge_from_dict({f'model.{key}': value for key, value in _SMALL_MODELS[name].items()})
     for phase in ('train', 'val', 'test'):
         dataset = cfg[f'{phase}_dataloader'].dataset
