@@ -79,6 +79,11 @@ class Source:
         dtype, depth, masks, to_float = self.loaded.kind
         return Pixel('float32' if to_float else DTYPE_NAMES[dtype], depth - masks, masks)
 
+    @property
+    def is_cacheable(self) -> bool:
+        """A load step keeps a file's pixels out of the cache by giving it a ``read`` with none."""
+        return isinstance(self.loaded.image, EncodedImage) and self.read.cache is not None
+
     def origin(self, hash_pixels: bool) -> Origin:
         image, pixels = self.loaded.image, None
         if hash_pixels:

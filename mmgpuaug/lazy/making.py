@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,33 +12,43 @@ import numpy as np
 import torch
 
 from ..errors import UnlikeImagesError
-from ..files import EncodedImage, Layout, Loaded
+from ..files import Layout, Loaded
 from ..kernels import Execution, host_buffer, upload
 from ..kernels.cpu.geometry import by_rows
 from ..plan import Images, Plan, Sources
-from .bases import Resident, Root, Source
+from .bases import Canvas, Resident, Root, Source
+from .filling import keep_crops
 from .merging import merge
+from .pieces import cut_out, trimmed, with_pieces
 from .reading import Reading, ReadOptions, cache_levels
 from .run import NewKernels, current_run, host_kernels
 
 if TYPE_CHECKING:
     from .image import LazyImage
 
+# A piece of a canvas whose source has more bytes is shrunk before it travels. YOLOX's image has
+# five pieces, and RTMDet's shows about as many, so together they stay under 8 MB.
+HEAVY_BYTES = 1_500_000
+
 
 class Planned:
-    """Lazy images as plans over their distinct roots, before any pixel is touched.
+    """Lazy images as plans over their distinct roots.
+
+    No pixel is touched yet, but for the heavy pieces of canvases, which are shrunk one by one.
 
     Args:
         columns: Lists of images, each of which gets a plan. Test-time views give several.
         cacheable: Whether the image cache may keep them.
 
     Attributes:
+        columns: The same images, as they are planned.
         reading: How the roots are read, if all are Sources.
     """
 
     def __init__(
         self, columns: Sequence[Sequence[LazyImage]], read: ReadOptions, cacheable: bool = True
     ) -> None:
+        self.columns = columns = [_lightened(images, read) for images in columns]
         found = (root for images in columns for image in images for root in image.roots())
         self.roots: list[Root] = list(dict.fromkeys(found))
         self.reading: Reading | None = None
@@ -48,7 +59,7 @@ class Planned:
             return
         loaded, alone = [source.loaded for source in sources], len(columns) == 1
         sizes, caching = Layout(loaded).sizes, cacheable and read.cache is not None
-        files = np.array([caching and isinstance(one.image, EncodedImage) for one in loaded])
+        files = np.array([caching and source.is_cacheable for source in sources])
         cached = np.where(files, 0, -1)
 
         def keep_after(fixed: Plan) -> None:
@@ -75,6 +86,47 @@ class Planned:
         pixels = list(dict.fromkeys(root.pixel for root in self.roots))
         if len(pixels) > 1 or floats:
             raise UnlikeImagesError(f'it has {" and ".join(map(str, pixels[:2]))}')
+
+
+def _lightened(images: Sequence[LazyImage], read: ReadOptions) -> list[LazyImage]:
+    """The same images, of whose sources as little as can be must be read and sent.
+
+    ``Reading`` sees to that where each source has a row of its own, which canvases do not allow.
+    """
+    if not (read.windows and any(type(image.base) is Canvas for image in images)):
+        return list(images)
+
+    def lighten(piece: LazyImage) -> LazyImage:
+        piece = cut_out(piece)
+        return shrunk(piece) if read.resamples else piece
+
+    return [with_pieces(trimmed(image), lighten) for image in images]
+
+
+def is_heavy(source: Source) -> bool:
+    """Whether it would be too much to send, as one of several for an image."""
+    file = source.loaded.image
+    if source.read.device_kinds is True and getattr(file, 'header', None):
+        return len(file.data) > HEAVY_BYTES
+    return math.prod(source.size) * source.pixel.nbytes > HEAVY_BYTES
+
+
+def shrunk(piece: LazyImage) -> LazyImage:
+    """The same image. If its source is heavy, it is made here as far as its smallest size."""
+    if not (isinstance(piece.base, Source) and is_heavy(piece.base)):
+        return piece
+    areas = [math.prod(size) for size in (piece.base.size, *(op.size for op in piece.ops))]
+    count = areas.index(min(areas))
+    return made_through(piece, count) if count else piece
+
+
+def made_through(image: LazyImage, count: int) -> LazyImage:
+    """The same image, from an array of its own that its first ``count`` ops make on the host."""
+    size = image.ops[count - 1].size if count else image.base.size
+    made = executed([image.but(ops=image.ops[:count], size=size)], host_kernels).result()
+    (view,) = made.arrays()
+    source = Source(Loaded(by_rows(view, np.empty(view.shape, view.dtype)), made.pixel.masks))
+    return image.but(base=source, ops=image.ops[count:])
 
 
 def _written(layout: Layout, roots: Sequence[Root], buffer: Callable) -> Sources:
@@ -116,6 +168,7 @@ def executed(images: Sequence[LazyImage], new_kernels: NewKernels, deep: bool = 
 def rendered(image: LazyImage) -> np.ndarray:
     """One image as a new H x W x C array. It is made where its root lies."""
     start, root = time.perf_counter(), image.roots()[0]
+    keep_crops([image], current_run())
     new_kernels = root.new_kernels if isinstance(root, Resident) else host_kernels
     execution = executed([image], new_kernels)
     if execution.kernels.device.type == 'cpu':

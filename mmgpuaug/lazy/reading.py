@@ -1,11 +1,12 @@
 """Reads only what a batch's plan needs: a window, a cached result, or an image that is shrunk here.
 
-Which way an image takes depends on the image and the plan alone, and on the ``cpu`` kernels no way
-changes a pixel.
+Which way an image takes depends on the image, the plan, and whether the image cache has it or has
+room for it. On the ``cpu`` kernels no way changes a pixel.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,21 +16,47 @@ import numpy as np
 import torch
 import xxhash
 
-from ..files import EncodedImage, Layout, Loaded, nvcodec
+from ..files import BadFileError, EncodedImage, Layout, Loaded, nvcodec
+from ..files.header import JpegHeader
 from ..kernels import Execution, select_kernels
-from ..plan import Images, Jpeg, Plan, Resample, Shortcut
+from ..plan import Border, Images, Jpeg, Plan, Resample, Shortcut
 
 LARGE_PIXELS = 1 << 20  # a window of this size is resampled in the worker,
 _SHRINKS = 4  # if that leaves at most this share of it
+# No filter reads further than this from a pixel's place, counted in the larger of the two pixels.
+FILTER_REACH = 5
 _HOST = torch.device('cpu')
 
 
 class Cache(Protocol):
-    """Keeps H x W x C arrays by key."""
+    """Keeps arrays and bytes by key.
 
-    def get(self, key: bytes) -> np.ndarray | None: ...
+    Attributes:
+        holds_all: Whether the loader's decoded images are expected to fit.
+        asked_for: Whether the user gave a size or a ``cache_dir``.
+    """
 
-    def put(self, key: bytes, image: np.ndarray) -> None: ...
+    holds_all: bool
+    asked_for: bool
+
+    @property
+    def for_this_run(self) -> Cache:
+        """One that is in memory, and ends with the run."""
+
+    def __contains__(self, key: bytes) -> bool:
+        """It reads no pixels. A later ``get`` may still miss."""
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether it would now keep an entry of that size."""
+
+    def get(self, key: bytes) -> np.ndarray | None:
+        """An array that must not be written."""
+
+    def put(self, key: bytes, array: np.ndarray) -> None: ...
+
+    def get_bytes(self, key: bytes) -> bytes | None: ...
+
+    def put_bytes(self, key: bytes, data: bytes) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -51,6 +78,11 @@ class ReadOptions:
     finishes: bool = False
     use: Counter[str] = field(default_factory=Counter, compare=False)
 
+    def device_takes(self, header: JpegHeader | None) -> bool:
+        """Whether the device decodes a file that has this header."""
+        kinds = self.device_kinds
+        return header is not None and (kinds if isinstance(kinds, bool) else header.kind in kinds)
+
 
 class Reading(Layout):
     """The layout of a batch of which only what ``plan`` reads is held.
@@ -71,13 +103,10 @@ class Reading(Layout):
         cached: np.ndarray,
     ) -> None:
         super().__init__(samples)
-        self._cached, self._cache, self._use = cached, options.cache, options.use
+        self._cached, self._cache, self._use = cached.copy(), options.cache, options.use
         self._stages = plan.leading_resamples() if plan and options.windows else []
-        headers = [  # a file that the cache may serve is not read for its header
-            getattr(sample.image, 'header', None) if level < 0 else None
-            for sample, level in zip(samples, cached.tolist(), strict=True)
-        ]
-        plain, rows = np.array([header is not None for header in headers]), np.arange(len(samples))
+        self._steps = [op.signatures() for op in self._stages[: max(cached.max(), 0)]]
+        rows = np.arange(len(samples))
 
         # By the number of stages done: an image's size, and the window that is read of it next.
         wholes = np.array([self.sizes, *(op.size for op in self._stages)])
@@ -86,16 +115,19 @@ class Reading(Layout):
             corners[number], sizes[number] = _widened(*op.window(), wholes[number])
         self._first = corners[0].copy(), sizes[0].copy()
 
-        done = np.maximum(cached, 0)
-        self.kept_lengths = wholes[done, rows].prod(axis=1) * self.pixel.nbytes * (cached >= 0)
+        kept = wholes[np.maximum(cached, 0), rows]
+        self.kept_lengths = kept.prod(axis=1) * self.pixel.nbytes * (cached >= 0)
+        self._pass_by_a_full_cache()
+        headers = [  # a file that the cache may serve is not read for its header
+            getattr(sample.image, 'header', None) if level < 0 else None
+            for sample, level in zip(samples, self._cached.tolist(), strict=True)
+        ]
+        plain, done = np.array([one is not None for one in headers]), np.maximum(self._cached, 0)
         if options.resamples and options.device_kinds is not True and not self.to_float:
             done = _after_shrinking(done, sizes, wholes)
         self._straight = plain & (done == 0)  # from the file to the buffer
-        if options.device_kinds is True:
-            self.encoded = self._straight
-        elif options.device_kinds:
-            kinds = [header and header.kind for header in headers]
-            self.encoded = self._straight & [kind in options.device_kinds for kind in kinds]
+        if options.device_kinds:
+            self.encoded = self._straight & list(map(options.device_takes, headers))
         whole = self._straight & ~self.encoded & ~_is_worth_cutting(sizes[0], self.sizes)
         corners[0, whole], sizes[0, whole] = 0, self.sizes[whole]
         self.turns[self._straight] = [headers[i].orientation for i in rows[self._straight]]  # type: ignore[union-attr]
@@ -103,10 +135,10 @@ class Reading(Layout):
         self._done, self._corners, self.held = done, corners[done, rows], sizes[done, rows]
         if done.any() or (self.held != self.sizes).any():
             self.shortcut = Shortcut(done, self._corners, self.held)
-        self._steps = [op.signatures() for op in self._stages[: max(cached.max(), 0)]]
 
     def write_image(self, row: int, space: np.ndarray) -> Jpeg | None:
         image, corner, size = self.samples[row].image, self._corners[row], self.held[row]
+        self._use['images'] += bool(self.kept_lengths[row])
         if self._straight[row]:
             assert isinstance(image, EncodedImage)
             if self.encoded[row]:
@@ -127,14 +159,29 @@ class Reading(Layout):
         space.view(pixels.dtype).reshape(window.shape)[...] = window
         return None
 
+    def _pass_by_a_full_cache(self) -> None:
+        """An image that the cache neither has nor will keep is read as it would be with none."""
+        for row in np.flatnonzero(self.kept_lengths).tolist():
+            assert self._cache is not None
+            if not hasattr(self._cache, 'has_room'):
+                break
+            if self._cache.has_room(int(self.kept_lengths[row])) or self._key(row) in self._cache:
+                continue
+            # That takes its header. If the file is bad, the error comes again as it is written.
+            with contextlib.suppress(BadFileError):
+                _ = self.samples[row].image.header  # type: ignore[union-attr]
+                self._cached[row] = -1
+
+    def _key(self, row: int) -> bytes:
+        steps = b''.join([signatures[row] for signatures in self._steps[: self._cached[row]]])
+        return pixels_key(self.samples[row].image, steps)  # type: ignore[arg-type]
+
     def _through_cache(self, row: int, level: int) -> np.ndarray:
-        """The image after ``level`` stages. Its key holds the file's bytes and their parameters."""
+        """The image after ``level`` stages."""
         image = self.samples[row].image
         assert self._cache is not None and isinstance(image, EncodedImage)
-        steps = b''.join([signatures[row] for signatures in self._steps[:level]])
-        key = xxhash.xxh3_128_digest(b'pixels' + image.digest + steps)
+        key = self._key(row)
         pixels = self._cache.get(key)
-        self._use['images'] += 1
         self._use['hits'] += pixels is not None
         if pixels is None:
             pixels = self._resampled(row, *self._read(row), 0, level) if level else image.decode()
@@ -146,6 +193,13 @@ class Reading(Layout):
         image, (corner, size) = self.samples[row].image, (one[row] for one in self._first)
         if not isinstance(image, EncodedImage):
             return image, np.zeros_like(corner)
+        if image.header is not None and self._stages and size.prod() >= LARGE_PIXELS:
+            start, shown = _shown(self._stages[0].take(np.array([row])), corner, size)
+            if _is_worth_cutting(shown, size) and nvcodec.window_decoder():
+                # A filter's weights depend on the size of all that it scales, so it gets that much.
+                pixels, (top, left) = np.zeros((*size, 3), np.uint8), start - corner
+                pixels[top:, left:][: shown[0], : shown[1]] = image.window(start, shown)
+                return pixels, corner
         if image.header is None or not _is_worth_cutting(size, self.sizes[row]):
             return image.decode(), np.zeros_like(corner)
         return image.window(corner, size), corner
@@ -157,6 +211,26 @@ class Reading(Layout):
         stages[0] = stages[0].within(corner[None])
         execution = Execution(select_kernels('cpu', _HOST), Images.over(pixels))
         return execution.run(stages).result().arrays()[0]
+
+
+def decoded(file: EncodedImage, options: ReadOptions) -> np.ndarray:
+    """All of a file's image in memory of its own, by way of the image cache if there is one."""
+    pixels, cache = np.empty(file.shape, file.dtype), options.cache
+    found = None if cache is None else cache.get(pixels_key(file))
+    if found is None:
+        file.decode(pixels.view(np.uint8).ravel())
+    else:
+        pixels[...] = found
+    if cache is not None:
+        options.use.update(images=1, hits=found is not None)
+        if found is None:
+            cache.put(pixels_key(file), pixels)
+    return pixels
+
+
+def pixels_key(file: EncodedImage, steps: bytes = b'') -> bytes:
+    """That of a file's image in the cache, after stages that have these signatures."""
+    return xxhash.xxh3_128_digest(b'pixels' + file.digest + steps)
 
 
 def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.ndarray:
@@ -175,6 +249,18 @@ def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.nda
 def _widened(corner: np.ndarray, size: np.ndarray, whole: np.ndarray) -> tuple[np.ndarray, ...]:
     start = np.maximum(corner - nvcodec.WINDOW_MARGIN, 0)
     return start, np.minimum(corner + size + nvcodec.WINDOW_MARGIN, whole) - start
+
+
+def _shown(op: Resample, corner: np.ndarray, size: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of the window that a stage scales, the part that has a say in what its later crop keeps."""
+    if op.border[0] != Border.CONSTANT:
+        return corner, size
+    back, (left, top, right, bottom) = np.linalg.inv(op.matrices()[0]), op.visible()[0]
+    ends = (back @ [[left, right], [top, bottom], [1, 1]])[1::-1]
+    reach = FILTER_REACH * max(np.abs(back[:2, :2]).max(), 1) + nvcodec.WINDOW_MARGIN
+    box = np.array([np.floor(ends.min(axis=1) - reach), np.ceil(ends.max(axis=1) + reach)])
+    start, stop = box.astype(np.int64).clip(corner, corner + size)
+    return start, stop - start
 
 
 def _is_worth_cutting(window: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ import torch
 from ..compat import pytorch
 from ..errors import UnlikeImagesError, UsageError
 from ..kernels import host_buffer
-from ..lazy import LazyImage, LazyList, LazyTensor, ReadOptions, peek
+from ..lazy import LazyImage, LazyList, LazyTensor, ReadOptions, current_run, peek
 from ..lazy.bases import Source
+from ..lazy.filling import keep_crops
+from ..lazy.frames import LazyFrames
 from ..lazy.making import Planned, made_here
 from .batch import PackedBatch, Remainder
 from .ring import one_off_buffer
@@ -73,6 +76,7 @@ class Column(NamedTuple):
     views: int = 0
     remainders: Sequence[Remainder] = ()
     hashed: Sequence[bool] | None = None  # if more steps follow, which need a hash of their pixels
+    frames: bool = False
 
     @classmethod
     def of(cls, inputs: Sequence[Any]) -> Column:
@@ -80,12 +84,13 @@ class Column(NamedTuple):
         kinds = {type(one) if getattr(one, 'made', None) is None else None for one in inputs}
         if kinds == {LazyTensor}:
             return cls([one.image for one in inputs])
-        if kinds == {LazyList} and len({len(one.items) for one in inputs}) == 1:
+        if kinds in ({LazyList}, {LazyFrames}) and len({len(one.items) for one in inputs}) == 1:
             views = [
                 view for same in zip(*(one.items for one in inputs), strict=True) for view in same
             ]
             if all(type(view) is LazyTensor for view in views):
-                return cls.of(views)._replace(views=len(inputs[0].items))
+                count, frames = len(inputs[0].items), kinds == {LazyFrames}
+                return cls.of(views)._replace(views=count, frames=frames)
         if kinds == {Uncollated} and len({one.remainder is None for one in inputs}) == 1:
             images = [one.image for one in inputs]
             if inputs[0].remainder is None:
@@ -135,15 +140,17 @@ class Packing:
     """
 
     def __init__(self, columns: list[Column], read: ReadOptions, cacheable: bool = True) -> None:
+        if len(columns) == 1:
+            keep_crops(columns[0].images, current_run())
         self.stubs = [
             list(map(LazyImage.stub, column.images, column.hashed)) if column.hashed else []
             for column in columns
         ]
         if read.finishes and not any(self.stubs):
             columns = [column._replace(images=made_here(column.images)) for column in columns]
-        self.columns, self.planned = columns, Planned([c.images for c in columns], read, cacheable)
+        self._plan(columns, read, cacheable)
         if read.resamples and len(columns) == 1 and not self.stubs[0] and self._shrink():
-            self.planned = Planned([self.columns[0].images], read, cacheable)
+            self._plan(self.columns, read, cacheable)
 
     def lengths(self) -> list[int]:
         """The bytes that travel for each sample, whose sources may be another's too."""
@@ -167,19 +174,24 @@ class Packing:
         default = (lambda size: one_off_buffer(size, device)) if on_host else host_buffer
         sources, batches = self.planned.sources(device, buffer or default), []
         for column, plan, stubs in zip(self.columns, self.planned.plans, self.stubs, strict=True):
-            plan.views = column.views
+            plan.views, plan.frames = column.views, column.frames
             batches.append(PackedBatch(sources, plan, listed, None, stubs, column.remainders))
         return batches
+
+    def _plan(self, columns: list[Column], read: ReadOptions, cacheable: bool) -> None:
+        self.planned = Planned([column.images for column in columns], read, cacheable)
+        pairs = zip(columns, self.planned.columns, strict=True)
+        self.columns = [column._replace(images=images) for column, images in pairs]
 
     def _shrink(self) -> bool:
         """Where far more would travel than in stock, run the ops through the one that shrinks."""
         reading, (column,) = self.planned.reading, self.columns
-        if reading is None or (reading.lengths.max() <= MOST_BYTES // 8):
+        if reading is None or reading.lengths.max() <= MOST_BYTES // 8:
             return False
         images, lengths = list(column.images), self.lengths()
         for row, length in enumerate(lengths):
             own = images[row :: len(lengths)]
-            if length > max(MOST_BYTES, 4 * sum(np.prod(i.size) * i.pixel.nbytes for i in own)):
+            if length > max(MOST_BYTES, 4 * sum(math.prod(i.size) * i.pixel.nbytes for i in own)):
                 images[row :: len(lengths)] = _shrunk(own)
         self.columns = [column._replace(images=images)]
         return images != column.images

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import itertools
 import multiprocessing
 import re
 import struct
@@ -144,6 +145,21 @@ def test_a_window_has_stocks_pixels_in_every_turn(tmp_path, windows, sampling):
         for ours, path in zip(found, paths, strict=True):
             assert error(ours, mmcv.imread(str(path))[y : y + side + 5, x : x + side]) == 0
     assert windows == [True] * 24  # none of a progressive file, and none of one pixel
+
+
+def test_of_a_large_image_that_is_scaled_and_then_cut_only_that_part_is_decoded(
+    data, tmp_path, monkeypatch, windows
+):
+    monkeypatch.setattr(reading, 'LARGE_PIXELS', 40_000)
+    rng = np.random.default_rng(0)
+    paths = scatter(rng, photos(data, 1)[0], tmp_path)
+    flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
+    for seed, scaling in enumerate(itertools.product(['bicubic', 'lanczos'], ['cv2', 'pillow'])):
+        resize = dict(type='Resize', scale=(170, 150), interpolation=scaling[0], backend=scaling[1])
+        steps = [flip, resize, dict(type='RandomCrop', crop_size=(40, 55)), flip]
+        expected = model_input(file_loader(paths, steps, windows=False), seed)[1]
+        assert_same(model_input(file_loader(paths, steps), seed)[1], expected)
+    assert len(windows) >= 12 and all(windows)
 
 
 def test_without_the_library_whole_images_are_decoded(data, tmp_path):

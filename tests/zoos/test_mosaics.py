@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 from mmgpuaug.errors import UnlikeImagesError
+from mmgpuaug.files import Loaded
 from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.kernels.memory import upload
 from mmgpuaug.lazy import LazyImage, ReadOptions
-from mmgpuaug.lazy.making import Planned
-from mmgpuaug.plan import Finish, Images, Interp, Pixel, Plan, Tint
+from mmgpuaug.lazy.bases import Source
+from mmgpuaug.lazy.making import Planned, executed
+from mmgpuaug.lazy.ops import from_histogram
+from mmgpuaug.lazy.run import host_kernels
+from mmgpuaug.plan import Border, ColourKind, Finish, Images, Interp, Pixel, Plan, Tint
 
 from ..fake_cuda import CUDA, fake_cuda
 from ..kernels.test_primitives import execute, smooth_images
@@ -58,9 +62,60 @@ def test_pastes_within_pastes_are_exact(backend, seed):
     arrays = [noise(*rng.integers(1, 20, 2), 3, seed=k) for k in range(4)]
     sources = [(LazyImage.of(array), array) for array in arrays]
     lazy, expected = zip(*(collage(rng, sources, 2) for _ in range(3)), strict=True)
-    assert len(planned(lazy)[0]) <= 4  # each is sent once, however often it is used
     for ours, theirs in zip(made(backend, lazy), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def any_op(rng, image):
+    size, kind = np.array(image.size), rng.integers(7)
+    interp = Interp(rng.integers(Interp.CV2_AREA + 1))
+    if kind == 0:
+        return image.resized(size * rng.uniform(0.3, 2.5, 2), interp)
+    if kind == 1:
+        matrix = cv2.getRotationMatrix2D((9, 9), rng.uniform(-40, 40), rng.uniform(0.6, 3))
+        return image.warped(matrix, Interp(rng.choice([0, 2, 3])), (5, 6, 7), (30, 40))
+    if kind == 2:
+        return image.padded(*rng.integers(20, size=(2, 2)), (1, 2, 3), Border(rng.integers(4)))
+    if kind == 3:
+        return image.flipped(*map(bool, rng.integers(2, size=2)))
+    if kind == 4 and rng.random() < 0.3:
+        return image.then(from_histogram, (ColourKind.EQUALIZE,))
+    corner = rng.integers(size)
+    return image.cropped(*corner.tolist(), *(rng.integers(size - corner) + 1).tolist())
+
+
+def mosaic_with_ops(rng, read, depth=2):
+    if depth == 0:
+        source = Source(Loaded(noise(*rng.integers(20, 60, 2), 3, seed=rng.integers(99))), read)
+        image = LazyImage(source, source.size, source.pixel)
+    else:
+        parts = [mosaic_with_ops(rng, read, rng.integers(depth)) for _ in range(rng.integers(1, 5))]
+        pieces = [(part, *rng.integers(70, size=2).tolist()) for part in parts]
+        size = np.max([np.add(part.size, at) for part, *at in pieces], axis=0)
+        stencil = rng.random(parts[-1].size) < 0.5 if rng.random() < 0.3 else None
+        image = LazyImage.pasted(pieces, size, 114, stencil)
+    for _ in range(rng.integers(4)):
+        image = any_op(rng, image)
+    return image
+
+
+def test_leaving_out_what_is_not_shown_changes_no_pixel():
+    sent = {True: 0, False: 0}
+    for seed in range(150):
+        results = []
+        for windows in sent:
+            read = ReadOptions(windows=windows)
+            image = mosaic_with_ops(np.random.default_rng(seed), read)
+            sent[windows] += Planned([[image]], read).reading.nbytes
+            results.append(executed([image], host_kernels).result().arrays()[0].copy())
+        np.testing.assert_array_equal(*results, err_msg=f'seed {seed}')
+    assert sent[True] < 0.7 * sent[False], sent
+
+
+def test_a_scaled_source_that_several_mosaics_use_is_sent_once():
+    piece = LazyImage.of(noise(9, 9, 3)).resized((16, 16))
+    images = [LazyImage.pasted([(piece, 0, k)], (16, 20)) for k in range(3)]
+    assert len(planned(images)[0]) == 1
 
 
 def test_tables_of_hue_saturation_and_value(backend):

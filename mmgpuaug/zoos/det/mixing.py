@@ -11,33 +11,27 @@ from mmdet.datasets import transforms as stock
 from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
 from numpy import random
 
-from ...files import EncodedImage, is_packable
-from ...lazy import LazyDict, LazyImage, peek
-from ...lazy.bases import Resident, Source
-from ...lazy.making import made_here
+from ...lazy import LazyImage, peek
+from ...lazy.bases import Source
+from ...lazy.keeping import Kept, bound_memory
 from ...lazy.ops import fill_value
-from ...lazy.results import guarded, taken_back
-from ..dense import Bgr
 from ..mmcv import adapts
-from .steps import BOX_KEYS, keep_inside
+from ..pasting import Mixing, is_bgr, lazy_image_of
+from .boxes import as_stock, movable
+from .steps import BOX_KEYS
 
 _QUARTERS = ('top_left', 'top_right', 'bottom_left', 'bottom_right')
-_MIXED_KEYS = ('img', *BOX_KEYS, 'gt_masks')  # all that stock takes from another sample
+_TARGET_KEYS = (*BOX_KEYS, 'gt_masks')  # all that stock takes from another sample but its image
 
 
-def _is_bgr(sample: dict) -> bool:
-    image = peek(sample, 'img')
-    if type(image) is LazyImage:
-        return image.is_bgr and image.pillow is None
-    return is_packable(image) and image.dtype == np.uint8 and image.shape[2:] == (3,)
-
-
-def _part(sample: dict) -> dict:
-    """What is mixed of a sample, with a lazy image, and with boxes that are free to be moved."""
-    part = {key: peek(sample, key) for key in _MIXED_KEYS if key in sample}
-    if type(part['img']) is not LazyImage:  # the dataset or the cache has made this copy
-        part['img'] = LazyImage.of(part['img'])
-    return {**part, 'gt_bboxes': part['gt_bboxes'].clone()}
+def _parts(samples: Sequence[dict]) -> list[dict]:
+    """What is mixed of each sample, with a lazy image, and with boxes that are free to be moved."""
+    parts = [{key: peek(one, key) for key in _TARGET_KEYS if key in one} for one in samples]
+    boxes = movable([part['gt_bboxes'] for part in parts])
+    for part, sample, own in zip(parts, samples, boxes, strict=True):
+        part.update(img=lazy_image_of(sample), gt_bboxes=own)
+        part['smaller'] = sample.smaller if isinstance(sample, Kept) else None
+    return parts
 
 
 def _at(image: LazyImage, own: LazyImage, number: int) -> LazyImage:
@@ -50,25 +44,21 @@ def _resized(image: LazyImage, height: float, width: float) -> LazyImage:
     return image if size == image.size else image.resized(size)
 
 
-def _fitted(image: LazyImage, frame: Sequence[int]) -> tuple[LazyImage, float]:
-    """The image at its largest inside a (width, height), and by how much it was scaled."""
+def _fitted(part: dict, own: LazyImage, frame: Sequence[int]) -> tuple[LazyImage, float]:
+    """A part's image at its largest inside a (width, height), and by how much it was scaled."""
+    image, smaller = part['img'], part.get('smaller')
     (height, width), ratio = image.size, min(frame[1] / image.size[0], frame[0] / image.size[1])
+    if smaller is not None and smaller.size == (int(height * ratio), int(width * ratio)):
+        return smaller, ratio
+    # Nothing is drawn for this op, so the image cache may keep a large file as it leaves it.
+    drawn = any(op.position[0] for op in image.ops) or not isinstance(image.base, Source)
+    image = image.but(at=(*own.at, 0), random=drawn)
     return _resized(image, height * ratio, width * ratio), ratio
 
 
 def _padded(image: LazyImage, size: Sequence[int], fill: tuple) -> LazyImage:
     after = max(size[0] - image.size[0], 0), max(size[1] - image.size[1], 0)
     return image.padded((0, 0), after, fill) if any(after) else image
-
-
-def _place(boxes: Any, ratio: float, left: int, top: int) -> None:
-    """Scale and shift them. On a few plain boxes NumPy is ten times as quick as torch."""
-    if type(boxes) is HorizontalBoxes:
-        corners = boxes.tensor.numpy()
-        corners[...] = corners * np.float32(ratio) + np.array([left, top] * 2, np.float32)
-    else:
-        boxes.rescale_([ratio, ratio])
-        boxes.translate_([left, top])
 
 
 def _shifted(masks: Any, size: tuple[int, int], down: int, across: int) -> Any:
@@ -78,29 +68,33 @@ def _shifted(masks: Any, size: tuple[int, int], down: int, across: int) -> Any:
 
 def _join(results: dict, image: LazyImage, parts: list[dict], masks: bool, clip: bool) -> dict:
     """Give ``results`` the new image, and those instances of ``parts`` that it shows."""
-    keys = (*BOX_KEYS, 'gt_masks') if masks else BOX_KEYS
+    keys = _TARGET_KEYS if masks else BOX_KEYS
     for key in keys:
         values = [part[key] for part in parts if part.get(key) is not None]
         results[key] = getattr(values[0], 'cat', np.concatenate)(values)
     if clip:
         results['gt_bboxes'].clip_(image.size)
-    results.update(img=image, img_shape=image.size)
-    keep_inside(results, keys)
+    inside = np.asarray(results['gt_bboxes'].is_inside(image.size))
+    if not inside.all():
+        results.update({key: results[key][inside] for key in keys})
+    results.update(img=image, img_shape=image.size, gt_bboxes=as_stock(results['gt_bboxes']))
     return results
 
 
-def _mosaic(step: Any, results: dict, others: list[dict], masks: bool) -> dict:
+def _mosaic(step: Any, results: dict, samples: list[dict], masks: bool) -> dict:
+    """The first of the four ``samples`` stands for ``results``."""
     (width, height), own, pieces = step.img_scale, results['img'], []
     centre = tuple(int(random.uniform(*step.center_ratio_range) * side) for side in step.img_scale)
-    parts = list(map(_part, (results, *others)))
+    parts = _parts(samples)
     for quarter, part in zip(_QUARTERS, parts, strict=True):
-        image, ratio = _fitted(_at(part['img'], own, 0), step.img_scale)
+        image, ratio = _fitted(part, own, step.img_scale)
         (left, top, _, _), (x0, y0, x1, y1) = step._mosaic_combine(
             quarter, centre, image.size[::-1]
         )
         if x1 > x0 and y1 > y0:
             pieces.append((_at(image, own, 1).cropped(y0, x0, y1 - y0, x1 - x0), top, left))
-        _place(part['gt_bboxes'], ratio, left - x0, top - y0)
+        part['gt_bboxes'].rescale_([ratio, ratio])
+        part['gt_bboxes'].translate_([left - x0, top - y0])
         if masks and part.get('gt_masks') is not None:  # stock takes the width for their height
             frame, scaled = (2 * width, 2 * height), part['gt_masks'].rescale(ratio)
             part['gt_masks'] = _shifted(scaled, frame, top - y0, left - x0)
@@ -112,9 +106,10 @@ def _mix_up(step: Any, results: dict, other: dict, masks: bool) -> dict:
     if not len(other['gt_bboxes']):
         return results
     zoom, flipped = random.uniform(*step.ratio_range), random.uniform(0, 1) > step.flip_ratio
-    own, other, frame = results['img'], _part(other), step.dynamic_scale[::-1]
+    parts, own, frame = _parts([results, other]), results['img'], step.dynamic_scale[::-1]
+    other = parts[1]
     fill = fill_value(own.pixel, np.trunc(step.pad_val))
-    image, ratio = _fitted(_at(other['img'], own, 0), step.dynamic_scale)
+    image, ratio = _fitted(other, own, step.dynamic_scale)
     image = _padded(_at(image, own, 1), frame, fill)
     image = _resized(_at(image, own, 2), frame[0] * zoom, frame[1] * zoom)
     ratio, zoomed = ratio * zoom, image.size
@@ -128,114 +123,86 @@ def _mix_up(step: Any, results: dict, other: dict, masks: bool) -> dict:
         image = _at(image, own, 5).cropped(top, left, *own.size)
 
     boxes = other['gt_bboxes']
-    _place(boxes, ratio, 0, 0)
+    boxes.rescale_([ratio, ratio])
     if step.bbox_clip_border:
         boxes.clip_(zoomed)
     if flipped:
-        boxes.flip_(zoomed, direction='horizontal')
-    _place(boxes, 1, -left, -top)
+        boxes.flip_(zoomed)
+    boxes.translate_([-left, -top])
     if step.bbox_clip_border:
         boxes.clip_(own.size)
     if masks:
         scaled = other['gt_masks'].rescale(ratio)
         other['gt_masks'] = _shifted(scaled.flip() if flipped else scaled, own.size, -top, -left)
     mixed = LazyImage.pasted([(own, 0, 0), (image, 0, 0)], own.size)
-    return _join(results, mixed, [results, other], masks, clip=False)
-
-
-class _Mixing(Bgr):
-    """Subclasses write :meth:`mixed`. It is called if all the images that it may take are BGR."""
-
-    moves_pixels = True
-
-    def transform(self, results: dict) -> dict:
-        if all(map(_is_bgr, self.candidates(results))):
-            return self.mixed(results)
-        return taken_back(super().transform(guarded(results)))  # type: ignore[misc]
-
-    def candidates(self, results: dict) -> list[dict]:
-        return results['mix_results']
-
-    def mixed(self, results: dict) -> dict:
-        raise NotImplementedError
+    return _join(results, mixed, parts, masks, clip=False)
 
 
 @adapts(stock.Mosaic)
-class Mosaic(_Mixing):
+class Mosaic(Mixing):
     @autocast_box_type()
     def mixed(self, results: dict) -> dict:
         if random.uniform(0, 1) > self.prob:
             return results
-        return _mosaic(self, results, results['mix_results'], masks=False)
+        return _mosaic(self, results, [results, *results['mix_results']], masks=False)
 
 
 @adapts(stock.MixUp)
-class MixUp(_Mixing):
+class MixUp(Mixing):
     @autocast_box_type()
     def mixed(self, results: dict) -> dict:
         (other,) = results['mix_results']
         return _mix_up(self, results, other, masks=False)
 
 
-class _Caching(_Mixing):
+class _Caching(Mixing):
     """The samples that it keeps hold lazy images, which stock's own code can read too."""
 
     keeps_state = True
 
-    def candidates(self, results: dict) -> list[dict]:
-        return self.results_cache
+    def can_mix(self, results: dict) -> bool:
+        """What it has kept itself is BGR. Stock's code has kept the samples that were not."""
+        return all(isinstance(one, Kept) or is_bgr(one) for one in self.results_cache)
 
-    def keeps_and_mixes(self, results: dict, others: int) -> bool:
-        """Keep the sample. It is mixed only if more than ``others`` are kept."""
-        cache, kept = self.results_cache, LazyDict(img=_lasting(results['img']))
-        kept.update({key: _own(results[key]) for key in _MIXED_KEYS[1:] if key in results})
+    def keep(self, results: dict, frame: Sequence[int]) -> Kept:
+        """Put the sample in the cache. The step will fit its image into that ``frame``."""
+        cache, own = self.results_cache, results['img']
+        fields = {key: _own(results[key]) for key in _TARGET_KEYS if key in results}
+        kept = Kept.of(own, _fitted({'img': own}, own, frame)[0], fields)
+        image = peek(kept, 'img')  # what has been done for the cache is not done again
+        results['img'] = own.but(base=image.base, ops=image.ops)
         cache.append(kept)
         if len(cache) > self.max_cached_images:
             cache.pop(random.randint(0, len(cache) - 1) if self.random_pop else 0)
-        return len(cache) > others and random.uniform(0, 1) <= self.prob
+        bound_memory(cache)
+        return kept
+
+    def mixes(self, others: int) -> bool:
+        """A sample is mixed only if more than ``others`` are kept."""
+        return len(self.results_cache) > others and random.uniform(0, 1) <= self.prob
 
 
 def _own(value: Any) -> Any:
     return value.clone() if type(value) is HorizontalBoxes else copy.deepcopy(value)
 
 
-def _lasting(image: LazyImage) -> LazyImage:
-    """A copy that later batches can use. It holds no earlier batch, and no file that may be bad."""
-    roots = image.roots()
-    if any(isinstance(root, Resident) for root in roots):
-        return LazyImage.of(image.array())
-    for source in roots:
-        _decode_once(source)  # type: ignore[arg-type]
-    return image.but()
-
-
-def _decode_once(source: Source) -> None:
-    """A device that decodes is quicker than sending pixels, if a bad file ends the run anyway."""
-    file, read = source.loaded.image, source.read
-    if not isinstance(file, EncodedImage) or (read.device_kinds and not file.skippable):
-        return
-    if read.cache is None:
-        source.keep_decoded()
-    else:
-        (made,) = made_here([LazyImage(source, source.size, source.pixel)])
-        source.loaded = made.base.loaded  # type: ignore[union-attr]
-
-
 @adapts(stock.CachedMosaic)
 class CachedMosaic(_Caching):
     @autocast_box_type()
     def mixed(self, results: dict) -> dict:
-        if not self.keeps_and_mixes(results, others=4):
+        kept = self.keep(results, self.img_scale)
+        if not self.mixes(others=4):
             return results
         others = [self.results_cache[k] for k in self.get_indexes(self.results_cache)]
-        return _mosaic(self, results, others, 'gt_masks' in results)
+        return _mosaic(self, results, [kept, *others], 'gt_masks' in results)
 
 
 @adapts(stock.CachedMixUp)
 class CachedMixUp(_Caching):
     @autocast_box_type()
     def mixed(self, results: dict) -> dict:
-        if not self.keeps_and_mixes(results, others=1):
+        self.keep(results, self.dynamic_scale)
+        if not self.mixes(others=1):
             return results
         other = self.results_cache[self.get_indexes(self.results_cache)]
         return _mix_up(self, results, other, 'gt_masks' in results)
