@@ -18,6 +18,7 @@ import xxhash
 
 from ..files import BadFileError, EncodedImage, Layout, Loaded, nvcodec
 from ..files.header import JpegHeader
+from ..files.reader import Store
 from ..kernels import Execution, select_kernels
 from ..plan import Border, Images, Jpeg, Plan, Resample, Shortcut
 
@@ -28,16 +29,8 @@ FILTER_REACH = 5
 _HOST = torch.device('cpu')
 
 
-class Cache(Protocol):
-    """Keeps arrays and bytes by key.
-
-    Attributes:
-        holds_all: Whether the loader's decoded images are expected to fit.
-        asked_for: Whether the user gave a size or a ``cache_dir``.
-    """
-
-    holds_all: bool
-    asked_for: bool
+class Cache(Store, Protocol):
+    """Keeps arrays by key, beside what it keeps of files."""
 
     @property
     def for_this_run(self) -> Cache:
@@ -46,17 +39,10 @@ class Cache(Protocol):
     def __contains__(self, key: bytes) -> bool:
         """It reads no pixels. A later ``get`` may still miss."""
 
-    def has_room(self, nbytes: int) -> bool:
-        """Whether it would now keep an entry of that size."""
-
     def get(self, key: bytes) -> np.ndarray | None:
         """An array that must not be written."""
 
     def put(self, key: bytes, array: np.ndarray) -> None: ...
-
-    def get_bytes(self, key: bytes) -> bytes | None: ...
-
-    def put_bytes(self, key: bytes, data: bytes) -> None: ...
 
 
 @dataclass(frozen=True)
