@@ -37,14 +37,17 @@ class ReadAhead:
     @contextlib.contextmanager
     def batch(self, ticket: Ticket, run: Run) -> Iterator[None]:
         """Give the run a reader that holds the files of the ticket's samples, for the block."""
-        in_flight = run.load.reads_in_flight
         # However small the set is, the first batches of each pass read some known file again.
         check = dict(check_within=len(ticket.indices)) if ticket.recorded else {}
-        run.files = Reader(run.read.cache, run.read.use, in_flight, **check)
+        run.files = Reader(run.read.cache, run.read.use, run.load.reads_in_flight, **check)
         with contextlib.closing(run.files):
-            if run.lazy and in_flight > 1 and self._is_worthwhile:
-                run.files.read_ahead(self._files_of(ticket.indices))
+            self.read(ticket.indices, run)
             yield
+
+    def read(self, indices: Sequence[Any], run: Run) -> None:
+        """Add the files of these samples to those that the run's reader holds."""
+        if run.files and run.lazy and run.load.reads_in_flight > 1 and self._is_worthwhile:
+            run.files.read_ahead(self._files_of(indices))
 
     @cached_property
     def _leaves(self) -> list[Any]:
