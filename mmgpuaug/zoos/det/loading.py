@@ -16,7 +16,7 @@ from ...loader.pipeline import in_worker
 from ..dense import Annotating, Packing
 from ..mmcv import adapts
 from .masks import SparseMasks
-from .runs import Patch, polygons_patch
+from .runs import Patch, polygon_patches
 
 
 def _on_its_own(method: Callable) -> Any:
@@ -80,11 +80,13 @@ class LoadAnnotations(Annotating):
         ):
             super()._load_masks(results)  # type: ignore[misc]
         else:
-            results['gt_masks'] = SparseMasks.of([self._patch(one, *size) for one in shapes], *size)
+            drawn = iter(polygon_patches([one for one in shapes if isinstance(one, list)], *size))
+            patches = [
+                next(drawn) if isinstance(one, list) else self._patch(one, *size) for one in shapes
+            ]
+            results['gt_masks'] = SparseMasks.of(patches, *size)
 
     def _patch(self, shape: Any, height: int, width: int) -> Patch:
-        if isinstance(shape, list):
-            return polygons_patch(shape, height, width)
         columns = self._poly2mask(shape, height, width).T  # that is how it lies in memory
         top, left, down, across = cv2.boundingRect(columns)
         return top, left, columns[left : left + across, top : top + down].T

@@ -14,9 +14,7 @@ import torch
 from mmdet.structures.bbox import HorizontalBoxes, get_box_type
 from mmdet.structures.mask import BitmapMasks
 
-from .runs import Patch
-
-_NOTHING: Patch = 0, 0, np.zeros((0, 0), dtype=np.uint8)
+from .runs import NOTHING, Patch
 
 
 def _while_sparse(method: Callable) -> Any:
@@ -76,9 +74,8 @@ class SparseMasks(BitmapMasks):
             return _dense(self._shown, self.height, self.width)
         return _holding(self.masks, self.height, self.width)
 
-    @_while_sparse
     def __len__(self) -> int:
-        return len(self._patches)
+        return len(self._patches if self.is_sparse else self.masks)
 
     def __deepcopy__(self, memo: dict) -> BitmapMasks:
         return copy.copy(self) if self.is_sparse else copy.deepcopy(self.dense(), memo)
@@ -128,7 +125,7 @@ class SparseMasks(BitmapMasks):
 
     def union(self) -> Patch:
         """What any of them covers. They must be sparse."""
-        shown = [one for one in self._shown if one[2].size] or [_NOTHING]
+        shown = [one for one in self._shown if one[2].size] or [NOTHING]
         top, left = (min(one[axis] for one in shown) for axis in (0, 1))
         bottom, right = (max(one[axis] + one[2].shape[axis] for one in shown) for axis in (0, 1))
         covered = np.zeros((bottom - top, right - left), dtype=np.uint8)
@@ -201,7 +198,9 @@ class SparseMasks(BitmapMasks):
     @functools.cached_property
     def _shown(self) -> list[Patch]:
         """Each mask as it is now. Other SparseMasks may share these, so nobody writes to them."""
-        ends = np.array([patch.shape for patch in self._patches]).reshape(-1, 2) - 1
+        if not self._patches:
+            return []
+        ends = np.array([patch.shape for patch in self._patches]) - 1
         spans = zip(_spans(self._rows, ends[:, 1]), _spans(self._columns, ends[:, 0]), strict=True)
         shown = []
         for k, (down, across) in enumerate(spans):
@@ -209,7 +208,7 @@ class SparseMasks(BitmapMasks):
                 wide = cv2.transpose(self._patches[k].take(self._columns[k, across], axis=0))
                 shown.append((down.start, across.start, wide.take(self._rows[k, down], axis=0)))
             else:
-                shown.append(_NOTHING)
+                shown.append(NOTHING)
         return shown
 
 

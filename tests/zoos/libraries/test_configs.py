@@ -119,7 +119,7 @@ def compare(scope, records, steps, mixing):
     return moved and unknown <= PIXEL_FREE
 
 
-@pytest.mark.parametrize('library, least', [('mmseg', 680), ('mmdet', 775)])
+@pytest.mark.parametrize('library, least', [('mmseg', 680), ('mmdet', 780)])
 def test_each_shipped_pipeline_gives_stocks_samples_and_most_leave_no_pixel_step_in_the_workers(
     collages, stand_ins, library, least
 ):

@@ -20,7 +20,7 @@ from mmgpuaug.loader import PackedBatch
 from mmgpuaug.plan import global_seed
 from mmgpuaug.preprocessor.building import nested_steps
 from mmgpuaug.zoos.det.masks import SparseMasks
-from mmgpuaug.zoos.det.runs import polygons_patch
+from mmgpuaug.zoos.det.runs import polygon_patches
 from tests.support import our_loader
 
 from .support import (
@@ -327,12 +327,13 @@ def test_a_polygons_patch_is_what_pycocotools_draws(seed):
     rng = np.random.default_rng(seed)
     for _ in range(60):
         height, width = rng.integers(1, 10 ** rng.integers(1, 4), 2).tolist()
-        reach = rng.choice([0.01, 0.3, 2]) * np.array([width, height])
-        centres = rng.random((rng.integers(1, 4), 2)) * (width, height)
-        polygons = [(at + reach * rng.normal(size=(7, 2))).round(1).ravel() for at in centres]
-        ours = SparseMasks.of([polygons_patch(polygons, height, width)], height, width)
-        theirs = coco.decode(coco.merge(coco.frPyObjects(polygons, height, width)))
-        assert np.array_equal(ours.masks[0], theirs)
+        instances = []
+        for reach in rng.choice([0.001, 0.01, 0.3, 2], rng.integers(5))[:, None] * (width, height):
+            centres = rng.random((rng.integers(1, 4), 2)) * (width, height)
+            instances.append([(at + reach * rng.normal(size=(7, 2))).round(1).ravel() for at in centres])  # fmt: skip
+        ours = SparseMasks.of(polygon_patches(instances, height, width), height, width)
+        for mask, polygons in zip(ours.masks, instances, strict=True):
+            assert np.array_equal(mask, coco.decode(coco.merge(coco.frPyObjects(polygons, height, width))))  # fmt: skip
 
 
 @pytest.mark.parametrize('reduce_zero_label', [False, True])
