@@ -5,7 +5,6 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 import cv2
-import numpy as np
 import torch
 from mmengine.utils import digit_version
 
@@ -13,7 +12,7 @@ from .. import log
 from ..files import nvcodec
 from ..guards.limits import Limits
 from ..kernels.select import triton_problem
-from ..loader.upload import device_decoder
+from ..loader.upload import decodes_on
 
 # The oldest and the newest of each that the tests have passed with.
 TESTED = {'OpenCV': ('4.10', '5.1'), 'torch': ('2.6', '2.14'), 'Triton': ('3.2', '3.8')}
@@ -24,7 +23,7 @@ def machine_table(limits: Limits) -> str:
     rows = [
         ('cores', f'{limits.cores}, from {limits.cores_reason}'),
         ('free RAM', log.amount(limits.memory)),
-        ('free /dev/shm', log.amount(limits.shared_memory)),
+        ('free /dev/shm', f"{log.amount(limits.shared_memory)}; only stock's batches use it"),
         ('free file descriptors', limits.descriptors),
         ('CUDA devices', torch.cuda.device_count()),
         ('torch', _version('torch', torch.__version__)),
@@ -61,9 +60,8 @@ def decoder_state(card: torch.device | None) -> str:
     state = 'decodes windows' if nvcodec.window_decoder() else 'fails to decode windows'
     if card is None:
         return state
-    file = cv2.imencode('.jpg', np.zeros((64, 64, 3), np.uint8))[1].ravel()
     try:
-        works = device_decoder(card).decode([file], [(0, 0, 64, 64)])[0] is not None
+        works = decodes_on(card)
     except Exception as error:
         return f'{state}; fails on {card}: {error}'
     return f'{state}; {"decodes" if works else "fails"} on {card}'

@@ -20,6 +20,7 @@ import xxhash
 from ..compat import pytorch
 from .cgroups import available_memory
 
+HAS_SHARED_FILES = sys.platform == 'linux'
 _MFD_CLOEXEC = 1
 _WORD = 16  # bytes in a key, and in a value
 _EMPTY = bytes(2 * _WORD)
@@ -37,15 +38,23 @@ class SharedFile:
         self._file, self.descriptor = file, file.fileno()
 
     @classmethod
-    def create(cls, reserved: int = 0) -> SharedFile | None:
-        """None on a system that has no such files, or no room for the ``reserved`` bytes."""
-        if sys.platform != 'linux':
-            return None
-        # Many builds of Python, such as conda's and uv's, lack ``os.memfd_create``.
-        descriptor = ctypes.CDLL(None).memfd_create(b'mmgpuaug', _MFD_CLOEXEC)
+    def empty(cls) -> SharedFile:
+        """Raises OSError if the system refuses, as it does when descriptors have run out."""
+        # Many builds of Python, such as uv's, lack ``os.memfd_create``. The C library has it.
+        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b'mmgpuaug', _MFD_CLOEXEC)
         if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return cls(os.fdopen(descriptor, 'r+b', buffering=0))
+
+    @classmethod
+    def create(cls, reserved: int = 0) -> SharedFile | None:
+        """None on a system that gives no such file, or has no room for the ``reserved`` bytes."""
+        if not HAS_SHARED_FILES:
             return None
-        file = cls(os.fdopen(descriptor, 'r+b', buffering=0))
+        try:
+            file = cls.empty()
+        except OSError:
+            return None
         return file if not reserved or file.reserve(0, reserved) else None
 
     def reserve(self, offset: int, size: int, headroom: int = 0) -> bool:

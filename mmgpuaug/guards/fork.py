@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import gc
-import inspect
+import itertools
 import multiprocessing
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,15 @@ from torch import nn
 
 from ..compat import pytorch
 from ..errors import CudaInWorkerError, type_name
+from ..files.tensors import keep_tensors_out_of_shm
 from ..lazy import adapter_for, steps_in, unpaused_in
 from ..loader import Loader
 from ..loader.cuda_use import users_steps
 from ..loader.datasets import is_trusted, steps_of
 from ..networks.network import FrozenNetwork
+from .sizes import members
 
+_MOST_MEMBERS = 100  # of one container, that are searched for a network
 WORKING_CONFIG = """\
     custom_imports = dict(imports=['mmgpuaug'])
     runner_type = 'GpuAugRunner'
@@ -45,20 +49,16 @@ def holds_no_state(dataset: Any) -> bool:
 
 def held_network(value: Any, depth: int = 4) -> nn.Module | None:
     """A network that ``value`` holds. torchvision's and kornia's transforms are not networks."""
-    if isinstance(value, FrozenNetwork):
+    kind = type(value)
+    if issubclass(kind, FrozenNetwork):
         return value.module
-    if isinstance(value, nn.Module):
-        library = type(value).__module__.startswith(('torchvision.transforms', 'kornia.'))
+    if issubclass(kind, nn.Module):
+        library = kind.__module__.startswith(('torchvision.transforms', 'kornia.'))
         return None if library and next(value.parameters(), None) is None else value
-    if depth == 0 or inspect.ismodule(value) or inspect.isclass(value):
+    if depth == 0:
         return None
-    if isinstance(value, Mapping):
-        members = list(value.values())
-    elif isinstance(value, list | tuple):
-        members = list(value)
-    else:
-        members = [*getattr(value, '__dict__', {}).values(), getattr(value, '__self__', None)]
-    found = (held_network(member, depth - 1) for member in members[:100] if member is not None)
+    inside = [value.__self__] if kind is types.MethodType else members(value)
+    found = (held_network(one, depth - 1) for one in itertools.islice(inside, _MOST_MEMBERS))
     return next((network for network in found if network is not None), None)
 
 
@@ -69,10 +69,12 @@ class WorkerInit:
     Attributes:
         reseed: For workers that were meant to persist. mmengine gives a restarted worker the seed
             that it had before, which would repeat its draws every epoch.
+        avoids_shm: For batches that /dev/shm has no room for.
     """
 
     original: Callable[[int], None] | None
     reseed: bool = False
+    avoids_shm: bool = False
 
     def __call__(self, worker_id: int) -> None:
         # A collection writes to every object that it visits, and so copies the parent's pages.
@@ -84,6 +86,9 @@ class WorkerInit:
             pytorch.on_cuda_start(_explain_cuda)
         if self.original is not None:
             self.original(worker_id)
+        if self.avoids_shm:
+            torch.multiprocessing.set_sharing_strategy('file_descriptor')
+            keep_tensors_out_of_shm()
         worker = torch.utils.data.get_worker_info()
         if self.reseed and worker is not None:
             set_random_seed((worker.seed + (get_rank() << 16)) % (1 << 32))

@@ -1,4 +1,4 @@
-"""What this rank may use of the machine: cores, memory, shared memory and file descriptors."""
+"""What this rank may use of the machine: cores, memory, /dev/shm and file descriptors."""
 
 from __future__ import annotations
 
@@ -19,7 +19,13 @@ UNLIMITED = 1 << 62
 
 @dataclass(frozen=True)
 class Limits:
-    """One rank's share. ``cores_reason`` says which limit gave the cores."""
+    """One rank's share.
+
+    Attributes:
+        memory: Free RAM within the cgroup's limit. All shared memory counts against it.
+        shared_memory: The room in /dev/shm, where torch puts the batches that are stock's.
+        cores_reason: Which limit gave the cores.
+    """
 
     cores: int
     memory: int

@@ -12,7 +12,7 @@ from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
 from .. import log
-from ..cache.store import cached_bytes
+from ..cache import cached_bytes
 from ..compat import openmmlab
 from ..files.cgroups import available_memory
 

@@ -1,11 +1,11 @@
-"""Measures real samples, in a worker of their own."""
+"""Measures real samples of each loader, in a child process."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,20 +15,15 @@ from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..compat import pytorch
 from ..lazy.run import NeedsTrainingProcess
 from ..loader import Loader, PackedBatch
+from ..loader.child import Child
 from ..loader.fetch import Fetcher
 from .fork import WorkerInit
-from .survey import (
-    SAMPLES,
-    Survey,
-    each_that_loads,
-    is_enough,
-    some_indices,
-    take_survey,
-    trial_sample,
-)
+from .sizes import some_indices
+from .survey import SAMPLES, Survey, each_that_loads, is_enough, take_survey, trial_sample
+
+_CHILDREN_AT_ONCE = 4
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -74,8 +69,8 @@ class Measurement:
 
     @property
     def cause(self) -> str:
-        """The last line of the error, which torch has given its worker's traceback."""
-        return str(self.error).replace('\\n', '\n').strip('\'"\n ').rpartition('\n')[2]
+        """The error in one line."""
+        return str(self.error).partition('\n')[0]
 
     def costs(self, loader: Any) -> dict[str, int]:
         """The attributes of a Demand, for the loader as it is set now."""
@@ -86,13 +81,19 @@ class Measurement:
 
 
 @dataclass
-class _Probe(torch.utils.data.Dataset):
+class _Probe:
+    """It is called in the child, which it first sets up as the loader would a worker."""
+
     dataset: Any
     collate: Callable
     batch_size: int
     fetcher: Fetcher | None
+    worker_init: WorkerInit
 
-    def __getitem__(self, _: int) -> Measurement:
+    def __call__(self) -> Measurement:
+        if self.fetcher is not None:
+            self.fetcher.start_worker()
+        self.worker_init(0)
         try:
             survey = None if self.fetcher is None else take_survey(self.fetcher)
             if survey is not None and survey.in_batch:
@@ -115,8 +116,7 @@ class _Probe(torch.utils.data.Dataset):
             fetched: Any = contextlib.nullcontext(self.dataset[index])
         else:
             fetched = trial_sample(self.fetcher, index)
-        # Collating then takes no shared memory, which may be just what is lacking.
-        with fetched as sample, pytorch.as_outside_a_worker():
+        with fetched as sample:
             one, two = self.collate([sample]), self.collate([sample, sample])
             each = _descriptors(two) - _descriptors(one)
             return size_of(one), _descriptors(one) + each * (self.batch_size - 1)
@@ -126,58 +126,52 @@ def _private() -> int:
     return psutil.Process().memory_full_info().uss
 
 
-def _start(worker_init: Callable[[int], None], worker_id: int) -> None:
-    pytorch.show_worker_its_dataset(_started)
-    worker_init(worker_id)
-
-
-def _started(probe: _Probe) -> Any:
-    if probe.fetcher is not None:
-        probe.fetcher.start_worker()
-    return probe.dataset
-
-
-def _same(value: Any) -> Any:
-    return value
-
-
 def batch_size_of(loader: DataLoader) -> int:
     return int(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1)
 
 
 def measure(loader: DataLoader) -> Measurement:
-    """Load a few samples as the loader's workers will. It raises nothing.
+    return measure_all({'': loader})['']
 
-    It happens in a child process, so a transform's lazily opened files, random state and CUDA
-    context never reach this one.
+
+def measure_all(loaders: Mapping[str, DataLoader]) -> dict[str, Measurement]:
+    """Load a few samples of each loader as its workers will. It raises nothing.
+
+    Each has a child process of its own, so a step's lazily opened files, caches, random state and
+    CUDA context never reach this one. The children run side by side.
     """
-    dataset = loader.dataset
-    if isinstance(dataset, IterableDataset) or not (isinstance(dataset, Sized) and len(dataset)):
-        return Measurement()
+    found, waiting = dict.fromkeys(loaders, Measurement()), iter(loaders)
+    while names := list(itertools.islice(waiting, _CHILDREN_AT_ONCE)):
+        with contextlib.ExitStack() as stack:
+            children = {}
+            for name in names:
+                with _noting_failure(found, name):
+                    if _has_samples_by_index(loaders[name].dataset):
+                        children[name] = stack.enter_context(_start_probe(loaders[name]))
+            for name, child in children.items():
+                with _noting_failure(found, name):
+                    found[name] = child.result()
+    return found
+
+
+@contextlib.contextmanager
+def _noting_failure(found: dict[str, Measurement], name: str) -> Iterator[None]:
+    """The sampler may never draw these samples, or a hook may yet mend what is wrong."""
     try:
-        return _measured(loader)
+        yield
     except Exception as error:
-        # The sampler may never draw these samples, or a hook may yet mend what is wrong.
-        return Measurement(error=error)
+        found[name] = Measurement(error=error)
 
 
-def _measured(loader: DataLoader) -> Measurement:
+def _has_samples_by_index(dataset: Any) -> bool:
+    has_length = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+    return has_length and len(dataset) > 0
+
+
+def _start_probe(loader: DataLoader) -> Child[Measurement]:
     if isinstance(loader, Loader):
         loader.prepare()
     fetcher = loader.fetcher() if isinstance(loader, Loader) else None
-    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher)
-    once = DataLoader(
-        probe,
-        batch_size=None,
-        sampler=[0],
-        num_workers=1,
-        collate_fn=_same,
-        worker_init_fn=partial(_start, WorkerInit(loader.worker_init_fn)),
-        multiprocessing_context=loader.multiprocessing_context,
-        generator=torch.Generator(),  # leaves the global one alone
-    )
-    child = iter(once)
-    try:
-        return next(child)
-    finally:
-        pytorch.stop_workers(child)
+    init = WorkerInit(loader.worker_init_fn, avoids_shm=True)  # room there may be what is lacking
+    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher, init)
+    return Child(probe, loader.dataset, loader.multiprocessing_context or torch.multiprocessing)

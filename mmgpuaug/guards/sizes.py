@@ -1,21 +1,31 @@
-"""Estimates the memory that Python objects hold."""
+"""Looks into the user's objects without running their code, and estimates their memory.
+
+To list a mapping of theirs, or to ask a proxy for an attribute, may open a file or a connection.
+"""
 
 from __future__ import annotations
 
 import collections
-import inspect
+import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+import types
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..loader import leaf_datasets
-from .survey import some_indices
 
 _PAGE = 4096
 _RECORDS = 32  # that stand for a dataset's
+_CONTAINERS = (list, tuple, set, collections.deque)
+_OPAQUE = (types.ModuleType, types.FunctionType, type, torch.Tensor, np.ndarray)
+
+
+def some_indices(dataset: Sized, count: int) -> list[int]:
+    length = len(dataset)
+    return np.random.default_rng(0).choice(length, min(count, length), replace=False).tolist()
 
 
 def parts(value: Any, depth: int = 6) -> Iterator[Any]:
@@ -23,20 +33,23 @@ def parts(value: Any, depth: int = 6) -> Iterator[Any]:
     seen, level = {id(value)}, [value]
     for _ in range(depth + 1):
         yield from level
-        found = {id(member): member for one in level for member in _members(one)}
+        found = {id(member): member for one in level for member in members(one)}
         level = [member for key, member in found.items() if key not in seen]
         seen.update(found)
 
 
-def _members(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return value.values()
-    if isinstance(value, list | tuple | set | collections.deque):
-        return value
-    is_code = inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value)
-    if is_code or isinstance(value, torch.Tensor | np.ndarray):
-        return ()
-    return getattr(value, '__dict__', {}).values()
+def members(value: Any) -> Iterable[Any]:
+    """The items of a built-in container, or the attributes of any other object."""
+    kind = type(value)  # ``isinstance`` would ask a proxy for its ``__class__``
+    if issubclass(kind, dict):
+        return dict.values(value)
+    for container in _CONTAINERS:
+        if issubclass(kind, container):
+            return container.__iter__(value)
+    if not issubclass(kind, _OPAQUE):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(value, '__dict__').values()
+    return ()
 
 
 def unserialised_bytes(dataset: Any) -> int:
@@ -47,7 +60,7 @@ def unserialised_bytes(dataset: Any) -> int:
     total = 0.0
     for leaf in leaf_datasets(dataset):
         records = vars(leaf).get('data_list')
-        if isinstance(records, list) and records:
+        if type(records) is list and records:
             sample = [records[index] for index in some_indices(records, _RECORDS)]
             size = sum(min(sys.getsizeof(part), _PAGE) for part in parts(sample))
             total += size * len(records) / len(sample)

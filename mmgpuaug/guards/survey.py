@@ -1,14 +1,15 @@
-"""Plans a sample of a dataset, to learn what its images will take on each way of reading them."""
+"""Plans some samples of a dataset, to learn what its images take in a batch and in the cache."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,16 +24,56 @@ from ..loader.fetch import Fetcher
 from ..loader.parcel import Ticket
 from ..loader.pipeline import paused_of
 from ..plan import Key
+from .sizes import some_indices
 
 T = TypeVar('T')
 SAMPLES = 8
 _ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tell as much
 # Headers are quick to read, and a slot's size depends on how much the images vary.
-_MOST_HEADERS, _HEADER_SECONDS = 128, 0.25
+_MOST_HEADERS, _HEADER_SECONDS = 64, 0.25
 _DEVIATIONS = 3  # by which a slot, or the image cache, exceeds the mean
 _LIKELY_CROP = 3 << 20  # the bytes of a crop whose box is not known yet
 _LIKELY_FIELDS = 1 << 14
 _EXAMPLES = 4  # of each kind of JPEG
+
+
+class _Meter:
+    """Stands for the image cache, and counts what making pixels in a worker would put in it."""
+
+    def __init__(self) -> None:
+        self._lengths: dict[bytes, int] = {}
+
+    @property
+    def bytes(self) -> int:
+        return sum(self._lengths.values())
+
+    @property
+    def mean_bytes(self) -> int:
+        return self.bytes // max(len(self._lengths), 1)
+
+    def has_room(self, nbytes: int) -> bool:
+        return True
+
+    def get(self, key: Any) -> None:
+        return None
+
+    def put(self, key: Any, image: np.ndarray) -> None:
+        self._lengths[key] = ImageCache.room_for(image.nbytes)
+
+
+class _Fetched(NamedTuple):
+    """A sample of the survey.
+
+    Attributes:
+        sample: None unless its pixels wait.
+        source_bytes: Those of its decoded sources, as far as they are known.
+        target_bytes: Those of its maps, masks and boxes, if they travel with its pixels.
+    """
+
+    sample: Any
+    meter: _Meter
+    source_bytes: int
+    target_bytes: int = 0
 
 
 @dataclass
@@ -41,8 +82,8 @@ class Survey:
 
     Attributes:
         length: That of the dataset.
-        in_batch: Each sample's bytes in a batch: if ``decoded``, ``cached``, or left ``encoded``.
-            It is empty if no pixels wait.
+        in_batch: Each sample's bytes in a batch: if it is read from its ``file``, if it is
+            ``cached``, and if a worker has ``finished`` it. It is empty if no pixels wait.
         in_cache: Each sample's bytes in the image cache.
         cold: Whether boxes are not known yet. All sizes are then those of whole images.
         pixels: Those of each JPEG that the device could decode, and 0 for any other image.
@@ -58,12 +99,13 @@ class Survey:
 
     def batch_costs(self, loader: Loader, batch_size: int) -> dict[str, int]:
         """The mean batch, the slot that nearly all fit in, and a cold batch that does not."""
-        kinds, room = loader.options.read.device_kinds, loader.cache.size
-        sizes = np.array(self.in_batch['cached' if room else 'encoded' if kinds else 'decoded'])
-        cold = self.bound(sizes, batch_size) if self.cold and sizes.max() > _LIKELY_CROP else 0
-        if cold:
-            sizes = np.minimum(sizes, _LIKELY_CROP)
-        mean, slot = int(sizes.mean() * batch_size), self.bound(sizes, batch_size)
+        sources = np.array(self.in_batch['cached' if loader.cache.size else 'file'])
+        cold = self.bound(sources, batch_size) if self.cold and sources.max() > _LIKELY_CROP else 0
+        ways = [np.minimum(sources, _LIKELY_CROP) if cold else sources]
+        if loader.options.shares_plans or loader.lacks_kernels():
+            ways.append(np.array(self.in_batch['finished']))
+        mean = max(int(sizes.mean() * batch_size) for sizes in ways)
+        slot = max(self.bound(sizes, batch_size) for sizes in ways)
         return dict(batch_bytes=mean, slot_bytes=slot, cold_bytes=cold)
 
     def bound(self, sizes: Any, n: int) -> int:
@@ -73,87 +115,100 @@ class Survey:
         spread = np.std(sizes) * (n + unseen * n * n / len(sizes)) ** 0.5
         return int(np.mean(sizes) * n + _DEVIATIONS * spread)
 
-    def add(self, fetcher: Fetcher, index: int) -> int:
-        """Take in a sample. Returns the bytes of its decoded sources, as far as they are known."""
-        meter = _Meter()
-        with trial_sample(fetcher, index, meter) as sample:
-            paused = paused_of(sample)
-            if paused is None:
-                columns = (columns_of([sample]) or [[]])[0]
-            else:
-                columns = [Column([paused.image], hashed=[False])] if paused.image else []
-            if columns and fetcher.knows_collate:
-                read = replace(fetcher.run.read, finishes=False)
-                return self._add_waiting(columns, bool(paused and paused.cold), read, meter)
-            if isinstance(sample, dict):
-                sample.values()  # makes the pixels, as the collate function will
-        self.in_cache.append(meter.bytes)
-        return meter.bytes
+    def add_waiting(self, fetched: list[_Fetched], read: ReadOptions) -> None:
+        """Plan these samples together, which takes far less time than a plan for each."""
+        groups = collections.defaultdict(list)
+        for one in fetched:
+            paused = paused_of(one.sample)
+            groups[bool(paused), bool(paused and paused.cold)].append(one)
+        for (_, cold), group in groups.items():
+            try:
+                self._add_alike(group, cold, read)
+            except Exception:  # they differ in type, or one is bad, which is left out
+                for one in group if len(group) > 1 else ():
+                    self.add_waiting([one], read)
 
-    def _add_waiting(
-        self, columns: list[Column], cold: bool, read: ReadOptions, meter: _Meter
-    ) -> int:
-        roots: list = [root for one in columns for image in one.images for root in image.roots()]
-        files = [root.loaded.image for root in roots]
-        kinds = frozenset(file.header.kind for file in files if getattr(file, 'header', None))
-        ways = dict(
-            decoded=replace(read, device_kinds=False, cache=None),
-            encoded=replace(read, device_kinds=read.device_kinds or kinds, cache=None),
-            cached=replace(read, device_kinds=False, cache=meter),
-        )
-        packings = {way: Packing(columns, one, cacheable=not cold) for way, one in ways.items()}
-        readings: dict[str, Any] = {way: one.planned.reading for way, one in packings.items()}
-        for way, packing in packings.items():
-            self.in_batch[way] += packing.lengths()
-        encoded, cached = readings['encoded'], readings['cached']
-        self.pixels.append(int((encoded.sizes.prod(axis=1) * encoded.encoded).sum()))
-        self._keep_examples([encoded.samples[i].image for i in np.flatnonzero(encoded.encoded)])
+    def _add_alike(self, group: list[_Fetched], cold: bool, read: ReadOptions) -> None:
+        columns = _columns([one.sample for one in group])
+        from_file = Packing(columns, replace(read, cache=None), cacheable=False)
+        cached = Packing(columns, replace(read, device_kinds=False, cache=_Meter()), not cold)
+        self._add_examples(columns, read, len(group))
+        reading: Any = cached.planned.reading
         # A transform's cached result has its sample's other values with it.
-        lengths = cached.lengths + _LIKELY_FIELDS if cold else cached.kept_lengths
-        # The other images of a mosaic are samples of the same set, and are kept once.
-        self.in_cache.append(meter.bytes + int(ImageCache.room_for(lengths).mean()))
+        lengths = reading.lengths + _LIKELY_FIELDS if cold else reading.kept_lengths
+        room = dict(zip(cached.planned.roots, ImageCache.room_for(lengths), strict=True))
+        finished = _finished_lengths(columns, len(group))
+        ways = dict(file=from_file.lengths(), cached=cached.lengths(), finished=finished)
+        for way, pixels in ways.items():
+            self.in_batch[way] += np.add(pixels, [one.target_bytes for one in group]).tolist()
+        for one, roots in zip(group, cached.roots_by_sample(), strict=True):
+            # The other images of a mosaic are samples of the same set, and are kept once.
+            kept = int(np.mean([room[root] for root in roots]))
+            meter = one.meter
+            self.in_cache.append(
+                max(meter.mean_bytes, kept) if len(roots) > 1 else meter.bytes + kept
+            )
         self.cold |= cold
-        return max(int(cached.sizes.prod(axis=1).sum()) * cached.pixel.nbytes, meter.bytes)
 
-    def _keep_examples(self, images: list[Any]) -> None:
-        for image in images:
+    def _add_examples(self, columns: list[Column], read: ReadOptions, count: int) -> None:
+        files = [root.loaded.image for root in _roots(columns)]
+        kinds = frozenset(file.header.kind for file in files if getattr(file, 'header', None))
+        read = replace(read, device_kinds=read.device_kinds or kinds, cache=None)
+        encoded: Any = Packing(columns, read).planned.reading
+        self.pixels += [int((encoded.sizes.prod(axis=1) * encoded.encoded).sum()) // count] * count
+        for image in (encoded.samples[i].image for i in np.flatnonzero(encoded.encoded)):
             found = self.examples.setdefault(image.header.kind, [])
             found += [image] * (len(found) < _EXAMPLES)
 
 
-def some_indices(dataset: Any, count: int) -> list[int]:
-    length = len(dataset)
-    return np.random.default_rng(0).choice(length, min(count, length), replace=False).tolist()
+def _columns(samples: list) -> list[Column]:
+    """The images that wait. Either all the samples have paused, or none has."""
+    paused = list(filter(None, map(paused_of, samples)))
+    if not paused:
+        return (columns_of(samples) or [[]])[0]
+    images = [one.image for one in paused if one.image is not None]
+    return [Column(images, hashed=[False] * len(images))] if images else []
+
+
+def _roots(columns: list[Column]) -> set:
+    return {root for column in columns for image in column.images for root in image.roots()}
+
+
+def _finished_lengths(columns: list[Column], count: int) -> list[int]:
+    """Each sample's bytes after its plan. Workers do not finish one that has paused."""
+    lengths = [0] * count
+    for column in (column for column in columns if not column.hashed):
+        for row, image in enumerate(column.images):
+            lengths[row % count] += math.prod(image.size) * image.pixel.nbytes
+    return lengths
+
+
+def _fetch(fetcher: Fetcher, index: int) -> _Fetched:
+    meter = _Meter()
+    with trial_sample(fetcher, index, meter) as sample:
+        roots = _roots(_columns([sample]))
+        if roots and fetcher.knows_collate:
+            sources = sum(math.prod(root.size) * root.pixel.nbytes for root in roots)
+            return _Fetched(sample, meter, max(sources, meter.bytes), fetcher.head_bytes(sample))
+        if isinstance(sample, dict):
+            sample.values()  # makes the pixels, as the collate function will
+    return _Fetched(None, meter, meter.bytes)
 
 
 def is_enough(sizes: list[int]) -> bool:
     return len(sizes) >= SAMPLES or (len(sizes) > 1 and sum(sizes) > _ENOUGH_BYTES)
 
 
-class _Meter:
-    """Stands for the image cache, and counts what making pixels in a worker would put in it."""
-
-    def __init__(self) -> None:
-        self._lengths: dict[bytes, int] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(self._lengths.values())
-
-    def get(self, key: Any) -> None:
-        return None
-
-    def put(self, key: Any, image: np.ndarray) -> None:
-        self._lengths[key] = ImageCache.room_for(image.nbytes)
-
-
 @contextlib.contextmanager
 def trial_sample(fetcher: Fetcher, index: int, cache: Any = None) -> Iterator[Any]:
-    """A sample as a worker fetches it, to be read in the block. No bad file is counted."""
+    """A sample as a worker fetches it, to be read in the block.
+
+    No bad file is counted, and nothing is put in the loader's image cache.
+    """
     ticket = Ticket([index], Key(batch=index))
     run = fetcher.new_run(ticket, defers=True)
     skipped = run.load.skipped
-    run.load = replace(run.load, skipped=None if skipped is None else skipped.clone())
+    run.load = replace(run.load, shapes=None, skipped=None if skipped is None else skipped.clone())
     run.read = replace(run.read, cache=cache)
     try:
         with run.active():
@@ -180,11 +235,21 @@ def each_that_loads(load: Callable[[int], T], indices: Iterable[int]) -> Iterato
 
 
 def take_survey(fetcher: Fetcher) -> Survey:
-    survey, sizes = Survey(len(fetcher.dataset)), []
+    survey, read = Survey(len(fetcher.dataset)), replace(fetcher.run.read, finishes=False)
+    sizes, unplanned = list[int](), list[_Fetched]()
     deadline = time.monotonic() + _HEADER_SECONDS
     indices = some_indices(fetcher.dataset, _MOST_HEADERS)
-    for size in each_that_loads(partial(survey.add, fetcher), indices):
-        sizes.append(size)
-        if is_enough(sizes) and (time.monotonic() > deadline or not survey.in_batch):
+    for fetched in each_that_loads(partial(_fetch, fetcher), indices):
+        sizes.append(fetched.source_bytes)
+        if fetched.sample is None:
+            survey.in_cache.append(fetched.meter.bytes)
+        else:
+            unplanned.append(fetched)
+        # To plan large images may decode them, which must count towards the deadline.
+        if sum(one.source_bytes for one in unplanned) > _ENOUGH_BYTES:
+            survey.add_waiting(unplanned, read)
+            unplanned = []
+        if is_enough(sizes) and (time.monotonic() > deadline or not (unplanned or survey.in_batch)):
             break
+    survey.add_waiting(unplanned, read)
     return survey

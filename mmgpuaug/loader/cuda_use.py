@@ -5,24 +5,25 @@ from __future__ import annotations
 import contextlib
 import copy
 import gc
-import inspect
 import logging
 import multiprocessing
 import re
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from ..compat import pytorch
 from ..lazy import PausingStep, steps_in, unpaused_in
+from .child import Child, ChildFailed
 from .datasets import is_library
 
 _MOST_OBJECTS = 50_000
 _SAMPLES = 4
+_GLOBAL = (types.ModuleType, type, logging.Logger)
 # How other libraries, and torch after a fork, say that they could not use CUDA.
 _CUDA_FAILURE = re.compile(r'cuda|cudnn|cublas', re.IGNORECASE)
 
@@ -36,13 +37,14 @@ def holds_cuda(value: Any) -> bool:
     """Whether a CUDA tensor can be reached from ``value``, short of any module's globals."""
     todo, seen = [value], {id(value)}
     for one in todo:
-        if isinstance(one, torch.Tensor):
+        kind = type(one)  # ``isinstance`` would ask a proxy for its ``__class__``, and so wake it
+        if issubclass(kind, torch.Tensor):
             if one.device.type == 'cuda':
                 return True
-        elif len(seen) < _MOST_OBJECTS and not _is_global(one):
+        elif len(seen) < _MOST_OBJECTS and not issubclass(kind, _GLOBAL):
             members = (
                 [one.__closure__, one.__defaults__]
-                if inspect.isfunction(one)
+                if kind is types.FunctionType
                 else gc.get_referents(one)
             )
             todo += [member for member in members if id(member) not in seen]
@@ -50,33 +52,26 @@ def holds_cuda(value: Any) -> bool:
     return False
 
 
-def _is_global(value: Any) -> bool:
-    return inspect.ismodule(value) or isinstance(value, type | logging.Logger)
-
-
 def try_in_a_worker(
     dataset: Any, pipelines: Sequence[Any], steps: Sequence[Any], worker_init: Callable | None
 ) -> list[bool | None]:
     """Load a few samples in a forked worker, and say of each of ``steps`` whether it wanted CUDA.
 
-    That is None for a step that never ran to its end.
+    That is None for a step that never ran to its end, and for all if the worker hangs or dies.
     """
-    if 'fork' not in multiprocessing.get_all_start_methods():
-        return [None] * len(steps)
-    trial = _Trial(dataset, pipelines, steps, worker_init)
-    probe = DataLoader(
-        trial,
-        batch_size=None,
-        sampler=[0],
-        num_workers=1,
-        multiprocessing_context='fork',
-        generator=torch.Generator(),  # leaves the global one alone
-    )
-    return list(probe)[0]  # noqa: RUF015 (running to the end stops the worker)
+    if 'fork' in multiprocessing.get_all_start_methods():
+        trial = _Trial(dataset, pipelines, steps, worker_init)
+        # A step that does want CUDA will say so in a real worker, with the mend.
+        with (
+            contextlib.suppress(ChildFailed, OSError),
+            Child(trial, dataset, multiprocessing.get_context('fork')) as child,
+        ):
+            return child.result()
+    return [None] * len(steps)
 
 
 @dataclass
-class _Trial(torch.utils.data.Dataset):
+class _Trial:
     """It works on the worker's own copies, and may do as it likes with them."""
 
     dataset: Any
@@ -86,8 +81,7 @@ class _Trial(torch.utils.data.Dataset):
     verdicts: dict[int, bool] = field(default_factory=dict)
     asked: bool = False
 
-    def __getitem__(self, _: int) -> list[bool | None]:
-        pytorch.show_worker_its_dataset(lambda trial: trial.dataset)
+    def __call__(self) -> list[bool | None]:
         pytorch.on_cuda_start(self._ask)
         for pipeline in self.pipelines:
             pipeline.recipe = None  # so its steps run as in stock

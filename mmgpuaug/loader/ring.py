@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from .. import log
-from ..compat import pytorch
 from ..files.shared import SharedFile
+from ..files.tensors import keep_tensors_out_of_shm, shared_bytes
 from ..kernels import host_buffer
 from . import pinning
 
@@ -38,7 +38,8 @@ class Place(NamedTuple):
 def one_off_buffer(size: int, device: torch.device) -> torch.Tensor:
     """Bytes for a batch that has no slot. Outside a worker, those for CUDA are pinned."""
     if torch.utils.data.get_worker_info() is not None:
-        return pytorch.shared_bytes(size)
+        keep_tensors_out_of_shm()
+        return shared_bytes(size)
     if device.type == 'cuda':
         return torch.empty(size, dtype=torch.uint8, pin_memory=True)
     return host_buffer(size)
@@ -57,6 +58,7 @@ class RingFile:
     def buffer(self, place: Place, size: int) -> torch.Tensor:
         """The first ``size`` bytes of a slot."""
         if place not in self._maps:
+            keep_tensors_out_of_shm()  # for any that travel beside the slot
             # The ring has outgrown any slots of a smaller size.
             self._maps = {old: m for old, m in self._maps.items() if old.size >= place.size}
             self._maps[place] = self.file.map(*place)

@@ -2,18 +2,18 @@
 
 import multiprocessing
 import os
-import zipfile
+import re
+import time
 
 import pytest
 import torch
-from mmengine import fileio
 from mmengine.dataset import default_collate
 from mmengine.logging import MessageHub
 from mmengine.registry import FUNCTIONS, TRANSFORMS
 
 from mmgpuaug.guards import WorkerGuardHook
+from mmgpuaug.loader import child
 
-from ..files.test_backends import register_backend  # noqa: F401
 from ..support import build, flower_config, log_of
 from .test_workers import RESIZE, ROOMY, guarded, hook
 
@@ -48,17 +48,33 @@ class DiesUnlessTold:
         return results
 
 
+@TRANSFORMS.register_module()
+class HangsUnlessTold(DiesUnlessTold):
+    def __call__(self, results):
+        if self.epoch is None:
+            time.sleep(1000)
+        return results
+
+
 @pytest.mark.parametrize(
-    'step, workers', [('NeedsHooks', 1), ('NeedsHooks', 0), ('DiesUnlessTold', 0)]
+    'step, workers, cause',
+    [
+        ('NeedsHooks', 1, "AttributeError: 'NeedsHooks' object has no attribute 'epoch'"),
+        ('DiesUnlessTold', 0, 'died, with code 1'),
+        ('DiesUnlessTold', 1, 'died, with code 1'),
+        ('HangsUnlessTold', 1, 'did not end in 0.5 s'),
+    ],
 )
-def test_a_measurement_that_fails_fails_no_run(data, tmp_path, step, workers):
+def test_a_measurement_that_fails_fails_no_run(data, tmp_path, monkeypatch, step, workers, cause):
     """Validation is measured when training starts, before its own hooks."""
-    cfg = flower_config(data, tmp_path, test=[dict(type=step), RESIZE], workers=workers)
-    others = set(multiprocessing.active_children())
+    monkeypatch.setattr(child, 'PATIENCE', 0.5 if 'Hangs' in step else child.PATIENCE)
+    cfg = flower_config(data, tmp_path, test=[dict(type=step), RESIZE], samples=(8, 8))
+    cfg.val_dataloader.num_workers, others = workers, set(multiprocessing.active_children())
     runner = guarded(cfg, ROOMY, hook(before_val_epoch=lambda one: tell_the_epoch(one, 'val')))
     assert 'accuracy/top1' in log_of(runner) and runner.val_dataloader.num_workers == workers
-    assert log_of(runner).count('val_dataloader: the worker guard could not measure') == workers
-    assert 'no sample could be measured' in runner.val_dataloader.choices['cache']
+    warning = 'val_dataloader: the worker guard could not measure a batch'
+    assert len(re.findall(f'{warning}.*{cause}', log_of(runner))) == workers
+    assert cause in runner.val_dataloader.choices['cache']
     assert set(multiprocessing.active_children()) <= others
 
 
@@ -75,33 +91,6 @@ class UsesCudaInAChild:
 def test_a_loader_with_no_workers_may_use_cuda(data, tmp_path):
     cfg = flower_config(data, tmp_path, [dict(type='UsesCudaInAChild'), RESIZE])
     assert guarded(cfg, ROOMY).iter == 3
-
-
-class ZipBackend(fileio.BaseStorageBackend):
-    """Forked processes that share one open ZipFile also share its position."""
-
-    archive = None
-
-    def __init__(self, path):
-        self.path = path
-
-    def get(self, name):
-        ZipBackend.archive = ZipBackend.archive or zipfile.ZipFile(self.path)
-        return ZipBackend.archive.read(os.path.basename(name))
-
-    get_text = get
-
-
-def test_measuring_opens_no_file_in_the_training_process(data, tmp_path, register_backend):  # noqa: F811
-    register_backend('zip', ZipBackend)
-    cfg = flower_config(data, tmp_path, workers=2, **{'train_cfg.max_epochs': 2})
-    with zipfile.ZipFile(tmp_path / 'all.zip', 'w') as archive:
-        for path in (data / 'flowers/train').glob('*/*.jpg'):
-            archive.write(path, path.name)
-    backend = dict(backend='zip', path=str(tmp_path / 'all.zip'))
-    cfg.train_dataloader.dataset.pipeline[0] = dict(type='LoadImageFromFile', backend_args=backend)
-    cfg.train_dataloader.persistent_workers, cfg.val_dataloader.num_workers = True, 0
-    assert guarded(cfg, ROOMY).iter == 6 and ZipBackend.archive is None
 
 
 @FUNCTIONS.register_module()

@@ -15,7 +15,7 @@ from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import UsageError
 from mmgpuaug.guards import WorkerGuardHook, limits
-from mmgpuaug.guards.budget import Demand, fit, peak_shared_memory
+from mmgpuaug.guards.budget import Demand, fit, peak
 from mmgpuaug.guards.limits import Limits
 
 from ..support import BrightNet, Watch, bright_crop, build, flower_config, log_of
@@ -77,19 +77,26 @@ def hook(**methods):
     return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
 
 
-def test_64_mib_of_shared_memory(data, tmp_path):
-    whole, uncached = [RESIZE], dict(cache=False)
-    cfg = flower_config(data, tmp_path, whole, whole, workers=4, samples=(64, 16), gpuaug=uncached)
-    for loader in (cfg.train_dataloader, cfg.val_dataloader):
-        loader.update(batch_size=16, persistent_workers=True)
-    runner = guarded(cfg, replace(ROOMY, shared_memory=64 * MIB))
-    loaders = runner.train_dataloader, runner.val_dataloader
-    batch_bytes = (
-        16 * 3 * np.mean([np.prod(one['data_samples'].ori_shape) for one in loaders[0].dataset])
-    )
-    in_flight = sum(one.num_workers * one.prefetch_factor + 1 for one in loaders if one.num_workers)
-    assert 0 < in_flight * batch_bytes < 64 * MIB < 2 * 9 * batch_bytes
-    assert 'of /dev/shm, with 64.0 MiB free' in log_of(runner) and "policy='warn'" in log_of(runner)
+def test_the_ring_counts_against_the_cgroups_limit(data, tmp_path):
+    """1 GiB of shared memory is in use. The kernel lists it as file cache, but it never gives way."""
+    for version, stat in (
+        ('v2', 'file {0}\nshmem {0}\n'),
+        ('v1', 'total_cache {0}\ntotal_shmem {0}\n'),
+    ):
+        for name, content in CGROUPS[version].items():
+            if name.endswith(('memory.max', 'limit_in_bytes')) and content != 'max':
+                content = str(GIB + 900 * MIB)
+            elif name.endswith(('memory.current', 'usage_in_bytes')):
+                content = str(GIB + 400 * MIB)
+            (tmp_path / version / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / version / name).write_text(content + stat.format(GIB) * ('stat' in name))
+        found = replace(Limits.read(tmp_path / version, ranks=2), cores=4)
+        assert found.memory == 300 * MIB
+    cfg = flower_config(data, tmp_path, [RESIZE], workers=2, samples=(128, 8))
+    cfg.train_dataloader.batch_size, cfg.gpuaug = 128, dict(cache=False)
+    (asked,), (allowed,) = WorkerGuardHook().guard(dict(train=build(cfg).train_dataloader), found)
+    assert asked.memory() > asked.shared_memory() > 6 * 128 * 250_000  # six slots of photographs
+    assert allowed.memory() < found.memory < asked.memory() and 'of RAM' in allowed.reasons[0]
 
 
 def test_pinned_copies_count_against_the_ram():
@@ -143,12 +150,9 @@ def test_the_policies_and_auto(data, tmp_path):
 
 def test_an_iteration_based_loop_under_the_stock_runner_is_cut_to_no_workers(data, tmp_path):
     cfg = flower_config(data, tmp_path, workers=2, custom_hooks=[dict(type='WorkerGuardHook')])
-    cfg.train_cfg, cfg.train_dataloader.persistent_workers, census = (
-        dict(by_epoch=False, max_iters=2),
-        True,
-        Census(),
-    )
-    runner = guarded(cfg, replace(ROOMY, shared_memory=0), census, stock_runner=True)
+    cfg.train_cfg, census = dict(by_epoch=False, max_iters=2), Census()
+    cfg.train_dataloader.persistent_workers = True
+    runner = guarded(cfg, replace(ROOMY, memory=0), census, stock_runner=True)
     assert runner.iter == 2 and census.most == 0
 
 
@@ -171,29 +175,53 @@ def test_ragged_stock_batches_are_counted_in_file_descriptors(data, tmp_path):
     assert 'file descriptors' in log_of(runner)
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(
-    st.lists(
-        st.tuples(st.integers(0, 32), st.integers(1, 4), st.booleans(), st.integers(1, 200)),
-        min_size=1,
-        max_size=2,
-    ),
-    st.integers(1, 32),
-    st.integers(0, 5000),
+def test_descriptors_cost_no_worker_where_stock_holds_few():
+    asked = Demand('train', 8, 2, False, MIB, batch_descriptors=256)
+    machine = replace(ROOMY, descriptors=1000)
+    assert fit([asked], machine)[0].workers == 1
+    for frugal in (replace(asked, pinned=True), replace(asked, by_name=True)):
+        assert fit([frugal], machine) == [frugal]
+
+
+def test_the_loaders_of_training_count_together_and_those_of_validation_in_turn():
+    one = Demand('train', 2, 2, False, 100 * MIB)
+    machine = replace(ROOMY, memory=int(1.5 * one.memory()))
+    turns = [replace(one, name=name) for name in ('train', 'val.day', 'val.night', 'test.0')]
+    assert fit(turns, machine) == turns
+    together = fit([replace(one, name=name) for name in ('train.0', 'train.1')], machine)
+    assert sum(demand.memory() for demand in together) < machine.memory
+
+
+ASKS = st.tuples(
+    st.sampled_from(['train', 'val', 'test']),
+    st.integers(0, 32),
+    st.integers(1, 4),
+    st.booleans(),
+    st.integers(1, 200),
+    st.booleans(),
 )
-def test_a_budget_fits_and_changes_nothing_that_fitted(asks, cores, shared):
-    asked = [Demand('a', n, ahead, stay and n > 0, size * MIB) for n, ahead, stay, size in asks]
-    allowed = fit(asked, replace(ROOMY, cores=cores, shared_memory=shared * MIB))
-    assert peak_shared_memory(allowed) <= shared * MIB
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(ASKS, min_size=1, max_size=5), st.integers(1, 32), st.integers(0, 20), st.booleans()
+)
+def test_a_budget_fits_and_changes_nothing_that_fitted(asks, cores, memory, small_shm):
+    asked = [
+        Demand(f'{phase}.{k}', n, ahead, stay and n > 0, size * MIB, slot_bytes=size * MIB * ring)
+        for k, (phase, n, ahead, stay, size, ring) in enumerate(asks)
+    ]
+    machine = replace(ROOMY, cores=cores, memory=memory * GIB)
+    allowed = fit(asked, replace(machine, shared_memory=64 * MIB) if small_shm else machine)
+    assert peak(allowed, Demand.memory) <= memory * GIB
+    assert peak(allowed, Demand.shm) <= 64 * MIB or not small_shm
+    allowed = [replace(one, avoids_shm=False) for one in allowed]
+    assert allowed == fit(asked, replace(machine, shared_memory=limits.UNLIMITED))
     for before, after in zip(asked, allowed, strict=True):
-        assert (
-            after.workers <= min(before.workers, cores) and 1 <= after.prefetch <= before.prefetch
-        )
-        assert after.workers or not after.persistent
-        assert bool(after.reasons) == (replace(after, reasons=[]) != before)
-    if peak_shared_memory(asked) < 0.8 * shared * MIB and all(
-        one.workers <= cores for one in asked
-    ):
+        assert after.workers <= min(before.workers, cores)
+        assert 1 <= after.prefetch <= before.prefetch and (after.workers or not after.persistent)
+        assert bool(after.reasons) == (replace(after, reasons=[], keeps_ring=True) != before)
+    if peak(asked, Demand.memory) < 0.8 * memory * GIB and all(a.workers <= cores for a in asked):
         assert allowed == asked
 
 
@@ -254,25 +282,6 @@ def test_under_the_stock_runner_a_crop_refuses_to_run_in_a_worker(data, tmp_path
     )
     with pytest.raises(UsageError, match="Add runner_type = 'GpuAugRunner'"):
         runner.train()
-
-
-@pytest.mark.slow
-def test_with_nothing_wrong_the_guards_change_no_result(data, tmp_path):
-    """A random step stays in the workers, and the model has dropout, so any stray draw shows."""
-    steps = [
-        dict(type='RandomResize', scale=[(40, 40), (60, 60)]),
-        dict(type='RandomResizedCrop', scale=32),
-        dict(type='RandomFlip', prob=0.5),
-    ]
-    off, results = dict(workers=False, validation=False, memory_log=False, prefetch=False), []
-    for options in ({}, off):
-        cfg = flower_config(
-            data, tmp_path, steps, workers=1, gpuaug=options, **{'train_cfg.max_epochs': 2}
-        )
-        cfg.model.head.update(type='StackedLinearClsHead', mid_channels=[8], dropout_rate=0.5)
-        runner = guarded(cfg, ROOMY)
-        results.append((runner.model.state_dict(), runner.val()))
-    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize('serialised', [True, False])

@@ -233,6 +233,7 @@ def test_the_decoder_writes_to_the_memory_that_is_uploaded(data, tmp_path, monke
         whole, options = [dict(type='Resize', scale=32)], dict(options, cache=False)
         runner = build(flower_config(data, tmp_path, whole, workers=1, gpuaug=options))
         loader = runner.train_dataloader
+        loader.options.shares_plans = False
         WorkerGuardHook().guard(dict(train=loader), Limits.read())
         for batch in loader:
             sources = sources_of(batch)

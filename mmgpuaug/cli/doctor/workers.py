@@ -5,25 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from ... import log
-from ...engine.config_tree import loader_defaults
-from ...engine.inspection import (
-    loader_of,
-)
+from ...engine.config_tree import loader_configs, loader_defaults
+from ...engine.inspection import loader_of
 from ...errors import type_name
 from ...guards import WorkerGuardHook
-from ...guards.budget import peak_shared_memory
+from ...guards.budget import Demand, peak
 from ...guards.decoder import DecoderHook
 from ...guards.limits import Limits
+from ...loader import key_of
 from .findings import Findings
 
 
-def check_workers(runner: Any, phases: list[str], limits: Limits, findings: Findings) -> dict:
-    """Returns the loaders, as the guard leaves them."""
-    default = loader_defaults(runner.cfg).get('persistent_workers', False)
-    persistent = {
-        p: runner.cfg[f'{p}_dataloader'].get('persistent_workers', default) for p in phases
-    }
-    loaders = {p: loader_of(runner, p, persistent_workers=persistent[p]) for p in phases}
+def check_workers(runner: Any, names: list[str], limits: Limits, findings: Findings) -> dict:
+    """Returns the loaders of these names, as the guard leaves them."""
+    default, configs = (
+        loader_defaults(runner.cfg).get('persistent_workers', False),
+        loader_configs(runner.cfg),
+    )
+    persistent = {name: configs[name].get('persistent_workers', default) for name in names}
+    loaders = {name: loader_of(runner, name, persistent_workers=persistent[name]) for name in names}
     guard = next((hook for hook in runner.hooks if isinstance(hook, WorkerGuardHook)), None)
     by_iteration = 'max_iters' in (runner.cfg.get('train_cfg') or {})
     asked, allowed = (guard or WorkerGuardHook('warn')).guard(loaders, limits, by_iteration)
@@ -38,26 +38,31 @@ def check_workers(runner: Any, phases: list[str], limits: Limits, findings: Find
         )
         for a, b in zip(asked, allowed, strict=True)
     ]
-    print(log.table(('loader', 'asked', 'fit', 'prefetch', 'a batch', '/dev/shm'), rows))
+    print(log.table(('loader', 'asked', 'fit', 'prefetch', 'a batch', 'shared memory'), rows))
     DecoderHook().settle(loaders)
-    choices = [(p, *item) for p, one in loaders.items() for item in one.choices.items()]
+    choices = [(name, *item) for name, one in loaders.items() for item in one.choices.items()]
     if choices:
         print(f'\n{log.table(("loader", "option", "what it comes to, and why"), choices)}')
-    for phase, one in loaders.items():
+    for name, one in loaders.items():
         findings.advice += [
-            f'{type_name(step)} in {phase} uses CUDA, so it runs in the training process.'
+            f'{type_name(step)} in {name} uses CUDA, so it runs in the training process.'
             for step in one.cuda_steps()
         ]
     for demand in (demand for demand in allowed if demand.reasons):
         findings.advice.append(
-            f'{demand.name}_dataloader fits with num_workers={demand.workers}, prefetch_factor='
+            f'{key_of(demand.name)} fits with num_workers={demand.workers}, prefetch_factor='
             f'{demand.prefetch}: {"; ".join(demand.reasons)}.'
         )
-    if (guard is None or guard.policy == 'warn') and peak_shared_memory(
-        asked
-    ) > limits.shared_memory:
+    memory, shm = peak(asked, Demand.memory), peak(asked, Demand.shm)
+    if (guard is None or guard.policy == 'warn') and memory > limits.memory:
         findings.fail(
-            f'The workers need {log.amount(peak_shared_memory(asked))} of /dev/shm, and the guard '
-            "may not cut them. Enlarge it (docker --shm-size), or use the policy 'clamp'."
+            f'The workers need {log.amount(memory)} of RAM, where {log.amount(limits.memory)} is '
+            "free, and the guard may not cut them. Set gpuaug = dict(workers=dict(policy='clamp'))."
+        )
+    if guard is None and shm > limits.shared_memory:
+        findings.fail(
+            f'The batches need {log.amount(shm)} of /dev/shm, where '
+            f'{log.amount(limits.shared_memory)} is free. Enlarge it (docker --shm-size), or set '
+            'gpuaug = dict(workers=True), whose guard sends them another way.'
         )
     return loaders
