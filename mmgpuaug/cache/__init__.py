@@ -1,5 +1,8 @@
-"""The image cache: decoded images in shared memory, which outlive the workers that made them."""
+"""The image cache: one store for the ranks and loaders of a node, in memory or on disk."""
 
-from .store import CacheRoom, ImageCache, cached_bytes
+from .folder import Folder
+from .meter import Meter
+from .room import CacheRoom, NodeCache, cached_bytes
+from .store import ImageCache
 
-__all__ = ['CacheRoom', 'ImageCache', 'cached_bytes']
+__all__ = ['CacheRoom', 'Folder', 'ImageCache', 'Meter', 'NodeCache', 'cached_bytes']

@@ -1,130 +1,251 @@
-"""The store of images by key, and the room that a loader has for one."""
+"""What the cache in memory and the cache on disk have in common.
+
+Either is two files. In one, records lie one after another, each a head and an array's bytes. The
+other is the index. A writer takes a place under the lock, fills it without the lock, and only then
+enters it in the index. Readers take no lock.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
 import struct
-import weakref
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from ..files.shared import SharedFile, SharedTable, free_shared_memory
-from ..plan.pixel import DTYPE_NAMES, MOST_CHANNELS
+from ..compat import pytorch
+from ..files.shared import SharedFile
+from .index import MOST_BYTES_A_KEY, Index
 
-_ALIGNMENT = 64  # of an image's first byte. Its place in _KINDS is kept in the bits below.
-_KINDS = [(dtype, channels + 1) for dtype in DTYPE_NAMES for channels in range(MOST_CHANNELS)]
-_ENTRY = struct.Struct('<QII')  # offset and kind, height, width
-_COUNT = struct.Struct('<Q')  # at the start of the file: the bytes that are taken
-_KEYS_AN_IMAGE = 3  # the load step keeps each file's hash and shape in the index too
-_alive: weakref.WeakSet[ImageCache] = weakref.WeakSet()
+# The key, a checksum of the array, NumPy's letter for its type, its dimensions and their lengths.
+_FIELDS = struct.Struct('<16sQcB2x3I')
+HEAD = _FIELDS.size + 4  # the fields have a checksum of their own
+_ALIGNMENT = 16
+_DTYPES = {letter.encode(): np.dtype(letter) for letter in '?bBhHiIlLqQefd'}
+_LARGEST = (1 << 31) - (1 << 16)  # Linux reads and writes no more in one call
+_LOOK_EVERY = 16 << 20  # bytes of growth, at the memory or disk that is still free
+_LOCK_SECONDS = 10
+NOTE = HEAD + 256  # a record of up to this size says something about a file, and is no image
+
+
+class Record(NamedTuple):
+    """Where an array's bytes start, and what they are."""
+
+    key: bytes
+    start: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    checksum: int
 
 
 class ImageCache:
-    """Images by 16-byte key. Nothing is ever evicted, since every epoch needs every image.
+    """Arrays by 16-byte key, for any number of processes. No method raises, and any may miss.
 
     Args:
-        size: The most bytes that it may take. They are taken as they are needed.
-        entries: The most images.
-        headroom: It takes nothing while less shared memory than this would stay free.
+        limit: Its files grow to no more than so many bytes.
+
+    Attributes:
+        holds_all: Whether its loader's decoded set is expected to fit.
+        asked_for: Whether the user gave a size or a folder.
     """
 
-    def __init__(self, size: int, entries: int, headroom: int = 0) -> None:
-        self.size, self.headroom = size + _ALIGNMENT, headroom
-        self.index = SharedTable(_KEYS_AN_IMAGE * entries)
-        self._file = SharedFile.create(reserved=_ALIGNMENT)
-        if self._file is not None:
-            os.ftruncate(self._file.descriptor, self.size)
-        _alive.add(self)
+    holds_all, asked_for = True, False
 
-    @staticmethod
-    def bytes_for(pixels: int, entries: int) -> int:
-        """What it takes in all to hold this many bytes of pixels."""
-        return pixels + entries * _ALIGNMENT + SharedTable.bytes_for(_KEYS_AN_IMAGE * entries)
+    def __init__(self, records: SharedFile, index: SharedFile, limit: int) -> None:
+        self.records, self._index_file, self.limit = records, index, limit
+        self._refused: float = _LARGEST  # this process no longer tries to keep so many bytes
 
     @staticmethod
     def room_for(lengths: Any) -> Any:
-        """What images of these many bytes each take of its ``size``."""
-        return -(-lengths // _ALIGNMENT) * _ALIGNMENT
+        """What arrays of these many bytes each take of the limit, with their part of the index."""
+        return _aligned(lengths + HEAD) + 2 * MOST_BYTES_A_KEY
 
     @property
     def used(self) -> int:
-        if self._file is None:
-            return 0
-        return _COUNT.unpack(os.pread(self._file.descriptor, _COUNT.size, 0))[0]
+        return self._end() + self._index.nbytes
 
-    @cached_property
-    def _memory(self) -> np.ndarray:
-        assert self._file is not None
-        return np.frombuffer(self._file.map(0, self.size), np.uint8)
+    @property
+    def for_this_run(self) -> ImageCache:
+        """A cache in memory, for what other runs must not see."""
+        raise NotImplementedError
 
-    def __getstate__(self) -> dict:
-        return {key: value for key, value in vars(self).items() if key != '_memory'}
+    def __contains__(self, key: bytes) -> bool:
+        """Whether it seems to be there. No pixels are read, so ``get`` may still miss."""
+        try:
+            return self._find(key) is not None
+        except OSError:
+            return False
 
     def get(self, key: bytes) -> np.ndarray | None:
-        """An H x W x C view, which must not be written."""
-        entry = self.index.get(key)
-        if entry is None:
-            return None
-        start, height, width = _ENTRY.unpack(entry)
-        kind = start % _ALIGNMENT
-        dtype, channels = _KINDS[kind]
-        return np.ndarray((height, width, channels), dtype, self._memory, start - kind)
-
-    def put(self, key: bytes, image: np.ndarray) -> None:
-        """Keep a copy if there is room. Its entry appears only when all of it is written."""
-        start = self._take(image.nbytes)
-        if start is not None:
-            np.ndarray(image.shape, image.dtype, self._memory, start)[...] = image
-            kind = _KINDS.index((image.dtype, image.shape[2]))
-            self.index.put(key, _ENTRY.pack(start + kind, *image.shape[:2]))
-
-    def _take(self, size: int) -> int | None:
-        file, size = self._file, self.room_for(size)
-        if file is None or _ALIGNMENT + self.used + size > self.size:
-            return None
-        if free_shared_memory() < self.headroom + size:
-            return None
-        os.lockf(file.descriptor, os.F_LOCK, 0)  # the system lifts it if this process is killed
+        """The array, which must not be written."""
         try:
-            used = self.used
-            if _ALIGNMENT + used + size > self.size or not file.reserve(_ALIGNMENT + used, size):
-                return None
-            os.pwrite(file.descriptor, _COUNT.pack(used + size), 0)
-            return _ALIGNMENT + used
-        finally:
-            os.lockf(file.descriptor, os.F_ULOCK, 0)
+            record = self._find(key)
+            return None if record is None else self._read(record)
+        except OSError:
+            return None
+
+    def put(self, key: bytes, array: np.ndarray) -> None:
+        """Keep a copy if there is room. Either way, the key's former array is forgotten."""
+        former = self.get(key)
+        if former is not None and _are_same(former, array):
+            return
+        own, is_plain = self._own_key(key), _DTYPES.get(array.dtype.char.encode()) == array.dtype
+        try:
+            offset = 0
+            if is_plain and 1 <= array.ndim <= 3 and self.has_room(array.nbytes):
+                with self._locked():
+                    offset = self._take(_aligned(HEAD + array.nbytes))
+                if offset:
+                    self._write(offset, own, array)
+                else:
+                    self._refused = array.nbytes
+            if offset or former is not None:
+                with self._locked():
+                    self._index.put(own, offset, self._is_there)
+        except OSError as error:
+            self._give_up(error)
+
+    def get_bytes(self, key: bytes) -> bytes | None:
+        array = self.get(key)
+        return None if array is None else array.tobytes()
+
+    def put_bytes(self, key: bytes, data: bytes) -> None:
+        self.put(key, np.frombuffer(data, np.uint8))
+
+    def has_room(self, nbytes: int) -> bool:
+        """Whether an array of that size would now be kept. In a race it may be wrong."""
+        return nbytes < self._refused
+
+    @property
+    def index(self) -> Any:  # STOPGAP
+        return SimpleNamespace(get=self.get_bytes, put=self.put_bytes)
+
+    def __deepcopy__(self, memo: dict) -> ImageCache:
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Its files reach a worker. Any other pickle of it holds None."""
+        if pytorch.is_pickling_for_a_worker():
+            return super().__reduce_ex__(protocol)
+        return type(None), ()
+
+    def _end(self) -> int:
+        """The offset after the last record."""
+        raise NotImplementedError
+
+    def _take(self, size: int) -> int:
+        """Under the lock: the offset of a place for a record, or 0."""
+        raise NotImplementedError
+
+    def _write(self, offset: int, key: bytes, array: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _read(self, record: Record) -> np.ndarray | None:
+        raise NotImplementedError
+
+    def _own_key(self, key: bytes) -> bytes:
+        return key
+
+    def _give_up(self, error: OSError) -> None:
+        """This process writes no more. The next epoch's workers try again."""
+        self._refused = 0
+
+    @property
+    def _index(self) -> Index:
+        return Index(self._index_file.descriptor)
+
+    def _top(self, size: int) -> int:
+        """The offset that a record of this size may not pass.
+
+        The index must have room to double, and notes must still be kept when images no longer are.
+        """
+        return self.limit - 2 * self._index.nbytes - (self.limit // 200 if size > NOTE else 0)
+
+    def _find(self, key: bytes) -> Record | None:
+        key = self._own_key(key)
+        record = self._record_at(self._index.get(key))
+        return record if record is not None and record.key == key else None
+
+    def _is_there(self, start_of_key: bytes, offset: int) -> bool:
+        record = self._record_at(offset)
+        return record is not None and record.key.startswith(start_of_key)
+
+    def _record_at(self, offset: int) -> Record | None:
+        if not 0 < offset < 1 << 62:
+            return None
+        head = os.pread(self.records.descriptor, HEAD, offset)
+        if head[_FIELDS.size :] != xxhash.xxh32_digest(head[: _FIELDS.size]):
+            return None
+        key, checksum, letter, dimensions, *shape = _FIELDS.unpack_from(head)
+        if letter not in _DTYPES or math.prod(shape) >= _LARGEST:
+            return None
+        return Record(key, offset + HEAD, _DTYPES[letter], tuple(shape[:dimensions]), checksum)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system lifts the lock if its holder is killed. A suspended one is not waited for."""
+        descriptor, deadline = self._index_file.descriptor, time.monotonic() + _LOCK_SECONDS
+        with _threads.lock:
+            while not _try_lock(descriptor):
+                if time.monotonic() > deadline:
+                    raise TimeoutError('another process does not let go of its lock')
+                time.sleep(0.0002)
+            try:
+                yield
+            finally:
+                fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
 
-def cached_bytes() -> tuple[int, int]:
-    """What this process's image caches hold, and what they may yet take."""
-    caches = list(_alive)
-    used = sum(cache.used for cache in caches)
-    return used, sum(cache.size for cache in caches) - used
+def cached_bytes() -> tuple[int, int]:  # STOPGAP
+    from . import room
+
+    return room.cached_bytes()
 
 
-@dataclass
-class CacheRoom:
-    """The room that one loader has for an image cache, and the cache that is in it.
+def head_of(key: bytes, array: np.ndarray, checksum: int = 0) -> bytes:
+    lengths = (*array.shape, 1, 1)[:3]
+    fields = _FIELDS.pack(key, checksum, array.dtype.char.encode(), array.ndim, *lengths)
+    return fields + xxhash.xxh32_digest(fields)
 
-    Attributes:
-        size: 0 if it has none.
-        settled: Whether the guards have decided its size.
-        use: Since the last report: the ``images`` that could have come from it, and the ``hits``.
-    """
 
-    size: int = 0
-    entries: int = 0
-    settled: bool = False
-    cache: ImageCache | None = None
-    use: Counter[str] = field(default_factory=Counter)
-    _steps: object = None
+def is_time_to_look(end: int, size: int) -> bool:
+    """Whether a file that grows so must first ask what is free, which is slow."""
+    return end // _LOOK_EVERY != (end + size) // _LOOK_EVERY
 
-    def open(self, steps: object, headroom: int) -> ImageCache | None:
-        """The cache for these fixed steps. What other steps gave would only take its room."""
-        if self.size and (self.cache is None or steps != self._steps):
-            self.cache, self._steps = ImageCache(self.size, self.entries, headroom), steps
-        return self.cache
+
+def _aligned(length: Any) -> Any:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+def _are_same(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.dtype == other.dtype and np.array_equal(one, other)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+class _Threads:
+    """A file's lock belongs to a whole process, so its threads need one of their own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+
+
+_threads = _Threads()
+if sys.platform == 'linux':  # no other system has a cache
+    import fcntl
+
+    os.register_at_fork(after_in_child=_threads.__init__)  # type: ignore[misc]

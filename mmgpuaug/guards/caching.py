@@ -1,24 +1,35 @@
-"""Settles each loader's room in the image cache."""
+"""Settles the size of a node's image cache, and each loader's room in it."""
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mmengine.dist import get_world_size
+from mmengine.dist import get_world_size, is_distributed
 from torch.utils.data import DataLoader
 
 from .. import log
-from ..cache.store import ImageCache
+from ..cache import Folder, NodeCache
+from ..cache.disk import DiskCache
 from ..compat import openmmlab
-from ..loader import Loader, leaf_datasets
+from ..errors import printable
+from ..loader import Loader, LoaderOptions, leaf_datasets
 from .budget import room_left
 from .limits import Limits
-from .loaders import loaders_of
+from .loaders import loaders_of, our_loaders
 from .probe import Measurement, measure
 from .timing import BeforeFirstBatch
 
-_SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
+# cache='auto' takes at most one part in so many of what is free.
+_SHARE_OF_MEMORY, _SHARE_OF_DISK = 4, 2
+# These are the same for the ranks of a job, and for no two jobs that run at one time.
+_OF_THE_JOB = (
+    'MASTER_ADDR', 'MASTER_PORT', 'TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT',
+    'SLURM_JOB_ID', 'SLURM_STEP_ID',
+)  # fmt: skip
+_distributed_runs = itertools.count()
 
 
 def settle(
@@ -34,28 +45,47 @@ def settle(
     Args:
         repeated: Whether validation will run many times, though there is no training.
     """
-    ours = [one for one in loaders.values() if isinstance(one, Loader) and not one.cache.settled]
-    found = {}
-    for loader in ours:
-        name, reason = loader.options.name, _why_no_cache(loader, repeated or 'train' in loaders)
+    ours = {
+        name: one
+        for name, one in loaders.items()
+        if isinstance(one, Loader) and not one.cache.settled
+    }
+    repeated |= any(one.options.phase == 'train' for one in loaders.values() if isinstance(one, Loader))
+    run, served = _name_of_run() if ours else '', []
+    for name, loader in ours.items():
         loader.cache.settled = True
+        reason = _why_no_cache(loader.options, repeated) or estimate_need(
+            loader, measured.get(name) or measure(loader), limits
+        )
         if reason:
             loader.choices['cache'] = f'no image cache, since {reason}'
         else:
-            found[loader] = measured.get(name) or measure(loader)
-    _share_cache(found, limits)
-    return ours
+            served.append(loader)
+    if served:
+        need = sum(loader.cache.need for loader in served)
+        _divide(_node_cache(served[0].options, limits, need, run), served)
+    return list(ours.values())
+
+
+def estimate_need(loader: Loader, measurement: Measurement, limits: Limits) -> str:
+    """Note in the loader's room what its set would take. Returns the cause if that is nothing."""
+    survey, room = measurement.survey, loader.cache
+    if measurement.error is not None:
+        return f'no sample could be measured: {measurement.cause}'
+    if survey is None or not any(survey.in_cache):
+        return "none of its images was seen to come from stock's LoadImageFromFile"
+    room.entries = _distinct_images(loader, limits.ranks)
+    room.need, room.is_guess = survey.bound(survey.in_cache, room.entries), survey.cold
+    return ''
 
 
 def trim_caches(loaders: Sequence[Loader], room: int) -> None:
-    """Fit their caches into the room that the workers leave."""
-    total = sum(ImageCache.bytes_for(one.cache.size, one.cache.entries) for one in loaders)
-    for loader in (one for one in loaders if one.cache.size and total > room):
-        loader.cache.size = loader.cache.size * room // total
-        loader.choices['cache'] = (
-            f'the image cache takes up to {log.amount(loader.cache.size)}, which is what the '
-            'workers leave of the free memory and /dev/shm'
-        )
+    """Fit their cache into the memory that the workers leave to each rank."""
+    served = [loader for loader in loaders if loader.cache.node is not None]
+    node = served[0].cache.node if served else None
+    if node is not None and node.memory > room * node.ranks:
+        node.memory = room * node.ranks
+        _divide(node, served)
 
 
 def report(loaders: Sequence[Loader]) -> None:
@@ -67,60 +97,67 @@ def report(loaders: Sequence[Loader]) -> None:
         )
 
 
-def _why_no_cache(loader: Loader, trains: bool) -> str:
-    if not loader.options.cache:
+def _why_no_cache(options: LoaderOptions, repeated: bool) -> str:
+    if not options.cache:
         return 'gpuaug.cache is False'
-    if loader.options.hindrance:
+    if options.hindrance:
         return 'its steps run as in stock'
-    if loader.options.decode == 'device':
+    if options.decode == 'device':
         return "decode='device' leaves the workers nothing to keep"
-    return '' if trains and loader.options.phase != 'test' else 'each image is read once'
+    if options.cache_dir is None and not (repeated and options.phase != 'test'):
+        return 'each image is read once'
+    return ''
 
 
-def _share_cache(measured: Mapping[Loader, Measurement], limits: Limits) -> None:
-    """The smallest set is served first, and last those whose crops have no known size yet."""
-    needs = {}
-    for loader, measurement in measured.items():
-        survey = measurement.survey
-        if measurement.error is not None:
-            reason = f'no sample could be measured: {measurement.cause}'
-            loader.choices['cache'] = f'no image cache, since {reason}'
-        elif survey is None or not any(survey.in_cache):
-            reason = "none of its images was seen to come from stock's LoadImageFromFile"
-            loader.choices['cache'] = f'no image cache, since {reason}'
-        else:
-            entries = loader.cache.entries = _distinct_images(loader)
-            needs[loader] = survey.cold, survey.bound(survey.in_cache, entries)
-    if not needs:
-        return
-    asked, free = next(iter(needs)).options.cache, room_left([], limits)
-    left = min(limits.memory // _SHARE_OF_MEMORY if isinstance(asked, str) else asked, free)
-    if not isinstance(asked, str) and free < min(asked, sum(n for _, n in needs.values())):
+def _name_of_run() -> str:
+    """What the ranks of this run call it, with no word between them. Empty if it has only one."""
+    if not is_distributed() or get_world_size() == 1:
+        return ''
+    # Ranks that were started with no launcher have the process that spawned them in common.
+    parent = None if 'MASTER_PORT' in os.environ else os.getppid()
+    return repr((*map(os.environ.get, _OF_THE_JOB), parent, next(_distributed_runs)))
+
+
+def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> NodeCache:
+    asked = None if isinstance(options.cache, str) else options.cache
+    node = NodeCache(limits.memory * limits.ranks // _SHARE_OF_MEMORY, name=run, ranks=limits.ranks)
+    node.asked_for = asked is not None or options.cache_dir is not None
+    if options.cache_dir is not None:
+        node.folder = Folder(options.cache_dir)
+        free, where = node.folder.available, "on gpuaug.cache_dir's disk"
+        node.disk = free // _SHARE_OF_DISK if asked is None else min(asked, free)
+        node.memory = min(node.memory, asked or node.memory)
+    else:
+        free, where = room_left([], limits) * limits.ranks, "in this node's memory"
+        node.memory = min(asked or node.memory, free)
+    if asked is not None and free < min(asked, need):
         log.warn(
-            f'gpuaug.cache is {log.amount(asked)}, and this rank has room for {log.amount(free)} '
-            'in its memory and /dev/shm (docker --shm-size). The cache takes no more than that.'
+            f'gpuaug.cache is {log.amount(asked)}, and there is room for {log.amount(free)} '
+            f'{where}. The cache takes no more than that.'
         )
-    cold_images = sum(loader.cache.entries for loader, (cold, _) in needs.items() if cold)
-    for loader, (cold, need) in sorted(needs.items(), key=lambda item: item[1]):
-        room, index = loader.cache, ImageCache.bytes_for(0, loader.cache.entries)
-        share = max((left * room.entries // cold_images if cold else left) - index, 0)
-        cold_images -= room.entries * cold
-        if need <= share or cold or asked != 'auto':
-            room.size = min(need, share)
-            left -= room.size + index
-            loader.choices['cache'] = f'the image cache takes up to {log.amount(room.size)}'
-        else:
-            loader.choices['cache'] = (
-                f'no image cache, since the set needs about {log.amount(need)}, and '
-                f'{log.amount(share)} is left of a quarter of the free memory, within /dev/shm'
-            )
+    return node
 
 
-def _distinct_images(loader: Loader) -> int:
+def _divide(node: NodeCache, loaders: list[Loader]) -> None:
+    node.divide([loader.cache for loader in loaders])
+    where = f'in {printable(node.folder.cache_dir)}' if node.folder else 'of memory'
+    ranks = f" for the node's {node.ranks} ranks" if node.ranks > 1 else ''
+    for loader in loaders:
+        room = loader.cache
+        fits = '' if room.holds_all or room.is_guess else f', so about {room.share:.0%} of it fits'
+        loader.choices['cache'] = (
+            f'the image cache takes up to {log.amount(room.size)} {where}{ranks}; the set needs '
+            f'{"at most" if room.is_guess else "about"} {log.amount(room.need)}{fits}'
+        )
+
+
+def _distinct_images(loader: Loader, ranks: int) -> int:
     """A wrapper may repeat its dataset, or take a part. Each rank validates its own share."""
     dataset: Any = loader.dataset
     images = min(len(dataset), sum(map(len, leaf_datasets(dataset))))
-    return images if loader.options.phase == 'train' else -(-images // get_world_size())
+    if loader.options.phase == 'train':
+        return images
+    return min(-(-images // get_world_size()) * ranks, images)
 
 
 class CacheHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
@@ -134,13 +171,18 @@ class CacheHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
         self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
 
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
-        room = getattr(loaders_of(runner).get(mode), 'cache', None)
-        if room is None or room.cache is None or not room.use['images']:
-            return
-        hits, images, used = room.use['hits'], room.use['images'], room.cache.used
-        room.use.clear()
-        runner.message_hub.update_info(f'cache/{mode}', dict(hits=hits, images=images, bytes=used))
-        log.info(
-            f'image cache in {mode}: {hits / images:.0%} of {images} images were hits; it holds '
-            f'{log.amount(used)} of {log.amount(room.size)}.'
-        )
+        for name, loader in our_loaders(runner, mode).items():
+            room, cache = loader.cache, loader.cache.cache
+            if room.node is None or cache is None or not room.use['images']:
+                continue
+            if isinstance(cache, DiskCache) and cache.problem:
+                room.node.warn(f'takes no more images ({cache.problem}). The run goes on')
+            hits, images, fetched = (room.use[key] for key in ('hits', 'images', 'fetched'))
+            room.use.clear()
+            figures = dict(hits=hits, images=images, bytes=cache.used, fetched=fetched)
+            runner.message_hub.update_info(f'cache/{name}', figures)
+            log.info(
+                f'image cache in {name}: {hits / images:.0%} of {images} images were hits'
+                + (f', and {fetched} files were fetched' if fetched else '')
+                + f'; it holds {log.amount(cache.used)} of {log.amount(cache.limit)}.'
+            )
