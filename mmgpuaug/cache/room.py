@@ -76,7 +76,8 @@ class NodeCache:
             except OSError as error:
                 self.warn(f'cannot be used ({error.strerror}), so this run caches in memory')
         if cache is not None:
-            cache.holds_all, cache.asked_for = room.need <= cache.limit, self.asked_for
+            cache.holds_all = room.is_guess or room.need <= cache.limit
+            cache.asked_for = self.asked_for
         return cache
 
     def warn(self, problem: str) -> None:

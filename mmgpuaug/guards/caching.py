@@ -15,7 +15,7 @@ from ..cache import Folder, NodeCache
 from ..cache.disk import DiskCache
 from ..compat import openmmlab
 from ..errors import printable
-from ..loader import Loader, LoaderOptions, leaf_datasets
+from ..loader import Loader, LoaderOptions, leaf_datasets, phase_of
 from .budget import room_left
 from .limits import Limits
 from .loaders import loaders_of, our_loaders
@@ -50,7 +50,7 @@ def settle(
         for name, one in loaders.items()
         if isinstance(one, Loader) and not one.cache.settled
     }
-    repeated |= any(one.options.phase == 'train' for one in loaders.values() if isinstance(one, Loader))
+    repeated |= 'train' in map(phase_of, loaders)
     run, served = _name_of_run() if ours else '', []
     for name, loader in ours.items():
         loader.cache.settled = True

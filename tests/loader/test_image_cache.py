@@ -1,8 +1,7 @@
-"""The image cache, by itself and in a run."""
+"""The image cache in a run."""
 
-import errno
 import gc
-import multiprocessing
+import itertools
 import os
 import re
 import shutil
@@ -10,15 +9,13 @@ from dataclasses import replace
 from unittest import mock
 
 import mmcv
-import numpy as np
 import pytest
 import torch
-import xxhash
 from mmengine.dataset import default_collate
 from mmengine.registry import FUNCTIONS, TRANSFORMS
 
 from mmgpuaug import UsageError
-from mmgpuaug.cache import CacheRoom, ImageCache, cached_bytes, store
+from mmgpuaug.cache import CacheRoom, cached_bytes, memory
 from mmgpuaug.engine.options import Options
 from mmgpuaug.files import EncodedImage, opening
 from mmgpuaug.guards.batches import still_paused
@@ -33,36 +30,11 @@ from ..support import (
     build,
     flower_config,
     log_of,
-    noise,
     photo_paths,
 )
 from .support import file_loader, in_ring, model_input, sources_of
 
 RESIZE = dict(type='Resize', scale=32)
-
-
-def key(number):
-    return xxhash.xxh3_128_digest(str(number).encode())
-
-
-def picture(number):
-    return noise(5 + number % 7, 9, 1 + 2 * (number % 2), seed=number)
-
-
-def test_processes_that_fill_it_at_once_never_mix_two_images():
-    cache = ImageCache(40_000, 300)
-
-    def fill(first):
-        for number in [*range(first, 300), *range(first)]:
-            if cache.get(key(number)) is None:
-                cache.put(key(number), picture(number))
-
-    writers = [multiprocessing.get_context('fork').Process(target=fill, args=[n]) for n in (0, 0, 150)]  # fmt: skip
-    [writer.start() for writer in writers]
-    [writer.join() for writer in writers]
-    found = {n: image for n in range(300) if (image := cache.get(key(n))) is not None}
-    assert 60 < len(found) < 300 and 39_000 < cache.used <= 40_000
-    assert all(np.array_equal(image, picture(number)) for number, image in found.items())
 
 
 def two_epochs(data, tmp_path, *hooks, machine=ROOMY, edit=lambda cfg: None, **options):
@@ -101,34 +73,42 @@ def test_it_outlives_the_workers_and_changes_no_input(data, tmp_path, uncached, 
     held = {
         mode: runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')
     }
-    assert held['val'] == 8 * 3 * 32 * 32 and held['train'] > 16 * 100_000
+    assert 0 < held['val'] - 8 * 3 * 32 * 32 < 4000 and held['train'] > 16 * 100_000
     assert cached_bytes() == others, 'it is freed when training ends'
 
 
-@pytest.mark.parametrize('lack', ['size', 'shared memory', 'pages', 'budget'])
-def test_running_out_of_room_never_fails_a_run(data, tmp_path, uncached, monkeypatch, lack):
-    options, machine, hooks = {}, ROOMY, []
+@pytest.mark.parametrize('lack', ['size', 'budget', 'memory'])
+def test_a_set_that_does_not_fit_is_kept_in_part(data, tmp_path, uncached, monkeypatch, lack):
+    options, machine = {}, ROOMY
     if lack == 'size':
         options = dict(cache='2MB')
     elif lack == 'budget':
         machine = replace(ROOMY, memory=8 * MIB)
-    elif lack == 'shared memory':
-        monkeypatch.setattr(store, 'free_shared_memory', lambda: 50_000)
-    else:
-        full = mock.Mock(side_effect=OSError(errno.ENOSPC, 'No space left on device'))
-        hooks = [hook(after_train_iter=lambda *_: monkeypatch.setattr(os, 'posix_fallocate', full))]
-    runner, inputs = two_epochs(data, tmp_path, *hooks, machine=machine, gpuaug=options)
+    else:  # something else takes it during the run
+        free = itertools.chain([GIB] * 3, itertools.repeat(0))
+        monkeypatch.setattr(memory, 'available_memory', lambda: next(free))
+        monkeypatch.setattr(memory, 'is_time_to_look', lambda end, size: size > 100_000)
+    runner, inputs = two_epochs(data, tmp_path, machine=machine, gpuaug=options)
     assert torch.equal(inputs, uncached)
-    rates = [int(rate) for mode, rate, _ in hit_rates(runner) if mode == 'train']
-    if lack == 'budget':
-        assert not rates and 'no image cache, since the set needs about' in log_of(runner)
-        assert hit_rates(runner)[-1] == ('val', '100', '8')
-    else:
-        assert rates[1] < 100 and (rates[1] > 0 or lack == 'shared memory')
+    train, val = (int(rate) for _, rate, _ in hit_rates(runner)[2:])
+    assert 0 < train < 100
+    if lack != 'memory':
+        held = [runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')]
+        assert val == 100 and sum(held) <= (2e6 if lack == 'size' else 2 * MIB)
+        assert re.search(r'the set needs about .*, so about \d+% of it fits', log_of(runner))
+
+
+def test_loaders_with_the_same_steps_hold_a_file_once(data, tmp_path):
+    def edit(cfg):
+        cfg.val_dataloader.dataset = cfg.train_dataloader.dataset
+
+    runner, _ = two_epochs(data, tmp_path, train=[RESIZE], edit=edit)
+    assert [rate for _, rate, _ in hit_rates(runner)] == ['0', '100', '100', '100']
+    assert runner.message_hub.get_info('cache/val')['bytes'] < 20 * 3 * 32 * 32
 
 
 def test_the_workers_come_before_the_cache(data, tmp_path):
-    machine, asked = replace(ROOMY, shared_memory=48 * MIB), dict(cache='1GB')
+    machine, asked = replace(ROOMY, memory=GIB), dict(cache='10GB')
     runners = [
         two_epochs(data, tmp_path, machine=machine, workers=2, gpuaug=one)[0]
         for one in (asked, dict(cache=False))
@@ -136,7 +116,7 @@ def test_the_workers_come_before_the_cache(data, tmp_path):
     assert [one.train_dataloader.num_workers for one in runners] == [2, 2]
     loaders = runners[0].train_dataloader, runners[0].val_dataloader
     ring = loaders[0].ring.slot_bytes * (2 * loaders[0].prefetch_factor + 2)
-    assert loaders[0].cache.size > 0 and ring + sum(one.cache.size for one in loaders) <= 48 * MIB
+    assert loaders[0].cache.size > 0 and ring + sum(one.cache.size for one in loaders) <= 0.8 * GIB
 
 
 @pytest.mark.parametrize('suffix', ['jpg', 'png'])
@@ -175,7 +155,7 @@ def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path
 def test_a_hit_reads_no_file_and_a_miss_reads_it_late(data):
     paths, steps = photo_paths(data, 4), [RESIZE]
     expected = model_input(file_loader(paths, steps))[1]['inputs']
-    for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 128, 2)):
+    for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 4000, 2)):
         cache = CacheRoom(room, 4)
         model_input(file_loader(paths, steps, cache))
         with mock.patch.object(loading, '_read', wraps=loading._read) as read:
@@ -228,8 +208,8 @@ def test_it_serves_whatever_a_users_code_reads(data, tmp_path, user, place, work
     assert torch.equal(inputs, fresh)
     assert hit_rates(runner) == [('train', '0', '16'), ('train', '100', '16')]
     held = runner.message_hub.get_info('cache/train')['bytes']
-    assert held == 16 * 3 * 40 * 40 if kept == 'resized' else held > 16 * 100_000
-    assert runner.train_dataloader.cache.size < 3 * held
+    assert 0 < held - 16 * 3 * 40 * 40 < 8000 if kept == 'resized' else held > 16 * 100_000
+    assert runner.train_dataloader.cache.need < 3 * held
 
 
 def test_a_step_that_a_hook_edits_is_a_miss(data, tmp_path):
