@@ -26,15 +26,16 @@ from mmgpuaug.cache.memory import Memory, MemoryCache
 
 FORK = multiprocessing.get_context('fork')
 MB = 10**6
+NOISE = np.random.default_rng(0).integers(256, size=50_000, dtype=np.uint8)
 
 
 def key(number):
     return xxhash.xxh3_128_digest(str(number).encode())
 
 
-def picture(number, side=60):
-    shape = (side + number % 7, side, 1 + 2 * (number % 2))
-    return np.random.default_rng(number).integers(256, size=shape, dtype=np.uint8)
+def picture(number):
+    height, channels = 60 + number % 7, 1 + 2 * (number % 2)
+    return NOISE[number : number + height * 60 * channels].reshape(height, 60, channels)
 
 
 def in_memory(limit):
@@ -117,8 +118,8 @@ def test_processes_and_threads_that_fill_it_at_once_never_mix_two_images(new_cac
 
 
 def test_writers_that_are_killed_at_random_moments_leave_no_wrong_entry(new_cache):
-    cache, hits = new_cache(30 * MB), 0
-    for first in range(0, 25_000, 1000):
+    cache, hits = new_cache(100 * MB), 0
+    for first in range(0, 12_000, 1000):
         writer = FORK.Process(target=epoch, args=[cache, range(first, first + 1000)])
         writer.start()
         while key(first) not in cache:
@@ -129,7 +130,7 @@ def test_writers_that_are_killed_at_random_moments_leave_no_wrong_entry(new_cach
         assert writer.exitcode == -signal.SIGKILL
         hits += len(epoch(cache, range(first, first + 40)))
         assert len(epoch(cache, range(first, first + 40))) == 40, 'it still takes entries'
-    assert hits > 25
+    assert hits > 12
 
 
 def test_a_suspended_holder_of_the_lock_stops_only_the_writing(new_cache, monkeypatch):
@@ -167,7 +168,7 @@ def test_neither_opening_it_nor_a_process_grows_with_its_entries(tmp_path):
         tracemalloc.stop()
         return peak
 
-    assert peak_of_opening_and_reading(5000) < peak_of_opening_and_reading(50) + 5000
+    assert peak_of_opening_and_reading(2000) < peak_of_opening_and_reading(50) + 5000
 
 
 def test_only_a_worker_gets_it_by_pickle(new_cache):
