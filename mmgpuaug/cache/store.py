@@ -33,6 +33,7 @@ _DTYPES = {letter.encode(): np.dtype(letter) for letter in '?bBhHiIlLqQefd'}
 _LARGEST = (1 << 31) - (1 << 16)  # Linux reads and writes no more in one call
 _LOOK_EVERY = 16 << 20  # bytes of growth, at the memory or disk that is still free
 _LOCK_SECONDS = 10
+_FOR_NOTES = 200  # one part in so many of the limit takes no images
 NOTE = HEAD + 256  # a record of up to this size says something about a file, and is no image
 
 
@@ -67,6 +68,11 @@ class ImageCache:
     def room_for(lengths: Any) -> Any:
         """What arrays of these many bytes each take of the limit, with their part of the index."""
         return _aligned(lengths + HEAD) + 2 * MOST_BYTES_A_KEY
+
+    @staticmethod
+    def limit_for(room: int) -> int:
+        """The limit under which images that take this room all fit, beside what is kept back."""
+        return room + room // (_FOR_NOTES - 1) + 4096
 
     @property
     def used(self) -> int:
@@ -167,7 +173,7 @@ class ImageCache:
 
         The index must have room to double, and notes must still be kept when images no longer are.
         """
-        return self.limit - 2 * self._index.nbytes - (self.limit // 200 if size > NOTE else 0)
+        return self.limit - 2 * self._index.nbytes - (self.limit // _FOR_NOTES if size > NOTE else 0)
 
     def _find(self, key: bytes) -> Record | None:
         key = self._own_key(key)

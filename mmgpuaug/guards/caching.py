@@ -11,7 +11,7 @@ from mmengine.dist import get_world_size, is_distributed
 from torch.utils.data import DataLoader
 
 from .. import log
-from ..cache import Folder, NodeCache
+from ..cache import Folder, ImageCache, NodeCache
 from ..cache.disk import DiskCache
 from ..compat import openmmlab
 from ..errors import printable
@@ -75,7 +75,8 @@ def estimate_need(loader: Loader, measurement: Measurement, limits: Limits) -> s
     if survey is None or not any(survey.in_cache):
         return "none of its images was seen to come from stock's LoadImageFromFile"
     room.entries = _distinct_images(loader, limits.ranks)
-    room.need, room.is_guess = survey.bound(survey.in_cache, room.entries), survey.cold
+    room.need = ImageCache.limit_for(survey.bound(survey.in_cache, room.entries))
+    room.is_guess = survey.cold
     return ''
 
 
