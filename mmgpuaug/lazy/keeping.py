@@ -31,12 +31,13 @@ class Kept(LazyDict):
     Attributes:
         smaller: The image at the size at which the step will use it, if that is made already.
         sources: The bytes of each source that it holds.
-        nbytes: Those of stock's array.
+        nbytes, excess: Those of stock's array, and by how many its sources exceed that.
     """
 
     smaller: LazyImage | None
     sources: dict[Source, int]
     nbytes: int
+    excess: int
 
     @classmethod
     def of(cls, image: LazyImage, wanted: LazyImage, fields: Mapping[str, Any]) -> Kept:
@@ -63,12 +64,15 @@ class Kept(LazyDict):
         roots: list = image.roots() + (smaller.roots() if smaller else [])
         self['img'], self.smaller, self.nbytes = image, smaller, _bytes_of(image)
         self.sources = {source: _bytes_held(source) for source in roots}
+        self.excess = sum(self.sources.values()) - self.nbytes
         for source in roots:
             _first_keepers.setdefault(source, self)
 
 
 def bound_memory(cache: list[dict]) -> None:
     """While the cache holds more than stock's would, make the image that holds the most."""
+    if sum(getattr(one, 'excess', 0) for one in cache) <= 0:  # even if it shared no source
+        return
     places = {id(one): place for place, one in enumerate(cache) if isinstance(one, Kept)}
     samples: list[Any] = [cache[place] for place in places.values()]
     own = {
