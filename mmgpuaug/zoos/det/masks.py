@@ -14,6 +14,7 @@ import torch
 from mmdet.structures.bbox import HorizontalBoxes, get_box_type
 from mmdet.structures.mask import BitmapMasks
 
+from ..nearest import nearest_positions, picked
 from .runs import NOTHING, Patch
 
 
@@ -145,14 +146,9 @@ class SparseMasks(BitmapMasks):
     def resize(self, out_shape: Sequence[int], interpolation: str = 'nearest') -> BitmapMasks:
         if interpolation != 'nearest':
             return super().resize(out_shape, interpolation)
-
-        def nearest(at: np.ndarray, axis: int) -> np.ndarray:
-            size, positions = (out_shape[axis], 1), np.arange(at.shape[1], dtype=np.float32)[None]
-            return at[
-                :, cv2.resize(positions, size, interpolation=cv2.INTER_NEAREST)[0].astype(int)
-            ]
-
-        return self._moved(nearest)
+        return self._moved(
+            lambda at, axis: at.take(nearest_positions(at.shape[1], out_shape[axis]), axis=1)
+        )
 
     @_while_sparse
     def flip(self, flip_direction: str = 'horizontal') -> BitmapMasks:
@@ -204,9 +200,9 @@ class SparseMasks(BitmapMasks):
         spans = zip(_spans(self._rows, ends[:, 1]), _spans(self._columns, ends[:, 0]), strict=True)
         shown = []
         for k, (down, across) in enumerate(spans):
-            if down.stop and across.stop:  # NumPy is quick only at taking whole rows
-                wide = cv2.transpose(self._patches[k].take(self._columns[k, across], axis=0))
-                shown.append((down.start, across.start, wide.take(self._rows[k, down], axis=0)))
+            if down.stop and across.stop:
+                patch = picked(self._patches[k], self._rows[k, down], self._columns[k, across])
+                shown.append((down.start, across.start, patch))
             else:
                 shown.append(NOTHING)
         return shown

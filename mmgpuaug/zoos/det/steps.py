@@ -19,11 +19,11 @@ from ..mmcv.containers import ResizeShortestEdge
 from ..mmcv.functions import as_opencv_returns
 from ..mmcv.steps import Moving, Pad, Resize, Scribbling
 from ..painting import Painting
+from .boxes import as_stock, movable
 
 BOX_KEYS = ('gt_bboxes', 'gt_bboxes_labels', 'gt_ignore_flags')
 _FLOAT_BGR = Pixel('float32')
 
-adapts(stock.Resize)(Resize)
 adapts(stock.Pad)(Pad)
 adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)(Moving)  # they only slice
 adapts(stock.ResizeShortestEdge)(ResizeShortestEdge)
@@ -38,15 +38,28 @@ def keep_inside(results: dict, keys: tuple[str, ...] = BOX_KEYS) -> None:
         results.update({key: results[key][inside] for key in keys})
 
 
+@adapts(stock.Resize)
+class DetResize(Resize):
+    """It scales plain boxes in NumPy."""
+
+    def _resize_bboxes(self, results: dict) -> None:
+        if results.get('gt_bboxes') is not None:
+            (boxes,) = movable([results['gt_bboxes']])
+            boxes.rescale_(results['scale_factor'])
+            if self.clip_object_border:
+                boxes.clip_(results['img_shape'])
+            results['gt_bboxes'] = as_stock(boxes)
+
+
 @adapts(stock.FixScaleResize)
-class FixScaleResize(Resize):
+class FixScaleResize(DetResize):
     """It rounds a size down."""
 
     fitted = staticmethod(rescale_size)
 
 
 @adapts(stock.FixShapeResize)
-class FixShapeResize(Resize):
+class FixShapeResize(DetResize):
     def declines(self, image: LazyImage) -> str:
         if self.keep_ratio and not isinstance(adapter_for(self.pad_transform), Pad):
             return 'its pad_transform is not a Pad'

@@ -20,12 +20,12 @@ from ..mmcv import adapts
 from ..mmcv.containers import ResizeShortestEdge
 from ..mmcv.functions import as_opencv_returns
 from ..mmcv.steps import Moving, Resize
+from ..nearest import nearest_positions, picked
 from ..painting import Painting
 
 _EXACT_COUNT = 1 << 24  # OpenCV returns counts as float32
 _TRIES = 10  # of a crop, for one in which no class is too large
 
-adapts(stock.Resize)(Resize)
 adapts(stock.ResizeShortestEdge)(ResizeShortestEdge)
 adapts(stock.RandomFlip, stock.RandomRotate)(Moving)
 adapts(stock.RandomCutOut)(Painting)
@@ -42,13 +42,36 @@ class LoadAnnotations(Annotating):
             super()._load_seg_map(results)  # type: ignore[misc]
         content = fileio.get(results['seg_map_path'], backend_args=self.backend_args)
         labels = mmcv.imfrombytes(content, 'unchanged', backend=self.imdecode_backend).squeeze()
-        table = np.where(LEVELS % 255, LEVELS - 1, 255) if reduces else LEVELS
-        renumbered = table.astype(np.uint8)
-        for old, new in (results.get('label_map') or {}).items():
-            renumbered[table == old] = new
         labels = labels.astype(np.uint8, copy=False)
-        results['gt_seg_map'] = cv2.LUT(labels, renumbered).reshape(labels.shape)
+        if reduces:  # 0 wraps round to 255, and 255 is to stay
+            labels = labels - (labels != 255).view(np.uint8)
+        if results.get('label_map'):
+            table = LEVELS.copy()
+            for old, new in results['label_map'].items():
+                table[old == LEVELS] = new
+            labels = cv2.LUT(labels, table).reshape(labels.shape)
+        results['gt_seg_map'] = labels
         results['seg_fields'].append('gt_seg_map')
+
+
+@adapts(stock.Resize)
+class SegResize(Resize):
+    """It takes whole rows and columns of a map of bytes, in half of OpenCV's time."""
+
+    def _resize_seg(self, results: dict) -> None:
+        maps = {key: results.get(key) for key in results.get('seg_fields', [])}
+        if self.backend != 'cv2' or not all(map(_is_bytes, maps.values())):
+            super()._resize_seg(results)  # type: ignore[misc]
+            return
+        for key, labels in maps.items():
+            scale = results['scale']
+            size = self.fitted(labels.shape[::-1], scale) if self.keep_ratio else scale
+            rows, columns = map(nearest_positions, labels.shape, size[::-1])
+            results[key] = picked(cv2.transpose(labels), rows, columns)
+
+
+def _is_bytes(labels: object) -> bool:
+    return isinstance(labels, np.ndarray) and labels.dtype == np.uint8 and labels.ndim == 2
 
 
 @adapts(stock.ResizeToMultiple)
@@ -111,8 +134,7 @@ class RandomCrop(Moving):
 
     def crop_bbox(self, results: dict) -> tuple:
         size, labels = np.array(self.crop_size), results.get('gt_seg_map')
-        fits = np.prod(size) <= _EXACT_COUNT and getattr(labels, 'dtype', None) == np.uint8
-        if self.cat_max_ratio >= 1 or not (fits and getattr(labels, 'ndim', 0) == 2):
+        if self.cat_max_ratio >= 1 or np.prod(size) > _EXACT_COUNT or not _is_bytes(labels):
             return super().crop_bbox(results)  # type: ignore[misc]
         slack = np.maximum(results['img'].size - size, 0).tolist()
         for tried in range(_TRIES + 1):
