@@ -19,6 +19,7 @@ from ..errors import MissingImageError, describe, type_name
 from ..files import unpackable
 from ..files.packing import PACKABLE
 from .adapters import ADAPTERS, Adapter, Walk, adapter_for, inherited_adapter
+from .cropped import Before, call_watched, crop_of
 from .image import LazyImage
 from .record import Outcome
 from .results import MASK_CHANNELS, SHOWN_KEYS, frame_of, guarded, lift, put_down, taken_back
@@ -71,9 +72,15 @@ class AbsentStep(PausingStep):
 
 
 class OrdinarySteps(PausingStep):
-    """Transforms of one results dict that run in the training process, where they may use CUDA."""
+    """Transforms of one results dict that run in the training process, where they may use CUDA.
+
+    Attributes:
+        is_dense: Whether the pipeline is mmseg's or mmdet's, where a transform that sets
+            ``source_crop`` counts as a crop network.
+    """
 
     is_network = keeps_state = True
+    is_dense = False
 
     def __init__(self, transforms: Sequence[Any]) -> None:
         self.transforms = list(transforms)
@@ -87,7 +94,7 @@ class OrdinarySteps(PausingStep):
         before, name = set(results), describe(results)
         for step in self.transforms:
             try:
-                results = step(results)
+                results = call_watched(step, results, may_crop=self.is_dense)
             except Exception as error:
                 if hasattr(error, 'add_note'):
                     error.add_note(f'It came from {type_name(step)}, on {name}.')
@@ -125,9 +132,10 @@ class BatchStep(PausingStep):
 
     Attributes:
         random: False if the result depends on the image alone.
+        carries_targets: Whether targets follow its ops. If not, it sees to them itself.
     """
 
-    random, on_host = True, False
+    random, on_host, carries_targets = True, False, True
 
     def run_batch(self, calls: Sequence[Call], seed: int) -> None:
         """Give each call's results the new ``'img'``."""
@@ -196,8 +204,11 @@ class Walker:
             self.run.note(adapter.outcome)
         if adapter.holds_steps:
             results = yield from adapter.walk(self, results, at)
-        else:
+        elif crop_of(results) is None:
             results = adapter.transform(results)
+        else:
+            before, results = Before(step, results), adapter.transform(results)
+            before.settle(results, before.annotations if adapter.needs_image else ())
         if adapter.carries_targets and not self.follows and type(results) is dict:
             put_down(results, as_given=True)
         return results
@@ -240,7 +251,7 @@ class Walker:
         """``results`` gets the step's edits of ``shown``, since a dataset may still hold it."""
         followers = getattr(results.get('img'), 'followers', None)
         try:
-            returned = step(shown)
+            returned = call_watched(step, shown)
         except KeyError as error:
             if error.args == ('img',) and 'inputs' in shown:
                 raise _after_the_pack(step) from error
@@ -292,7 +303,7 @@ class Walker:
         return results
 
     def _wait_for(self, step: BatchStep, results: dict, at: tuple[int, ...]) -> Walk:
-        image = lift(results, self.run, carry=True)
+        image = lift(results, self.run, step.carries_targets)
         if image is None or image.pillow is not None:
             raise unpackable(results, type_name(step))
         image.at, line = at, self.run.line
@@ -322,7 +333,8 @@ def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None 
     )
     run.hands_back, run.warnings, run.shared = outer.hands_back, outer.warnings, outer.shared
     run.needs = outer.needs
-    walker, image = Walker(run, follows=True), lift(own, run, carry=True)
+    carry = step.carries_targets if isinstance(step, BatchStep) else True
+    walker, image = Walker(run, follows=True), lift(own, run, carry)
     if isinstance(step, BatchStep):
         walk = walker.walk(step, own, ())
     else:
@@ -338,7 +350,7 @@ def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None 
     if own is None:
         return None
     put_down(own, as_given=True)
-    if type(own.get('img')) is LazyImage:
+    if carry and type(own.get('img')) is LazyImage:
         own.update(frame_of(own['img']))
     made = {key: real(value) for key, value in unguarded(own).items()}
     results.clear()

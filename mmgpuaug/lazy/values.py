@@ -65,9 +65,17 @@ def unguarded(results: dict) -> dict:
 
 
 class LazyDict(dict):
-    """A dict that makes a lazy value for whoever reads it. Copying it makes nothing."""
+    """A dict that makes a lazy value for whoever reads it. Copying it makes nothing.
+
+    Attributes:
+        read: If it is set, it collects the keys that are read, from copies too.
+    """
+
+    read: set | None = None
 
     def __getitem__(self, key: Any) -> Any:
+        if self.read is not None:
+            self.read.add(key)
         value = dict.__getitem__(self, key)
         if isinstance(value, Lazy):
             value = self[key] = value.value()

@@ -6,11 +6,12 @@ import os
 from typing import Any
 
 import torch
-from mmengine import Config, ConfigDict
+from mmengine import ConfigDict
 from mmengine.registry import MODELS, DefaultScope
 from mmengine.structures import BaseDataElement
 from torch import nn
 
+from ..compat.config_files import read_config_file
 from ..errors import UsageError
 from .factories import is_reference
 
@@ -33,7 +34,7 @@ class ConfiguredModel(nn.Module):
         super().__init__()
         if not os.path.isfile(path):
             raise UsageError(f"model={path!r} is no file. For a class in it, write '{path}:NAME'.")
-        cfg = Config.fromfile(path)
+        cfg = read_config_file(path)
         if 'model' not in cfg:
             raise UsageError(
                 f"model={path!r} is no config with a model. For a class in it, write '{path}:NAME'."

@@ -35,6 +35,8 @@ class CropBySeg(Segmenting, ModelCrop):
         interpolation, backend: How the network's view is scaled, as in ``Resize``.
         adapter: A function, or ``'file.py:name'``, that turns the network's output into logits.
         amp: Whether to run the network under autocast: float16 on CUDA, bfloat16 on the CPU.
+        background: The class of an mmseg model's prediction outside the crop. By default it is 0,
+            or 255 for a dataset that has ``reduce_zero_label``.
 
     Example:
         >>> step = dict(type='CropBySeg', model='my_nets:UNet', checkpoint='unet.pth', std=255)
@@ -60,11 +62,13 @@ class CropBySeg(Segmenting, ModelCrop):
         backend: str = 'pillow',
         adapter: Callable | str | None = None,
         amp: bool = False,
+        background: int | None = None,
     ) -> None:
         super().__init__(
             model, checkpoint, resize_shape, mean, std, to_rgb, on_empty, chunk_size, cache,
             interpolation, backend, adapter, amp,
             threshold=threshold, class_id=class_id, keep=keep, margin=margin, square=square,
+            background=background,
         )  # fmt: skip
 
     def box(self, reduced: np.ndarray) -> np.ndarray:

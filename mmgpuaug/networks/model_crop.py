@@ -17,10 +17,12 @@ from .. import log
 from ..errors import UsageError, describe
 from ..files.shared import SharedTable
 from ..lazy import LazyImage, Run, steps_in
+from ..lazy.cropped import crop_sample
 from ..lazy.results import SHOWN_KEYS, frame_of, lift
 from ..lazy.steps import Call
 from ..loader.pipeline import in_worker
 from ..targets.shapes import corners, mapped
+from ..targets.window import Window
 from . import migration
 from .box_cache import CHECKS, BoxCache, Check
 from .viewing import Look, ViewingStep, cache_key
@@ -42,7 +44,14 @@ class ModelCrop(ViewingStep):
 
     known: SharedTable | None = None
 
-    def __init__(self, *args: Any, margin: float = 20, square: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        margin: float = 20,
+        square: bool = False,
+        background: int | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         if isinstance(margin, bool) or not isinstance(margin, int | float) or margin < 0:
             raise UsageError(
@@ -53,7 +62,9 @@ class ModelCrop(ViewingStep):
                 f'{self.name}: margin={margin!r} is a float, so it means {margin:g} times the box '
                 f'on each side, and the most is {_WIDEST_MARGIN}. For pixels, write a whole number.'
             )
-        self.margin, self.square = margin, square
+        if background is not None and (type(background) is not int or background < 0):
+            raise UsageError(f'{self.name}: background={background!r} must be a class number.')
+        self.margin, self.square, self.background = margin, square, background
         self.cache_file = None if isinstance(self.cache, bool | None) else os.fspath(self.cache)
         self.on_boxes: Any = None
         self._saved_at = time.monotonic()
@@ -111,14 +122,15 @@ class ModelCrop(ViewingStep):
         box = key and self.known and self.known.get(key)
         if not box:
             return None
-        lift(results, run, carry=True)
-        (results['img'],) = self._cropped([results], _unpacked([box]), run.tally)
+        lift(results, run, self.carries_targets)
+        (results['img'],) = self._cropped([results], _unpacked([box]), run, run.tally)
         return results
 
     def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
         boxes = self._find(looks, calls)
         self._take_census(boxes, _sizes(looks))
-        images = self._cropped([call.results for call in calls], boxes, self.counts)
+        samples = [call.results for call in calls]
+        images = self._cropped(samples, boxes, calls[0].walker.run, self.counts)
         for look, corner in zip(looks, self.windows(boxes, _sizes(looks))[0].tolist(), strict=True):
             look.corner = tuple(corner)
         return images
@@ -132,7 +144,9 @@ class ModelCrop(ViewingStep):
         origin = image.origin()
         return cache_key(self._key, origin.history, origin.file)
 
-    def _cropped(self, samples: list[dict], boxes: np.ndarray, counts: Counter) -> list[LazyImage]:
+    def _cropped(
+        self, samples: list[dict], boxes: np.ndarray, run: Run, counts: Counter
+    ) -> list[LazyImage]:
         sizes, empty = np.array([one['img'].size for one in samples]), boxes[:, 2] == 0
         counts.update(seen=len(samples), empty=int(empty.sum()))
         if self.on_boxes is not None:
@@ -142,8 +156,14 @@ class ModelCrop(ViewingStep):
             self._report_empty(describe(samples[empty.argmax()]))
         windows = np.hstack(self.windows(boxes, sizes)).tolist()
         images = [one['img'].cropped(*window) for one, window in zip(samples, windows, strict=True)]
-        for results, image in zip(samples, images, strict=True):
-            results.update(img_shape=image.size, source_crop=_source_crop(image, results))
+        for results, image, (top, left, height, width) in zip(
+            samples, images, windows, strict=True
+        ):
+            if self.carries_targets:
+                results.update(img_shape=image.size, source_crop=_source_crop(image, results))
+            else:
+                window = Window(left, top, left + width, top + height)
+                crop_sample(results, window, results['img'].size, run, self.background)
             results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), 'source_crop')
         return images
 

@@ -28,6 +28,7 @@ from ..plan.pixel import MOST_CHANNELS
 from ..transforms.base import Scaling, width_height
 from . import identity
 from .step import NetworkStep
+from .uncropping import hook_dense_models
 
 # After a step has run as an ordinary transform: its Look, by the id of the array that it returned.
 _last_alone = contextvars.ContextVar[dict[int, Any]]('look')
@@ -100,6 +101,7 @@ class ViewingStep(NetworkStep, Scaling):
         self.on_empty, self.cache = on_empty, cache
         self._set_filter(interpolation, backend)
         self.counts: Counter[str] = Counter()
+        self.carries_targets = not hook_dense_models()
 
     def reduce(self, output: Any, images: int) -> Reduced:
         """What the host needs of the network's output for ``images`` images, a row for each."""

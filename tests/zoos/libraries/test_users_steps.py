@@ -216,15 +216,8 @@ def test_boxes_and_masks_follow_a_crop_network_and_keep_their_classes(collages, 
     _, theirs = with_steps(name, collages, (1, dict(type='CropAsMmdet', network=crop)))
     for config in (ours, theirs):  # it magnifies a warp's rounding of grey, and has its own test
         config['pipeline'] = [s for s in config['pipeline'] if s['type'] != 'YOLOXHSVRandomAug']
+        config['pipeline'][-1]['meta_keys'] = ('img_shape', 'scale_factor', 'flip')
     assert_same_batches(by_both_routes(library, ours, workers=1, reading=None, oracle=theirs), 0.5)
-
-
-def test_annotations_that_are_loaded_after_a_crop_network_are_warned_of(collages):
-    library, config = with_steps('masks', collages, (0, bright_crop()))
-    loader = our_loader(build(DATASETS, config, library), collate=pseudo_collate)
-    for batch in loader:
-        assert len(batch['data_samples']) == 8
-    assert 'LoadAnnotations stands after a crop network' in loader.findings.warnings.first
 
 
 def test_a_cached_mosaic_decodes_each_file_once(collages):

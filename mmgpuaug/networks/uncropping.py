@@ -1,0 +1,237 @@
+"""Brings what an mmseg or mmdet model predicts for a crop back to the source's frame.
+
+The model is told that the crop is the original image, so its own code undoes resizes, flips and
+pads. What it returns is then put in its place in the source, beside the whole annotations.
+
+The libraries' inferencers, ``inference_model`` and mmseg's ``test.py`` build no runner of ours, and
+no step can reach their model. So this hooks the call of every mmengine model, from the time that a
+crop is built for such a pipeline. A sample that has not been cropped passes untouched.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from mmengine.model import BaseModel, BaseTTAModel
+from mmengine.registry import DefaultScope
+from mmengine.structures import BaseDataElement, InstanceData, PixelData
+
+from ..errors import UsageError, describe
+from ..lazy.cropped import Crop, crop_of
+from ..targets.window import BOXES, MASKS, PROPOSALS, Window
+
+_NO_CLASS = 255
+_NEVER = -1e4  # a logit that float16 holds
+# Under which names the pack steps put annotations on a data sample.
+_MAP_FIELDS = dict(gt_seg_map='gt_sem_seg', gt_depth_map='gt_depth_map', gt_edge_map='gt_edge_map')
+_INSTANCE_FIELDS = {BOXES: 'bboxes', 'gt_bboxes_labels': 'labels', MASKS: 'masks'}
+# A config in pure Python has no scope, but its runner or inferencer has imported one of these.
+_DENSE_MODULES = ('mmseg', 'mmdet.apis', 'mmgpuaug.zoos.det')
+
+
+def hook_dense_models() -> bool:
+    """For a step that is being built: whether its pipeline is mmseg's or mmdet's. If so, hook."""
+    scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
+    if scope in (None, 'mmgpuaug'):
+        is_dense = any(name in sys.modules for name in _DENSE_MODULES)
+    else:
+        is_dense = scope != 'mmpretrain'
+    if is_dense:
+        BaseModel.__call__ = _call
+        for kind in BaseTTAModel.__subclasses__():
+            if not hasattr(kind.merge_preds, 'clears_outside'):
+                kind.merge_preds = _clearing_outside(kind.merge_preds)
+    return is_dense
+
+
+def _call(model: BaseModel, *args: Any, **kwargs: Any) -> Any:
+    call = super(BaseModel, model).__call__
+    given = dict(zip(('inputs', 'data_samples', 'mode'), args, strict=False)) | kwargs
+    samples, mode = given.get('data_samples'), given.get('mode')
+    if mode not in ('loss', 'predict') or not isinstance(samples, list | tuple):
+        return call(*args, **kwargs)
+    crops = [crop_of(one) if isinstance(one, BaseDataElement) else None for one in samples]
+    if mode == 'loss':
+        _require_cropped(samples, crops, _packed_keys)
+        return call(*args, **kwargs)
+    crops = [crop if crop and not crop.trains else None for crop in crops]
+    if not any(crops):
+        return call(*args, **kwargs)
+    _require_cropped(samples, crops, lambda one: [PROPOSALS] * ('proposals' in one))
+    shown = [_shown(one, crop) if crop else one for one, crop in zip(samples, crops, strict=True)]
+    if 'data_samples' in kwargs:
+        results = call(*args, **{**kwargs, 'data_samples': shown})
+    else:
+        results = call(args[0], shown, *args[2:], **kwargs)
+    for result, sample, crop in zip(results, samples, crops, strict=True):
+        if crop is not None:
+            _put_back(result, crop, tuple(sample.ori_shape), model)
+    return results
+
+
+def _packed_keys(sample: Any) -> list[str]:
+    """The annotations on a data sample that have a place in the image."""
+    instances = sample.get('gt_instances') or {}
+    keys = [key for key in (BOXES, MASKS) if _INSTANCE_FIELDS[key] in instances]
+    fields = {**_MAP_FIELDS, PROPOSALS: 'proposals'}
+    return keys + [key for key, name in fields.items() if name in sample]
+
+
+@torch.compiler.disable
+def _require_cropped(samples: Any, crops: list[Crop | None], used: Callable) -> None:
+    for sample, crop in zip(samples, crops, strict=True):
+        if crop and (left_out := [key for key in used(sample) if key not in crop.inside]):
+            raise UsageError(
+                f'{left_out[0]} of {describe(sample)} has not been cropped with the image. Load it '
+                'before the crop. Under GpuAugRunner it may also load after the crop, if no step '
+                'has resized, flipped or padded the image by then.'
+            )
+
+
+def _shown(sample: Any, crop: Crop) -> Any:
+    """The data sample that the model gets. The batch's own stays fit for another try."""
+    if crop.window is None:
+        raise UsageError(
+            f'The predictions for {describe(sample)} cannot be put back in the source, since a '
+            'step has resized, flipped or padded the image before the crop. Put the crop first.'
+        )
+    cropped = crop.inside - {*crop.whole, 'gt_edge_map', PROPOSALS}  # no metric reads those two
+    if lost := [key for key in _packed_keys(sample) if key in cropped]:
+        raise UsageError(
+            f'{lost[0]} of {describe(sample)} has been cropped, and predictions are scored on the '
+            'whole image. In a pipeline that validates, load it after the resize.'
+        )
+    shown = sample.clone()
+    shown.set_metainfo(dict(ori_shape=crop.window.size))
+    return shown
+
+
+@torch.compiler.disable
+def _put_back(result: Any, crop: Crop, shape: tuple[int, ...], model: BaseModel) -> None:
+    assert crop.window is not None
+    window, background = crop.window, crop.background
+    if background is None:  # such a dataset's class 0 is no background, which it leaves unlabelled
+        background = _NO_CLASS if result.get('reduce_zero_label') else 0
+    result.set_metainfo(
+        dict(ori_shape=shape, source_crop=tuple(window), crop_background=background)
+    )
+    if result.get('flip') and ('pred_instances' in result or 'pred_panoptic_seg' in result):
+        window = _mirrored(window, shape, result.flip_direction)  # mmdet does not undo a flip
+    place = functools.partial(_placed, window=window, shape=shape, sample=result)
+    for name, value in list(result.items()):
+        if name == 'seg_logits':
+            result.seg_logits = PixelData(data=_logits(value.data, background, place))
+        elif name.startswith('pred_') and isinstance(value, InstanceData):
+            _move_instances(value, window, place)
+        elif name.startswith('pred_') and isinstance(value, PixelData):
+            fill = _outside(name, value, background, model)
+            maps = {key: place(one, fill) for key, one in value.items()}
+            result.set_data({name: PixelData(metainfo=value.metainfo, **maps)})
+    _restore_annotations(result, crop.whole)
+
+
+def _mirrored(window: Window, shape: tuple[int, ...], direction: str) -> Window:
+    right = (shape[1] - window.right - window.left) * (direction != 'vertical')
+    down = (shape[0] - window.bottom - window.top) * (direction != 'horizontal')
+    return window.shifted(right, down)
+
+
+def _placed(
+    maps: torch.Tensor, fill: float, window: Window, shape: tuple[int, ...], sample: Any
+) -> torch.Tensor:
+    """Maps of the window, in maps of the source. Some heads round their size by a pixel."""
+    height, width = maps.shape[-2:]
+    if maps.numel() and np.abs(np.subtract((height, width), window.size)).max() > 1:
+        raise UsageError(
+            f'The model has predicted {height} x {width} pixels for {describe(sample)}, whose crop '
+            f'has {window.size[0]} x {window.size[1]}. It must scale them to ori_shape.'
+        )
+    right, bottom = shape[1] - window.left - width, shape[0] - window.top - height
+    return F.pad(maps, (window.left, right, window.top, bottom), value=fill)
+
+
+def _logits(logits: torch.Tensor, background: int, place: Callable) -> torch.Tensor:
+    """Outside, the background is certain. One channel holds a probability, and not a logit."""
+    if len(logits) == 1:
+        return place(logits, float(background == 1))
+    placed = place(logits, _NEVER)
+    if background < len(logits):
+        placed[background] = place(logits[background], 0)
+    return placed
+
+
+def _outside(name: str, maps: PixelData, background: int, model: BaseModel) -> int:
+    """What a predicted map holds outside the crop."""
+    if name != 'pred_panoptic_seg':
+        return background if name == 'pred_sem_seg' else 0
+    void = getattr(getattr(model, 'panoptic_fusion_head', model), 'num_classes', None)
+    if void is None and 'ignore_index' not in maps:
+        maps.set_metainfo(dict(ignore_index=_NO_CLASS))
+    return maps.get('ignore_index', void)
+
+
+def _move_instances(instances: InstanceData, window: Window, place: Callable) -> None:
+    corner = [window.left, window.top]
+    if hasattr(boxes := instances.get('bboxes'), 'translate_'):
+        instances.bboxes = boxes.clone()
+        instances.bboxes.translate_(corner)
+    elif boxes is not None:  # a turned box is a centre, a size and an angle
+        shift = [*corner, 0, 0, 0] if boxes.shape[-1] == 5 else corner * (boxes.shape[-1] // 2)
+        instances.bboxes = boxes.float() + boxes.new_tensor(shift, dtype=torch.float32)
+    if (points := instances.get('keypoints')) is not None:
+        shift = corner + [0] * (points.shape[-1] - 2)
+        instances.keypoints = points.float() + points.new_tensor(shift, dtype=torch.float32)
+    if (masks := instances.get('masks')) is not None:
+        instances.masks = place(masks, 0)
+
+
+def _restore_annotations(result: Any, whole: dict[str, Any]) -> None:
+    """Put the source's in the places of the cropped ones, in the form that those have."""
+    for key, name in _MAP_FIELDS.items():
+        if key in whole and name in result:
+            ((field, cropped),) = result.get(name).items()
+            maps = {field: _like(cropped, whole[key][None])}
+            result.set_data({name: PixelData(metainfo=result.get(name).metainfo, **maps)})
+    for name, flag in (('gt_instances', 0), ('ignored_instances', 1)):
+        cropped = result.get(name)
+        keys = [key for key, field in _INSTANCE_FIELDS.items() if key in whole]
+        if cropped is not None and keys:
+            flags = whole.get('gt_ignore_flags', np.zeros(len(whole[keys[0]])))
+            rows, instances = (flags == flag).nonzero()[0], InstanceData(metainfo=cropped.metainfo)
+            for key in (key for key in keys if _INSTANCE_FIELDS[key] in cropped):
+                field = _INSTANCE_FIELDS[key]
+                instances[field] = _like(cropped[field], whole[key][rows])
+            result.set_data({name: instances})
+
+
+def _like(packed: Any, loaded: Any) -> Any:
+    if torch.is_tensor(packed):
+        return torch.as_tensor(getattr(loaded, 'tensor', loaded)).to(packed, copy=True)
+    if hasattr(packed, 'tensor'):
+        return loaded.to(packed.device)
+    return loaded.dense() if hasattr(loaded, 'dense') else loaded
+
+
+def _clearing_outside(merge: Callable) -> Callable:
+    """Test-time views are merged by their logits, which cannot say that a pixel has no class."""
+
+    @functools.wraps(merge)
+    def merge_preds(self: BaseTTAModel, data_samples_list: Any) -> Any:
+        merged = merge(self, data_samples_list)
+        for row, views in enumerate(data_samples_list):
+            if all(hasattr(one, 'crop_background') and 'pred_sem_seg' in one for one in views):
+                labels = merged[row].pred_sem_seg.data
+                outside = torch.ones_like(labels, dtype=torch.bool)
+                for left, top, right, bottom in (one.source_crop for one in views):
+                    outside[..., top:bottom, left:right] = False
+                labels.masked_fill_(outside, views[0].crop_background)
+        return merged
+
+    merge_preds.clears_outside = True  # type: ignore[attr-defined]
+    return merge_preds
