@@ -17,6 +17,8 @@ from ..preprocessor import GpuDataPreprocessor
 from ..preprocessor.building import lookup
 from ..zoos.pretrain import GpuSelfSupDataPreprocessor, GpuTwoNormDataPreprocessor
 from . import config_tree
+from .crop_order import check_crop_order
+from .default_preprocessor import chosen_preprocessor
 from .heads import label_options
 from .metrics import STREAMING_METRICS
 from .options import Options
@@ -52,7 +54,10 @@ class Rewrite:
         self.module = zoos.MODULES.get(self.library, 'mmgpuaug')
         self.pipelines: dict[str, list] = {}
         self._preprocessor: Any = None  # the class of ours that takes the stock one's place
+        self._defaults: dict[str, Any] = {}  # the arguments that the model itself gives that
         self.hindrance = self._hindrance()
+        for feed in config_tree.feeds(self.cfg) if self.library in zoos.MODULES else ():
+            check_crop_order(feed, self.scope)
         if self.hindrance and (unused := list(self.options.of_preprocessor())):
             log.warn_once(f'gpuaug.{unused[0]} has no effect, since {self.hindrance}.')
 
@@ -62,7 +67,7 @@ class Rewrite:
 
     def write_preprocessor(self) -> None:
         holder = config_tree.preprocessor_holders(self.cfg)[0]
-        preprocessor = dict(dict.items(holder.get('data_preprocessor') or {}))
+        preprocessor = dict(dict.items(holder.get('data_preprocessor') or {})) | self._defaults
         preprocessor.update(type=self._preprocessor.__name__, pipelines=self.pipelines)
         preprocessor.update(self.options.of_preprocessor())
         if self._preprocessor is GpuDataPreprocessor:
@@ -95,23 +100,24 @@ class Rewrite:
             kind = lookup(given[0], MODELS, self.scope)
             self._preprocessor = kind if kind in replacements.values() else replacements.get(kind)
             return '' if self._preprocessor else f'the model uses {type_name(given[0])}'
-        if self.library in zoos.MODULES:
-            return "the config does not give its data_preprocessor's type"
-        return self._default_of(model)
+        return self._default_of(model, holders[0].get('data_preprocessor'), replacements)
 
-    def _default_of(self, model: Mapping) -> str:
-        """A subclass with its own ``__init__`` may choose another preprocessor."""
+    def _default_of(self, model: Mapping, given: Any, replacements: dict[type, type]) -> str:
+        """For a preprocessor with no type. A model's own ``__init__`` may choose any."""
         kind = lookup(model, MODELS, self.scope)
         init = getattr(kind, '__init__', None)
-        if isinstance(kind, type) and issubclass(kind, models.BaseSelfSupervisor):
-            if init.__module__.startswith('mmpretrain.'):
-                self._preprocessor = GpuSelfSupDataPreprocessor
-                return ''
-            return f"{type_name(model)} is no stock model; opt in with its preprocessor's type"
-        if any(init is cls.__init__ for cls in _CLASSIFIERS):
+        is_self_supervised = isinstance(kind, type) and issubclass(kind, models.BaseSelfSupervisor)
+        if is_self_supervised and init.__module__.startswith('mmpretrain.'):
+            self._preprocessor = GpuSelfSupDataPreprocessor
+        elif any(init is cls.__init__ for cls in _CLASSIFIERS):
             self._preprocessor = GpuDataPreprocessor
-            return ''
-        return f'{type_name(model)} is no stock classifier; opt in with a GpuDataPreprocessor'
+        elif choice := chosen_preprocessor(model, given, self.scope, replacements):
+            ours = replacements[choice.kind]
+            named = dict(choice.arguments, type=ours.__name__)
+            if chosen_preprocessor(model, named, self.scope, [ours]) is None:
+                return f'{type_name(model)} does not take its preprocessor from the config'
+            self._preprocessor, self._defaults = ours, choice.arguments
+        return '' if self._preprocessor else f'{type_name(model)} chooses another preprocessor'
 
     def _stream(self, metric: Any) -> None:
         streaming = STREAMING_METRICS.get(lookup(metric, METRICS, self.scope))
