@@ -178,9 +178,10 @@ class Before:
 
     def _take_what_it_loaded(self, results: dict, crop: Crop, read: Collection[str]) -> None:
         now, run = annotations_in(results), current_run()
-        if now.keys() <= self.annotations.keys():
-            return
         loaded = {key: one for key, one in now.items() if one is not self.annotations.get(key)}
+        # Any other step that only replaces annotations has edited them.
+        if not (now.keys() - self.annotations.keys() or (loaded and self.name.startswith('Load'))):
+            return
         derives = any(key in read and key not in PLACELESS for key in crop.inside)
         window = _unmoved_window(crop, peek(results, 'img').shape[:2], results)
         if window is None:  # as in stock, what is loaded after a resize stays in the source's frame
