@@ -173,7 +173,9 @@ class ImageCache:
 
         The index must have room to double, and notes must still be kept when images no longer are.
         """
-        return self.limit - 2 * self._index.nbytes - (self.limit // _FOR_NOTES if size > NOTE else 0)
+        return (
+            self.limit - 2 * self._index.nbytes - (self.limit // _FOR_NOTES if size > NOTE else 0)
+        )
 
     def _find(self, key: bytes) -> Record | None:
         key = self._own_key(key)

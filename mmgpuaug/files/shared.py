@@ -27,10 +27,6 @@ _EMPTY = bytes(2 * _WORD)
 _MOST_PROBES = 64
 
 
-def free_shared_memory() -> int:
-    return available_memory()
-
-
 class SharedFile:
     """It reaches workers that are forked or spawned. Any other pickle of it holds None."""
 

@@ -89,13 +89,15 @@ class _Probe:
     batch_size: int
     fetcher: Fetcher | None
     worker_init: WorkerInit
+    cache_asked_for: bool = False
 
     def __call__(self) -> Measurement:
         if self.fetcher is not None:
             self.fetcher.start_worker()
         self.worker_init(0)
         try:
-            survey = None if self.fetcher is None else take_survey(self.fetcher)
+            fetcher = self.fetcher
+            survey = None if fetcher is None else take_survey(fetcher, self.cache_asked_for)
             if survey is not None and survey.in_batch:
                 return Measurement(worker_bytes=_private(), survey=survey)
             return replace(self._collated(), survey=survey)
@@ -169,9 +171,10 @@ def _has_samples_by_index(dataset: Any) -> bool:
 
 
 def _start_probe(loader: DataLoader) -> Child[Measurement]:
+    init = WorkerInit(loader.worker_init_fn, avoids_shm=True)  # room there may be what is lacking
+    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), None, init)
     if isinstance(loader, Loader):
         loader.prepare()
-    fetcher = loader.fetcher() if isinstance(loader, Loader) else None
-    init = WorkerInit(loader.worker_init_fn, avoids_shm=True)  # room there may be what is lacking
-    probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), fetcher, init)
+        probe.fetcher, options = loader.fetcher(), loader.options
+        probe.cache_asked_for = options.cache != 'auto' or options.cache_dir is not None
     return Child(probe, loader.dataset, loader.multiprocessing_context or torch.multiprocessing)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..cache.store import ImageCache
+from ..cache import ImageCache, Meter
 from ..errors import CudaInWorkerError
 from ..files import EncodedImage
 from ..lazy import ReadOptions
@@ -37,28 +37,11 @@ _LIKELY_FIELDS = 1 << 14
 _EXAMPLES = 4  # of each kind of JPEG
 
 
-class _Meter:
-    """Stands for the image cache, and counts what making pixels in a worker would put in it."""
-
-    def __init__(self) -> None:
-        self._lengths: dict[bytes, int] = {}
-
-    @property
-    def bytes(self) -> int:
-        return sum(self._lengths.values())
-
+class _Meter(Meter):
     @property
     def mean_bytes(self) -> int:
-        return self.bytes // max(len(self._lengths), 1)
-
-    def has_room(self, nbytes: int) -> bool:
-        return True
-
-    def get(self, key: Any) -> None:
-        return None
-
-    def put(self, key: Any, image: np.ndarray) -> None:
-        self._lengths[key] = ImageCache.room_for(image.nbytes)
+        """The room that one entry takes."""
+        return self.nbytes // max(len(self._lengths), 1)
 
 
 class _Fetched(NamedTuple):
@@ -100,6 +83,8 @@ class Survey:
     def batch_costs(self, loader: Loader, batch_size: int) -> dict[str, int]:
         """The mean batch, the slot that nearly all fit in, and a cold batch that does not."""
         sources = np.array(self.in_batch['cached' if loader.cache.size else 'file'])
+        if loader.cache.size and not loader.cache.holds_all:  # each image may come either way
+            sources = np.maximum(sources, self.in_batch['file'])
         cold = self.bound(sources, batch_size) if self.cold and sources.max() > _LIKELY_CROP else 0
         ways = [np.minimum(sources, _LIKELY_CROP) if cold else sources]
         if loader.options.shares_plans or loader.lacks_kernels():
@@ -131,7 +116,8 @@ class Survey:
     def _add_alike(self, group: list[_Fetched], cold: bool, read: ReadOptions) -> None:
         columns = _columns([one.sample for one in group])
         from_file = Packing(columns, replace(read, cache=None), cacheable=False)
-        cached = Packing(columns, replace(read, device_kinds=False, cache=_Meter()), not cold)
+        pieces = _Meter(group[0].meter.asked_for)  # planning a mosaic may shrink its large pieces
+        cached = Packing(columns, replace(read, device_kinds=False, cache=pieces), not cold)
         self._add_examples(columns, read, len(group))
         reading: Any = cached.planned.reading
         # A transform's cached result has its sample's other values with it.
@@ -142,12 +128,11 @@ class Survey:
         for way, pixels in ways.items():
             self.in_batch[way] += np.add(pixels, [one.target_bytes for one in group]).tolist()
         for one, roots in zip(group, cached.roots_by_sample(), strict=True):
-            # The other images of a mosaic are samples of the same set, and are kept once.
             kept = int(np.mean([room[root] for root in roots]))
-            meter = one.meter
-            self.in_cache.append(
-                max(meter.mean_bytes, kept) if len(roots) > 1 else meter.bytes + kept
-            )
+            if len(roots) > 1:  # a mosaic's other images are samples of the same set, and kept once
+                self.in_cache.append(max(one.meter.mean_bytes, pieces.mean_bytes, kept))
+            else:
+                self.in_cache.append(one.meter.nbytes + kept)
         self.cold |= cold
 
     def _add_examples(self, columns: list[Column], read: ReadOptions, count: int) -> None:
@@ -183,16 +168,16 @@ def _finished_lengths(columns: list[Column], count: int) -> list[int]:
     return lengths
 
 
-def _fetch(fetcher: Fetcher, index: int) -> _Fetched:
-    meter = _Meter()
+def _fetch(fetcher: Fetcher, cache_asked_for: bool, index: int) -> _Fetched:
+    meter = _Meter(cache_asked_for)
     with trial_sample(fetcher, index, meter) as sample:
         roots = _roots(_columns([sample]))
         if roots and fetcher.knows_collate:
             sources = sum(math.prod(root.size) * root.pixel.nbytes for root in roots)
-            return _Fetched(sample, meter, max(sources, meter.bytes), fetcher.head_bytes(sample))
+            return _Fetched(sample, meter, max(sources, meter.nbytes), fetcher.head_bytes(sample))
         if isinstance(sample, dict):
             sample.values()  # makes the pixels, as the collate function will
-    return _Fetched(None, meter, meter.bytes)
+    return _Fetched(None, meter, meter.nbytes)
 
 
 def is_enough(sizes: list[int]) -> bool:
@@ -201,14 +186,11 @@ def is_enough(sizes: list[int]) -> bool:
 
 @contextlib.contextmanager
 def trial_sample(fetcher: Fetcher, index: int, cache: Any = None) -> Iterator[Any]:
-    """A sample as a worker fetches it, to be read in the block.
-
-    No bad file is counted, and nothing is put in the loader's image cache.
-    """
+    """A sample as a worker fetches it, to be read in the block. No bad file is counted."""
     ticket = Ticket([index], Key(batch=index))
     run = fetcher.new_run(ticket, defers=True)
     skipped = run.load.skipped
-    run.load = replace(run.load, shapes=None, skipped=None if skipped is None else skipped.clone())
+    run.load = replace(run.load, skipped=None if skipped is None else skipped.clone())
     run.read = replace(run.read, cache=cache)
     try:
         with run.active():
@@ -234,15 +216,16 @@ def each_that_loads(load: Callable[[int], T], indices: Iterable[int]) -> Iterato
         raise errors[0]
 
 
-def take_survey(fetcher: Fetcher) -> Survey:
+def take_survey(fetcher: Fetcher, cache_asked_for: bool = False) -> Survey:
+    """For ``cache_asked_for``, see ``ImageCache.asked_for``."""
     survey, read = Survey(len(fetcher.dataset)), replace(fetcher.run.read, finishes=False)
     sizes, unplanned = list[int](), list[_Fetched]()
     deadline = time.monotonic() + _HEADER_SECONDS
     indices = some_indices(fetcher.dataset, _MOST_HEADERS)
-    for fetched in each_that_loads(partial(_fetch, fetcher), indices):
+    for fetched in each_that_loads(partial(_fetch, fetcher, cache_asked_for), indices):
         sizes.append(fetched.source_bytes)
         if fetched.sample is None:
-            survey.in_cache.append(fetched.meter.bytes)
+            survey.in_cache.append(fetched.meter.nbytes)
         else:
             unplanned.append(fetched)
         # To plan large images may decode them, which must count towards the deadline.
