@@ -149,8 +149,6 @@ class Reading(Layout):
         """An image that the cache neither has nor will keep is read as it would be with none."""
         for row in np.flatnonzero(self.kept_lengths).tolist():
             assert self._cache is not None
-            if not hasattr(self._cache, 'has_room'):
-                break
             if self._cache.has_room(int(self.kept_lengths[row])) or self._key(row) in self._cache:
                 continue
             # That takes its header. If the file is bad, the error comes again as it is written.

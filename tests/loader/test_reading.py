@@ -162,6 +162,22 @@ def test_of_a_large_image_that_is_scaled_and_then_cut_only_that_part_is_decoded(
     assert len(windows) >= 12 and all(windows)
 
 
+@pytest.mark.parametrize('on_device', [False, True])
+def test_an_image_that_a_full_cache_lacks_is_read_as_with_no_cache(data, on_device):
+    paths = photo_paths(data, 8)
+    steps = [dict(type='ResizeEdge', scale=128), dict(type='CenterCrop', crop_size=112)]
+    plain, expected = model_input(file_loader(paths, steps, device_kinds=on_device))
+    room = CacheRoom(140_000, len(paths))  # for three
+    model_input(file_loader(paths, steps, room))
+    room.use.clear()
+    with mock.patch.object(reading.Reading, '_resampled', side_effect=AssertionError):
+        sources, result = model_input(file_loader(paths, steps, room, device_kinds=on_device))
+    assert_same(result, expected)
+    assert (room.use['hits'], room.use['images']) == (3, 8)
+    lengths = np.diff(sources.starts).tolist()
+    assert lengths == [3 * 112 * 112] * 3 + np.diff(plain.starts).tolist()[3:]
+
+
 def test_without_the_library_whole_images_are_decoded(data, tmp_path):
     paths = scatter(np.random.default_rng(0), photos(data, 1)[0], tmp_path)
     steps = [dict(type='RandomCrop', crop_size=60)]

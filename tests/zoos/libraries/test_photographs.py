@@ -8,11 +8,13 @@ from unittest import mock
 import cv2
 import numpy as np
 import pytest
+import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, MODELS
 from torch.utils.data import Subset
 
 from benchmarks.zoo_recipes import link_fundus, zoo_recipe
+from mmgpuaug.cache import CacheRoom
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.kernels.memory import release_host_buffers
 from mmgpuaug.lazy import peek
@@ -57,6 +59,11 @@ def recipe(name, folder, first=None):
     if first:
         config.get('dataset', config).pipeline.insert(2, first)
     return build(DATASETS, config, 'mmdet')
+
+
+def watching(method):
+    real = getattr(EncodedImage, method)
+    return mock.patch.object(EncodedImage, method, autospec=True, side_effect=real)
 
 
 def bytes_freed_with(caches):
@@ -152,7 +159,35 @@ def test_a_file_that_a_mosaic_does_not_show_is_not_decoded(collages):
         dataset=dataset_config('mmdet', collages, [LOAD, BOXES]),
         pipeline=[dict(MOSAIC, center_ratio_range=(1, 1.5)), zoom, PACKS['mmdet']],
     )
-    whole = dict(autospec=True, side_effect=EncodedImage._decode_whole)
-    with mock.patch.object(EncodedImage, '_decode_whole', **whole) as decode:
+    with watching('_decode_whole') as decode:
         assert_same_batches(by_both_routes('mmdet', config), 0.5)
     assert 8 <= decode.call_count <= 16  # stock decodes 32
+
+
+def second_pass(dataset, room):
+    """Its images, how many files it decodes, and how many of those not straight into the batch."""
+    preprocessor = build(MODELS, dict(type='GpuDetDataPreprocessor', kernels='cpu'), 'mmdet')
+    loader = our_loader(dataset, preprocessor, size=2, collate=pseudo_collate)
+    loader.cache, loader.findings.cache_use = room, room.use
+    list(loader)
+    room.use.clear()
+    with watching('_decode_whole') as decodes, watching('decode') as detours:
+        images = torch.cat([preprocessor(batch, True)['inputs'] for batch in loader])
+    return images, decodes.call_count, detours.call_count
+
+
+@pytest.mark.parametrize('name', ['YOLOX', 'RTMDet'])
+def test_the_image_cache_keeps_a_mosaics_photographs_at_the_size_that_it_uses(photographs, name):
+    dataset = Subset(recipe(name, photographs['1080p']), range(6))
+    room = CacheRoom(5_000_000, 6)  # less than one of them takes when it is decoded
+    assert second_pass(dataset, room)[1] == 0 and room.use['hits'] == room.use['images'] >= 6
+
+
+def test_a_cache_that_is_too_small_adds_no_work_to_a_mosaic(collages):
+    inner = dataset_config('mmdet', collages, [LOAD, BOXES])
+    config = dict(type='MultiImageMixDataset', dataset=inner, pipeline=[MOSAIC, PACKS['mmdet']])
+    dataset, room = build(DATASETS, config, 'mmdet'), CacheRoom(130_000, 8)
+    expected, all_decodes, _ = second_pass(dataset, CacheRoom())
+    images, decodes, detours = second_pass(dataset, room)
+    assert torch.equal(images, expected) and not detours
+    assert 0 < room.use['hits'] == all_decodes - decodes < all_decodes == room.use['images']
