@@ -125,8 +125,14 @@ def made_through(image: LazyImage, count: int) -> LazyImage:
     size = image.ops[count - 1].size if count else image.base.size
     made = executed([image.but(ops=image.ops[:count], size=size)], host_kernels).result()
     (view,) = made.arrays()
-    source = Source(Loaded(by_rows(view, np.empty(view.shape, view.dtype)), made.pixel.masks))
-    return image.but(base=source, ops=image.ops[count:])
+    loaded = Loaded(by_rows(view, np.empty(view.shape, view.dtype)), made.pixel.masks)
+    return image.but(base=Source(loaded, _read_of(image)), ops=image.ops[count:])
+
+
+def _read_of(image: LazyImage) -> ReadOptions:
+    """How the loader that it comes from reads files."""
+    first = image.roots()[0]
+    return first.read if isinstance(first, Source) else ReadOptions()
 
 
 def _written(layout: Layout, roots: Sequence[Root], buffer: Callable) -> Sources:
@@ -154,8 +160,7 @@ def _joined(places: Sequence[tuple[Images, int]], device: torch.device) -> Image
 
 def executed(images: Sequence[LazyImage], new_kernels: NewKernels, deep: bool = False) -> Execution:
     """Queue all the work of ``images``. Any files among their roots are decoded on the host."""
-    first = images[0].roots()[0]
-    read = first.read if isinstance(first, Source) else ReadOptions()
+    read = _read_of(images[0])
     planned = Planned([images], replace(read, device_kinds=False) if read.device_kinds else read)
     (plan,) = planned.plans
     kernels = new_kernels(deep or plan.is_deep)
