@@ -29,8 +29,9 @@ from .sizes import some_indices
 T = TypeVar('T')
 SAMPLES = 8
 _ENOUGH_BYTES = 32 << 20  # large images are slow to load, and a few of them tell as much
-# Headers are quick to read, and a slot's size depends on how much the images vary.
-_MOST_HEADERS, _HEADER_SECONDS = 64, 0.25
+# Headers are quick to read, and a slot's size depends on how much the images vary. Of a small set
+# only one in so many is read, or the survey would be a noticeable part of its epoch.
+_FEWEST_HEADERS, _MOST_HEADERS, _ONE_IN, _HEADER_SECONDS = 32, 128, 32, 0.25
 _DEVIATIONS = 3  # by which a slot, or the image cache, exceeds the mean
 _LIKELY_CROP = 3 << 20  # the bytes of a crop whose box is not known yet
 _LIKELY_FIELDS = 1 << 14
@@ -221,7 +222,8 @@ def take_survey(fetcher: Fetcher, cache_asked_for: bool = False) -> Survey:
     survey, read = Survey(len(fetcher.dataset)), replace(fetcher.run.read, finishes=False)
     sizes, unplanned = list[int](), list[_Fetched]()
     deadline = time.monotonic() + _HEADER_SECONDS
-    indices = some_indices(fetcher.dataset, _MOST_HEADERS)
+    count = min(max(survey.length // _ONE_IN, _FEWEST_HEADERS), _MOST_HEADERS)
+    indices = some_indices(fetcher.dataset, count)
     for fetched in each_that_loads(partial(_fetch, fetcher, cache_asked_for), indices):
         sizes.append(fetched.source_bytes)
         if fetched.sample is None:
