@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import type_name
 from ..lazy import PausingStep, Walker, steps_in
 from ..lazy.results import guarded, taken_back
 from ..lazy.run import NeedsTrainingProcess, active_run
+from ..loader.ahead import ReadAhead
 from ..loader.datasets import StepList, pipelines_of
 from ..loader.recipe import own_generators, seeded
 
@@ -24,6 +26,7 @@ class MixSteps(StepList):
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset.pipeline)
         self._inner, self._generators = pipelines_of(dataset.dataset), own_generators(self)
+        self._ahead = ReadAhead(dataset.dataset)
 
     def __iter__(self) -> Iterator[Any]:
         run = active_run()
@@ -37,18 +40,27 @@ class MixSteps(StepList):
             run, False, [*earlier, *self.transforms], recipe.name if recipe else 'train'
         )
         positions = range(len(earlier), len(walker.pipeline))
-        return (Call(walker, position, self.on_cuda) for position in positions)
+        return (Call(walker, position, self.on_cuda, self._ahead) for position in positions)
 
 
 class Call:
     """Calls one step of a Walker's pipeline, and has any method by which it picks samples."""
 
-    def __init__(self, walker: Walker, position: int, on_cuda: Sequence[Any]) -> None:
+    def __init__(
+        self, walker: Walker, position: int, on_cuda: Sequence[Any], ahead: ReadAhead
+    ) -> None:
+        self._ahead = ahead
         self._walker, self._position, self._step = walker, position, walker.pipeline[position]
         self._uses_cuda = any(self._step is one for one in on_cuda)
         for name in ('get_indexes', 'get_indices'):  # mmdet's name for it, and mmseg's
             if hasattr(self._step, name):
-                setattr(self, name, getattr(self._step, name))
+                setattr(self, name, partial(self._picked, getattr(self._step, name)))
+
+    def _picked(self, pick: Callable[[Any], Any], dataset: Any) -> Any:
+        """The indices that the step draws. Their files are read together, if they are far away."""
+        indices = pick(dataset)
+        self._ahead.read(indices if isinstance(indices, list) else [indices], self._walker.run)
+        return indices
 
     def __call__(self, results: Any) -> Any:
         walker, position = self._walker, self._position

@@ -308,7 +308,8 @@ def test_the_suite_holds_every_adapter():
         for cls, (adapter, _) in ADAPTERS.items()
         if cls.__module__.startswith(('mmcv.', 'mmpretrain.')) and adapter.outcome is Outcome.WAITED
     }
-    assert {cls.__name__ for cls in adapted - set(map(type, held))} == {'MultiView', 'TestTimeAug'}
+    elsewhere = {'Albumentations', 'MultiView', 'TestTimeAug', 'TransformBroadcaster'}
+    assert {cls.__name__ for cls in adapted - set(map(type, held))} == elsewhere
     assert {type(step.t) for step in held if hasattr(step, 't')} == set(TORCHVISION)
     for cls in adapted - {mmcv.TestTimeAug, TorchVisonTransformWrapper}:
         assert issubclass(TRANSFORMS.get(cls.__name__), cls)

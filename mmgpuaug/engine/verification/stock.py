@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from mmcv.transforms import TestTimeAug
+from mmcv.transforms import TestTimeAug, TransformBroadcaster
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS
 from mmpretrain.datasets import PackInputs
@@ -22,6 +22,7 @@ from ...files import is_packable
 from ...guards.decoder import MOST_ERROR
 from ...guards.memory import unwrapped
 from ...lazy import LazyImage, Run, Walker, adapter_for, peek, steps_in
+from ...lazy.cropped import call_watched
 from ...loader import Loader, pipelines_of
 from ...loader.datasets import is_trusted
 from ...loader.pipeline import CALL_STRIDE
@@ -200,7 +201,7 @@ class Stock:
                 return step(results)
         moves = watched.follows and adapter and adapter.moves_pixels and not adapter.carries_targets
         if not moves or isinstance(image := peek(results, 'img'), list | None):
-            return step(results)
+            return call_watched(step, results)
         if is_packable(image) and adapter.declines(LazyImage.of(image)):  # type: ignore[union-attr]
             return step(results)
         results, unknown = with_targets(step, results, self._options.ignore)
@@ -249,7 +250,7 @@ class Stock:
             self.steps += steps_in([step])
         else:
             splits, error = isinstance(step, MultiView | TestTimeAug), 0.0
-            follows = follows and not isinstance(step, MultiView)
+            follows = follows and not isinstance(step, MultiView | TransformBroadcaster)
             inner = getattr(inner, 'transforms', inner)
             self._watch(inner, f"{label}'s " if label else within, follows, splits)
         return _Watched(step, self, label, error, follows, is_view)

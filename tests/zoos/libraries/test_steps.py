@@ -93,6 +93,7 @@ CASES = [
     ('mmdet', 0, [BOXES, dict(type='RandomShift', prob=0.9, max_shift_px=110, filter_thr_px=9)]),
     ('mmdet', 0.01, [BOXES, FLOATS, dict(CENTRED, crop_size=(101, 64), ratios=(0.5, 1, 1.7), border=30, test_pad_mode=None)]),
     ('mmdet', 0.01, [BOXES, FLOATS, dict(CENTRED, ratios=None, border=None, test_mode=True, test_pad_mode=('logical_or', 31))]),
+    ('mmseg', 0, [BOXES, dict(type='DepthOfLabels'), dict(type='RandomDepthMix', prob=0.8), FLIP]),
     ('pasting', 0.5, [COPY_PASTE]),
     ('pasting', 0.5, [dict(COPY_PASTE, selected=False), dict(type='RandomCrop', crop_size=(50, 60), allow_negative_crop=True), FLIP]),
     ('mmseg mixing', 0.5, [SEG_MOSAIC, dict(type='RandomCrop', crop_size=(64, 64)), FLIP]),
@@ -101,6 +102,15 @@ CASES = [
 ]  # fmt: skip
 # For a mixing dataset: its library, and the steps of the dataset inside it.
 MIXED = {'mixing': ('mmdet', [BOXES]), 'pasting': ('mmdet', [MASKS, *JITTER]), 'mmseg mixing': ('mmseg', [BOXES])}  # fmt: skip
+
+
+@TRANSFORMS.register_module()
+class DepthOfLabels:
+    def __call__(self, results):
+        results.update(
+            gt_depth_map=results['gt_seg_map'] * np.float32(0.03), depth_rescale_factor=1e-3
+        )
+        return results
 
 
 def dataset_of(library, folder, steps, load=LOAD):
@@ -151,7 +161,7 @@ def test_a_users_step_may_use_its_buffer_again(collages, case):
     assert_same_batches(by_both_routes(*dataset, reading=['BlurIntoOneBuffer']), bound)
 
 
-IN_OTHER_FILES = ['Albu', 'BaseFrameSample', 'PackReIDInputs', 'PackTrackInputs', 'ProposalBroadcaster', 'RandomDepthMix', 'UniformRefFrameSample']  # fmt: skip
+IN_OTHER_FILES = ['Albu', 'BaseFrameSample', 'PackReIDInputs', 'PackTrackInputs', 'ProposalBroadcaster', 'UniformRefFrameSample']  # fmt: skip
 
 
 def test_the_cases_hold_every_adapter():
@@ -161,6 +171,21 @@ def test_the_cases_hold_every_adapter():
     held |= {step.get('resize_type') for _, _, steps in CASES for step in steps}
     adapted = {one.__name__ for one in ADAPTERS if one.__module__.startswith(('mmseg', 'mmdet'))}
     assert adapted - held == {'PackSegInputs', 'PackDetInputs', *WARPS, *IN_OTHER_FILES}
+
+
+EXACT = dict(
+    mmseg=[dict(type='RandomRotFlip', rotate_prob=0), dict(type='RandomCutOut', prob=0.6, n_holes=(0, 2), cutout_shape=(30, 9)), dict(type='CLAHE'), dict(type='AdjustGamma', gamma=2), dict(type='RandomCrop', crop_size=(61, 50)), dict(type='Pad', size=(99, 131)), FLIP],
+    mmdet=[dict(type='RandomShift'), dict(type='TranslateY', prob=0.5), dict(type='Equalize', prob=0.5), dict(type='CutOut', n_holes=(0, 2), cutout_ratio=(0.3, 0.2)), dict(type='Expand', ratio_range=(1, 1.4)), dict(type='RandomCrop', crop_size=(61, 50), allow_negative_crop=True), FLIP],
+)  # fmt: skip
+
+
+@pytest.mark.parametrize('library', EXACT)
+@pytest.mark.parametrize('seed', range(6))
+def test_exact_steps_in_any_order_and_any_branches_stay_exact(collages, library, seed):
+    rng = np.random.default_rng(seed)
+    first, second, last = (list(rng.choice(EXACT[library], 3)) for _ in range(3))
+    steps = [BOXES, dict(type='RandomChoice', transforms=[first, second]), *last]
+    assert_same_batches(by_both_routes(*dataset_of(library, collages, steps)), 0)
 
 
 @pytest.mark.parametrize('load', [dict(LOAD, to_float32=True), dict(LOAD, color_type='grayscale')])
