@@ -31,11 +31,11 @@ adapts(stock.CutOut, stock.RandomErasing)(Painting)
 adapts(stock.Albu)(Albu)
 
 
-def keep_inside(results: dict, keys: tuple[str, ...] = BOX_KEYS) -> None:
+def keep_inside(results: dict) -> None:
     """Drop the instances whose boxes lie outside the lazy image."""
     inside = results['gt_bboxes'].is_inside(results['img'].size).numpy()
     if not inside.all():
-        results.update({key: results[key][inside] for key in keys})
+        results.update({key: results[key][inside] for key in BOX_KEYS})
 
 
 @adapts(stock.Resize)
