@@ -27,6 +27,7 @@ _NUMBER = struct.Struct('<Q')
 # Where the file has: when the latest run began; where overwriting goes on; the blocks' times.
 _LATEST_RUN, _HAND, _TIMES = 0, 8, 16
 _BLOCKS = 4094
+_LINE = 200
 _FIRST = _TIMES + _BLOCKS * _NUMBER.size  # the offset of the first record
 
 
@@ -56,7 +57,8 @@ class DiskCache(ImageCache):
         records, index, read_only = folder.open()
         super().__init__(records, index, min(limit, _EDGES[-1]))
         self.folder, self._began, self._in_memory = folder, began, in_memory
-        self._versions, self._problem = pixel_versions(), SharedFile.create()
+        self._versions = pixel_versions()
+        self._state = SharedFile.create()  # a byte for is_full, and then the problem
         try:
             if read_only is not None:
                 raise read_only
@@ -72,16 +74,29 @@ class DiskCache(ImageCache):
     @property
     def problem(self) -> str:
         """Why this process, or one of its workers, has stopped writing."""
-        text = os.pread(self._problem.descriptor, 200, 0) if self._problem else b''
+        text = os.pread(self._state.descriptor, _LINE, 1) if self._state else b''
         return text.decode(errors='replace').strip()
+
+    @property
+    def is_full(self) -> bool:
+        """Whether this process, or one of its workers, has found no place for an image."""
+        return self._state is not None and os.pread(self._state.descriptor, 1, 0) == b'1'
 
     def _own_key(self, key: bytes) -> bytes:
         return xxhash.xxh3_128_digest(key + self._versions)
 
     def _give_up(self, error: OSError) -> None:
         super()._give_up(error)
-        if self._problem is not None:
-            os.pwrite(self._problem.descriptor, f'{error.strerror or error!s:200}'.encode(), 0)
+        self._tell(f'{error.strerror or error}'.encode().ljust(_LINE), 1)
+
+    def _refuse(self, nbytes: int) -> None:
+        super()._refuse(nbytes)
+        self._tell(b'1', 0)
+
+    def _tell(self, state: bytes, at: int) -> None:
+        if self._state is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._state.descriptor, state, at)
 
     def _end(self) -> int:
         return max(os.lseek(self.records.descriptor, 0, os.SEEK_END), _FIRST)

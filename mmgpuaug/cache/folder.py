@@ -14,6 +14,7 @@ from pathlib import Path
 from ..files.shared import SharedFile
 
 FORMAT = 1
+_SHARE_OF_DISK = 2  # cache='auto' takes at most one part in so many
 _NAMES = ('records', 'index')
 
 
@@ -42,6 +43,11 @@ class Folder:
         """What it holds and what is free on its disk, together. It need not exist yet."""
         nearest = next(one for one in (self.path, *self.path.parents) if os.path.exists(one))
         return self.held + shutil.disk_usage(nearest).free
+
+    def room(self, asked: str | int) -> int:
+        """The size that it may grow to, given ``'auto'`` or a number of bytes."""
+        free = self.available
+        return free // _SHARE_OF_DISK if isinstance(asked, str) else min(asked, free)
 
     def open(self) -> tuple[SharedFile, SharedFile, OSError | None]:
         """Its two files, which are made if need be, and the cause if they can only be read."""

@@ -112,7 +112,7 @@ class ImageCache:
                 if offset:
                     self._write(offset, own, array)
                 else:
-                    self._refused = array.nbytes
+                    self._refuse(array.nbytes)
             if offset or former is not None:
                 with self._locked():
                     self._index.put(own, offset, self._is_there)
@@ -159,6 +159,10 @@ class ImageCache:
 
     def _own_key(self, key: bytes) -> bytes:
         return key
+
+    def _refuse(self, nbytes: int) -> None:
+        """There was no place for so many bytes, and there will be none for as long as it runs."""
+        self._refused = nbytes
 
     def _give_up(self, error: OSError) -> None:
         """This process writes no more. The next epoch's workers try again."""

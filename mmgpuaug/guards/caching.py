@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from mmengine.dist import get_world_size, is_distributed
 from torch.utils.data import DataLoader
 
@@ -22,8 +23,7 @@ from .loaders import loaders_of, our_loaders
 from .probe import Measurement, measure
 from .timing import BeforeFirstBatch
 
-# cache='auto' takes at most one part in so many of what is free.
-_SHARE_OF_MEMORY, _SHARE_OF_DISK = 4, 2
+_SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
 # These are the same for the ranks of a job, and for no two jobs that run at one time.
 _OF_THE_JOB = (
     'MASTER_ADDR', 'MASTER_PORT', 'TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT',
@@ -75,7 +75,10 @@ def estimate_need(loader: Loader, measurement: Measurement, limits: Limits) -> s
     if survey is None or not any(survey.in_cache):
         return "none of its images was seen to come from stock's LoadImageFromFile"
     room.entries = _distinct_images(loader, limits.ranks)
-    room.need = ImageCache.limit_for(survey.bound(survey.in_cache, room.entries))
+    # One standard error is margin enough, since the loaders are also given all room that is spare.
+    sizes = np.array(survey.in_cache)
+    error = sizes.std() * max(1 / len(sizes) - 1 / survey.length, 0) ** 0.5
+    room.need = ImageCache.limit_for(int((sizes.mean() + error) * room.entries))
     room.is_guess = survey.cold
     return ''
 
@@ -125,8 +128,8 @@ def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> 
     node.asked_for = asked is not None or options.cache_dir is not None
     if options.cache_dir is not None:
         node.folder = Folder(options.cache_dir)
-        free, where = node.folder.available, "on gpuaug.cache_dir's disk"
-        node.disk = free // _SHARE_OF_DISK if asked is None else min(asked, free)
+        free = node.disk = node.folder.room(options.cache)
+        where = "on gpuaug.cache_dir's disk"
         node.memory = min(node.memory, asked or node.memory)
     else:
         free, where = room_left([], limits) * limits.ranks, "in this node's memory"
