@@ -1,4 +1,4 @@
-"""The image cache: each size and place of it beside none, and a store of ImageNet's many entries."""
+"""The image cache: each size and place of it beside none, and a store of very many entries."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def cache_epochs(photographs: Path, scratch: Path, phase: str, rounds: int) -> d
 
 
 def many_entries(scratch: Path, entries: int = ENTRIES) -> tuple[float, int]:
-    """With so many in a folder: the seconds to open it, and what a worker grows by in reading all."""
+    """The seconds to open a folder of so many, and the bytes that a worker gains by reading all."""
     folder, keys = Folder(scratch / 'many'), range(entries)
 
     def opened() -> ImageCache:
