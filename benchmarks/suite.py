@@ -23,6 +23,7 @@ from mmgpuaug.cli.common import positive
 from mmgpuaug.errors import UsageError
 from mmgpuaug.guards.limits import Limits
 
+from . import cache
 from .crops import BOXES_ONLY, DECODING, LATER, Fundus
 from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
@@ -32,7 +33,18 @@ from .resume import ITERATION, seconds_to_start
 from .scaling import scaling
 from .training import training_speeds
 
-SECTIONS = ('training', 'host', 'small', 'stages', 'views', 'scaling', 'crops', 'guards', 'resume')
+SECTIONS = (
+    'training',
+    'host',
+    'small',
+    'stages',
+    'cache',
+    'views',
+    'scaling',
+    'crops',
+    'guards',
+    'resume',
+)
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
     'light': {STOCK: 2, 'DALI': 1.4},
@@ -105,24 +117,29 @@ class Suite:
                 if name == 'heavy' and route in results:
                     ratio = results[STOCK].stages[WORKER] / results[route].stages[WORKER]
                     self.target(f'heavy, in the workers: stock / {route}', ratio, '>=', bound)
-            if name == 'light':
-                self._cached('light', results, 5)
         results = self._stage_times('light', self.photographs)
         _show("The light recipe on 4:2:0 photographs of ImageNet's size", stage_table(results))
-        results = self._stage_times('light', self.flowers, 'val')
-        _show("The light recipe's validation", stage_table(results))
-        self._cached('validation', results, 10)
 
-    def _cached(self, name: str, results: dict[str, Result], bound: float) -> None:
-        ratio = results[STOCK].cpu / results[CACHED].cpu
-        self.target(f'{name}, a later epoch: stock / ours', ratio, '>=', bound)
+    def cache(self) -> None:
+        for phase, bound in (('train', 5), ('val', 10)):
+            results = cache.cache_epochs(self.flowers, self._scratch, phase, self.rounds)
+            _show(f'The image cache, light recipe, {phase}', stage_table(results))
+            cpu = {route: result.cpu for route, result in results.items()}
+            self.target(
+                f'{phase}, a later epoch: stock / ours', cpu[STOCK] / cpu[CACHED], '>=', bound
+            )
+            ratio = cpu[cache.FROM_FOLDER] / cpu[CACHED]
+            self.target(f'{phase}: from cache_dir / from memory', ratio, '<=', 1.3)
+            ratio = max(cpu[part] for part in cache.PARTS) / cpu[OURS]
+            self.target(f'{phase}: the slowest size of cache / none', ratio, '<=', 1.05)
+        seconds, growth = cache.many_entries(self._scratch)
+        self.target(f'seconds to open {cache.ENTRIES:,} entries', seconds, '<=', 2)
+        self.target('MiB that a worker gains by reading them', growth / 2**20, '<=', 1)
 
-    def _stage_times(self, name: str, folder: Path, phase: str = 'train') -> dict[str, Result]:
+    def _stage_times(self, name: str, folder: Path) -> dict[str, Result]:
         with contextlib.ExitStack() as stack:
-            routes = config_routes(recipe(name, folder), phase)
-            epochs = {key: StagedEpoch(stack, one, phase, 2) for key, one in routes.items()}
-            if phase != 'train':
-                return compare(dict(epochs), self.rounds)
+            routes = config_routes(recipe(name, folder), 'train')
+            epochs = {key: StagedEpoch(stack, one, 'train', 2) for key, one in routes.items()}
             loader, device = epochs[STOCK].loader, epochs[STOCK].preprocessor.device
             info = loader.dataset.get_data_info
             paths = [[info(i)['img_path'] for i in batch] for batch in loader.batch_sampler]

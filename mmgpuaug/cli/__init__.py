@@ -19,6 +19,7 @@ COMMANDS = {
     'verify': "check that the same seed gives stock's sample",
     'browse': 'draw what the model receives, step by step',
     'crop': 'fill the box cache of a model-driven crop',
+    'cache': 'fill, show or clear the image cache in gpuaug.cache_dir',
     'bench': 'time stock against mmgpuaug on a config and its data',
 }
 

@@ -21,6 +21,7 @@ from ...guards.memory import device_of, unwrapped
 from ...networks import model_crops
 from ..common import config_parser, kernels_line, load_config, positive
 from ..machine import machine_table
+from .cache import check_cache
 from .classes import check_classes
 from .files import scan_files
 from .findings import Findings
@@ -82,6 +83,8 @@ def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> No
         found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
         findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))
         print(memory_report(device_of(runner)))
+    with findings.section('The image cache'):
+        check_cache(loaders, loader, limits, findings)
     with findings.section('Classes'):
         check_classes(runner, scanned or names, loader, findings)
     for name in scanned:
