@@ -17,6 +17,7 @@ from PIL import Image
 from .formats import boxed_format, has_heif_reader
 
 _HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended, progressive
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of any coding
 _SAMPLINGS = {
     b'\x11\x11\x11': '4:4:4',
     b'\x21\x11\x11': '4:2:2',
@@ -25,6 +26,9 @@ _SAMPLINGS = {
     b'\x41\x11\x11': '4:1:1',
 }
 _APP1, _ADOBE, _SCAN = 0xE1, 0xEE, 0xDA
+USUAL_KINDS = frozenset(
+    kind + scans for kind in ('grey', *_SAMPLINGS.values()) for scans in ('', ' progressive')
+)
 
 
 class JpegHeader(NamedTuple):
@@ -49,7 +53,9 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
                 return None
             if marker == _SCAN:
                 break
-            if marker in _HUFFMAN_FRAMES:
+            if marker in _FRAMES:
+                if kind or marker not in _HUFFMAN_FRAMES:  # decoders differ on a second frame
+                    return None
                 depth, height, width, components = struct.unpack_from('>BHHB', data, position + 4)
                 if depth != 8 or components not in (1, 3) or data[position + 10] == ord('R'):
                     return None

@@ -34,6 +34,7 @@ class Sources:
         shortcut: If not all of every image is held, what is.
         staged: Whether it has been decoded and moved to its device.
         slot: The slot of the ring that holds the buffer, if one does.
+        decoder: What is to decode the encoded samples, if their loader has said.
     """
 
     images: Images
@@ -42,6 +43,7 @@ class Sources:
     shortcut: Shortcut | None = None
     staged: bool = False
     slot: Any = None
+    decoder: Any = None
 
     @classmethod
     def held(cls, images: Images) -> Sources:
@@ -52,7 +54,7 @@ class Sources:
         return len(self.images)
 
     def __getstate__(self) -> dict:
-        return {**vars(self), 'slot': None}  # a copy has memory of its own
+        return {**vars(self), 'slot': None, 'decoder': None}  # a copy has memory of its own
 
     @property
     def data(self) -> torch.Tensor:
