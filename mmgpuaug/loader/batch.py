@@ -246,9 +246,11 @@ class Batch(LazyDict):
 
     Attributes:
         key: Every draw for the batch follows from it.
+        fetch_again: If it has JPEGs that are still encoded, makes it anew with none.
     """
 
     key: Key | None = None
+    fetch_again: Callable[[], Any] | None = None
 
     def unmade(self) -> dict:
         """A plain dict for our preprocessors, in which ``'inputs'`` may be a PackedBatch.

@@ -31,7 +31,7 @@ from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_s
 from .datasets import fetches_batches, is_trusted, pipelines_of
 from .head import Head
 from .names import key_of
-from .parcel import RECORDED_BATCHES, Parcel, Ticket
+from .parcel import RECORDED_BATCHES, Effort, Parcel, Ticket
 from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
 from .ring import RingFile, one_off_buffer
 
@@ -95,7 +95,7 @@ class Fetcher:
 
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and what the collate function has made of all that is not in it."""
-        run = self.new_run(ticket, defers=True)
+        run, start, cpu = self.new_run(ticket, defers=True), time.monotonic(), time.process_time()
         with (
             self.ahead.batch(ticket, run),
             global_seed(ticket.key.number('collate'), _HOST),
@@ -104,7 +104,8 @@ class Fetcher:
             try:
                 message = self._fetched(ticket, run)
                 run.raise_swallowed()
-                message[0].made_at = time.monotonic()
+                message[0].made_at = now = time.monotonic()
+                message[0].effort = Effort(now - start, time.process_time() - cpu)
                 return message
             except NeedsTrainingProcess as need:
                 return Parcel(ticket, handed_back=str(need)), None

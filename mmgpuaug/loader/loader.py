@@ -237,7 +237,8 @@ class Loader(DataLoader):
         own = self.fetcher()
         own.pinned = self.pin_memory
         tables = [getattr(step, 'known', None) for step in self.pausing_steps()]
-        receiver = Receiver(own, self.findings, resume=self.options.resume, keep=(recipes, tables))
+        receiver = Receiver(own, self.findings, self.routing, resume=self.options.resume)
+        receiver.keep = recipes, tables
         can_share = bool(self.num_workers) and not own.run.read.device_kinds
         self.routing.shares = self.options.shares_plans and can_share
         if not self.num_workers:

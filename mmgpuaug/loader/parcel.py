@@ -32,6 +32,13 @@ class Ticket(NamedTuple):
     finishes: bool = False
 
 
+class Effort(NamedTuple):
+    """The seconds that some work on one batch took, by the clock and of CPU time."""
+
+    seconds: float = 0.0
+    cpu: float = 0.0
+
+
 @dataclass
 class Parcel:
     """A batch on its way from a worker. Keys that are collated as in stock travel beside it.
@@ -46,6 +53,7 @@ class Parcel:
         handed_back: If the training process must make the batch itself, why.
         shared, tally, warnings, record: See ``Run``.
         made_at: When its worker had made it, by ``time.monotonic``.
+        effort: What that took.
         cache_use: See ``ReadOptions.use``.
     """
 
@@ -64,6 +72,7 @@ class Parcel:
     warnings: set[str] = field(default_factory=set)
     record: Record | None = None
     made_at: float = 0.0
+    effort: Effort = field(default_factory=Effort)
 
     def pin_memory(self) -> Parcel:
         sources = self.sources

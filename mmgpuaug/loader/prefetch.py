@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import log
+from ..files import BadFileError
 from ..kernels.memory import is_out_of_memory
 from ..plan import Sources
 from . import upload
@@ -84,6 +85,8 @@ class Prefetcher:
         if stage and self.ahead and not (self._queue[0].done() and self._queue[0].exception()):
             self._take_ahead()
         batch, event = self._queue.popleft().result()
+        if isinstance(event, BadFileError):  # on this thread, since a dataset draws
+            return batch.fetch_again()
         self._handed, stream = id(batch), side_stream(self._device)
         if stream is not None and event is not None:
             stream.hand_over(event, [packed.sources.data for packed in _packed(batch)])
@@ -92,7 +95,7 @@ class Prefetcher:
     def unstage(self) -> None:
         """Give the last batch, and the one that waits, their sources on the host back."""
         for position, waiting in enumerate(list(self._queue)):
-            if not waiting.exception():
+            if not (waiting.exception() or isinstance(waiting.result()[1], BadFileError)):
                 self._queue[position] = Future()
                 self._queue[position].set_result((waiting.result()[0], None))
         while self._on_host:
@@ -137,6 +140,8 @@ class Prefetcher:
         try:
             staged, event = (work(), None) if stream is None else stream.run(work)
         except Exception as error:
+            if isinstance(error, BadFileError) and batch.fetch_again is not None:
+                return batch, error
             if not is_out_of_memory(error):
                 raise
             log.warn_once(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -12,14 +12,17 @@ from .. import log
 from ..lazy import LazyList, Run
 from ..lazy.record import Record
 from ..lazy.run import host_kernels
-from ..plan import Sources
+from ..plan import Key, Sources
 from . import sending
 from .batch import Batch, PackedBatch, Suspended, SuspendedPart
 from .fetch import Fetcher
 from .head import PackedSamples
-from .parcel import Parcel, Ticket
+from .parcel import Effort, Parcel, Ticket
 from .pipeline import SAMPLE_KEYS
 from .ring import Ring
+from .routing import Routing
+
+_EFFORTS_KEPT = 64
 
 
 @dataclass
@@ -43,12 +46,14 @@ class Findings:
     Attributes:
         record: That of the first batches of its last pass.
         tally: The counts of the steps, since they were last reported.
+        efforts: What its latest batches took their workers.
     """
 
     warnings: Warnings
     cache_use: Counter[str]
     record: Record = field(default_factory=Record)
     tally: Counter[str] = field(default_factory=Counter)
+    efforts: deque[tuple[Key, Effort]] = field(default_factory=lambda: deque(maxlen=_EFFORTS_KEPT))
 
     def take_in(self, found: Parcel | Run, cache_use: Counter[str]) -> None:
         self.tally.update(found.tally)
@@ -72,6 +77,7 @@ class Receiver:
 
     fetcher: Fetcher
     findings: Findings
+    routing: Routing
     ring: Ring | None = None
     resume: Any = None
     keep: Any = None
@@ -88,7 +94,16 @@ class Receiver:
             )
             return self(self.fetcher[parcel.ticket._replace(place=None)])
         self.findings.take_in(parcel, parcel.cache_use)
+        self.findings.efforts.append((parcel.ticket.key, parcel.effort))
         return self._batch(parcel, sources, rest)
+
+    def _on_the_host(self, ticket: Ticket) -> Any:
+        """The batch again, decoded as a worker does it, so that its dataset sees a bad file."""
+        run = self.fetcher.run
+        fetcher = replace(
+            self.fetcher, run=replace(run, read=replace(run.read, device_kinds=False))
+        )
+        return self(fetcher[ticket._replace(place=None, device_kinds=frozenset())])
 
     def _sources(self, parcel: Parcel) -> Sources | None:
         sources, ring = parcel.sources, self.ring
@@ -98,6 +113,9 @@ class Receiver:
 
     def _batch(self, parcel: Parcel, sources: Any, rest: Any) -> Any:
         new_kernels, key = self.fetcher.run.new_kernels, parcel.ticket.key
+        is_encoded = sources is not None and any(sources.jpegs)
+        if is_encoded:
+            sources = replace(sources, decoder=self.routing.decoder_for(parcel.ticket))
         inputs = [replace(one, sources=sources, new_kernels=new_kernels) for one in parcel.batches]
         if parcel.paused is not None:
             resume = partial(self._resumed, replace(parcel, sources=None), self.keep)
@@ -115,6 +133,8 @@ class Receiver:
         else:
             return rest
         batch.key = key if parcel.ticket.indices else None
+        if is_encoded and parcel.ticket.indices:
+            batch.fetch_again = partial(self._on_the_host, parcel.ticket)
         return batch
 
     def _explicit(self, samples: list, ticket: Ticket, batch: PackedBatch) -> Any:
