@@ -25,8 +25,8 @@ def shares_by_descriptor() -> bool:
 
 def storage_over(descriptor: int, size: int) -> torch.UntypedStorage:
     """A file's bytes as shared memory of torch's, which keeps a descriptor of its own."""
-    storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)
-    storage.is_outside_shm = True  # type: ignore[attr-defined]
+    storage = torch.UntypedStorage._new_shared_fd_cpu(descriptor, size)  # type: ignore[attr-defined]
+    storage.is_outside_shm = True
     return storage
 
 

@@ -20,7 +20,9 @@ import xxhash
 from ..compat import pytorch
 from .cgroups import available_memory
 
-HAS_SHARED_FILES = sys.platform == 'linux'
+# Many builds of Python, such as uv's, lack ``os.memfd_create``. glibc has had it since 2.27.
+_LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == 'linux' else None
+HAS_SHARED_FILES = hasattr(_LIBC, 'memfd_create')
 _MFD_CLOEXEC = 1
 _WORD = 16  # bytes in a key, and in a value
 _EMPTY = bytes(2 * _WORD)
@@ -36,8 +38,7 @@ class SharedFile:
     @classmethod
     def empty(cls) -> SharedFile:
         """Raises OSError if the system refuses, as it does when descriptors have run out."""
-        # Many builds of Python, such as uv's, lack ``os.memfd_create``. The C library has it.
-        descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b'mmgpuaug', _MFD_CLOEXEC)
+        descriptor = _LIBC.memfd_create(b'mmgpuaug', _MFD_CLOEXEC)
         if descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return cls(os.fdopen(descriptor, 'r+b', buffering=0))

@@ -19,6 +19,7 @@ from ..loader import leaf_datasets
 
 _PAGE = 4096
 _RECORDS = 32  # that stand for a dataset's
+_SCALARS = (float, int, str)
 _CONTAINERS = (list, tuple, set, collections.deque)
 _OPAQUE = (types.ModuleType, types.FunctionType, type, torch.Tensor, np.ndarray)
 
@@ -41,6 +42,8 @@ def parts(value: Any, depth: int = 6) -> Iterator[Any]:
 def members(value: Any) -> Iterable[Any]:
     """The items of a built-in container, or the attributes of any other object."""
     kind = type(value)  # ``isinstance`` would ask a proxy for its ``__class__``
+    if kind in _SCALARS:  # most of a large record, so they are passed over first
+        return ()
     if issubclass(kind, dict):
         return dict.values(value)
     for container in _CONTAINERS:
