@@ -181,7 +181,7 @@ class Suite:
 
     def guards(self) -> None:
         spent, total = guard_share(recipe('light', self.flowers))
-        self.target(f'guards, % of a {total:.0f} s run', 100 * spent / total, '<=', 2)
+        self.target(f'guards, % of a {total:.0f} s epoch', 100 * spent / total, '<=', 2)
 
     def resume(self) -> None:
         for sampler in ('InfiniteSampler', 'DefaultSampler'):

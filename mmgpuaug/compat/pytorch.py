@@ -55,16 +55,6 @@ def show_worker_its_dataset(unwrap: Callable[[Any], Any]) -> None:
     object.__setattr__(info, 'dataset', unwrap(info.dataset))  # it is frozen
 
 
-def shared_bytes(size: int) -> torch.Tensor:
-    """Shared memory as ``default_collate`` makes it. ``share_memory_`` would copy."""
-    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(size))
-
-
-def as_outside_a_worker() -> contextlib.AbstractContextManager:
-    """In a worker, ``default_collate`` allocates shared memory. In this block it does not."""
-    return replaced(torch.utils.data, 'get_worker_info', lambda: None)
-
-
 def stop_workers(iterator: Any) -> bool:
     """End the workers of a DataLoader's iterator now. Returns whether all have gone."""
     if hasattr(iterator, '_shutdown_workers'):

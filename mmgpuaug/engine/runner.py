@@ -22,6 +22,7 @@ from .. import log
 from ..compat import openmmlab, pytorch
 from ..errors import UsageError, printable
 from ..files import LoadOptions
+from ..files.tensors import shared_bytes
 from ..guards.caching import CacheHook
 from ..guards.decoder import DecoderHook, settle_explicit
 from ..guards.limits import Limits
@@ -74,7 +75,7 @@ class GpuAugRunner(Runner):
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._shared, self._trains = SharedSteps(), False
         self._build_stock_loader = self.build_dataloader
-        self._skipped = torch.zeros(64, dtype=torch.int64).share_memory_()
+        self._skipped = shared_bytes(64 * torch.int64.itemsize).view(torch.int64)
         openmmlab.mend_retrieval_metrics()
         openmmlab.mend_hue()
         super().__init__(*args, **kwargs)

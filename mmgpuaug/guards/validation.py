@@ -18,11 +18,11 @@ from mmengine.structures import BaseDataElement
 from .. import log
 from ..cache import cached_bytes
 from ..compat import openmmlab
+from ..files.cgroups import available_memory
 from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_host_buffers
 from ..lazy.values import unguarded
 from . import batches
 from .forecast import forecast, holdings
-from .limits import available_memory
 from .loaders import our_loaders
 from .memory import device_of, memory_report
 from .reservation import ReserveMemoryHook

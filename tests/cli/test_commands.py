@@ -99,7 +99,11 @@ def test_doctor_passes_a_sound_config(data, tmp_path, capsys):
 @pytest.mark.parametrize(
     'changes, message',
     [
-        ({'gpuaug.workers.policy': 'warn'}, 'of /dev/shm'),
+        ({'gpuaug.workers.policy': 'warn', 'train_dataloader.batch_size': 1024}, 'of RAM'),
+        (
+            {'gpuaug': dict(workers=False, offload=False), 'train_dataloader.batch_size': 256},
+            'of /dev/shm',
+        ),
         (
             {'gpuaug.streaming_metrics': False, 'model.head.num_classes': 500_000},
             'the evaluator will need',

@@ -104,9 +104,7 @@ def test_doctor_runs_what_it_reports(nvimgcodec):
         )
     assert 'not tried' in machine.triton_state(None)
     assert machine.decoder_state(CPU) == 'decodes windows; decodes on cpu'
-    with mock.patch.object(
-        machine, 'device_decoder', side_effect=RuntimeError('built for CUDA 12')
-    ):
+    with mock.patch.object(machine, 'decodes_on', side_effect=RuntimeError('built for CUDA 12')):
         assert machine.decoder_state(CPU).endswith('fails on cpu: built for CUDA 12')
 
 
