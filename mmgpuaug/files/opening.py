@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import math
-import os
 import struct
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from .. import log
 from ..errors import UsageError, printable
-from .decode import BadFileError, Decoder, EncodedImage, UnreadImage, bad_file
+from ..kernels.memory import is_out_of_memory
+from .backends import Address, Backend
+from .decode import BadFileError, Decoder, EncodedImage, bad_file
 from .header import declared_size, jpeg_header
 from .packing import is_packable
-from .reader import READS_IN_FLIGHT
-from .shared import SharedTable
+from .reader import READS_IN_FLIGHT, File, Reader, entry_key
 
 DEFAULT_MAX_PIXELS = 200_000_000
 _MOST_NAMED = 10  # in the log, of the bad files in a row
-_FORM = struct.Struct('<QIHxc')  # height, width, channels and NumPy's letter for the type
-# A file's times are coarse, so a second edit within this long may leave them as they were.
-_SETTLED_NS = 3 * 10**9
+# An image's digest, height, width and channels, and NumPy's letter for its type.
+_FORM = struct.Struct('<16sQIHc')
+_SMALL_IMAGE = 1024  # bytes. A cache with no room for that has no use for the form of a new file
 
 
 @dataclass
@@ -39,8 +37,6 @@ class LoadOptions:
         skip: Skip bad files, whatever the stock step's ``ignore_empty`` says.
         skipped: Counts skipped files, a cell per worker, in shared memory. None where no file may
             be skipped.
-        shapes: Remembers each file's hash and shape, so that one in the image cache need not be
-            read or decoded.
         reads_in_flight: How many distant files a worker reads at once.
         tries: After how many bad files in a row the dataset gives up.
         in_a_row: Those that this process has skipped since it last loaded one.
@@ -49,7 +45,6 @@ class LoadOptions:
     max_pixels: int = DEFAULT_MAX_PIXELS
     skip: bool = False
     skipped: torch.Tensor | None = None
-    shapes: SharedTable | None = None
     reads_in_flight: int = READS_IN_FLIGHT
     tries: float = math.inf
     in_a_row: list[tuple[str, str]] = field(default_factory=list)
@@ -80,79 +75,90 @@ class Opener:
     """Opens the files of one load step. It refuses an oversized image from its header.
 
     Attributes:
-        read: Gives a file's bytes, and raises BadFileError.
-        is_local: Whether that reads the local file of the name, whose times then tell of an edit.
         to_float, skippable: See ``EncodedImage``.
     """
 
     options: LoadOptions
-    read: Callable[[str], bytes]
+    reader: Reader
+    backend: Backend
     decoder: Decoder
-    is_local: bool = False
     to_float: bool = False
     skippable: bool = False
 
     def decoded(self, path: str) -> np.ndarray:
         """The image, decoded now."""
-        return self._as_asked(self._load(path, defer=False))
+        file = self.reader.open(Address(self.backend, path))
+        return self._as_asked(self._load(file, defer=False))
 
     def put_off(self, path: str) -> np.ndarray | EncodedImage:
-        """An EncodedImage if the kernels can take it. A file that is as it was is not read."""
-        known = self.options.shapes
-        stamp = self._stamp(path) if known is not None and self.is_local else None
-        if stamp is None or known is None:
-            return self._as_asked(self._load(path, True))
-        if (digest := known.get(stamp)) and (form := known.get(digest)):
-            load: Any = partial(self._load, path, True)
-            unread = UnreadImage(load, path, self.decoder, self.skippable, digest)
-            unread.to_float = self.to_float
-            return _with_form(unread, form)
-        image = self._load(path, True)
-        if isinstance(image, EncodedImage):
-            known.put(image.digest, _form_of(image))
-            known.put(stamp, image.digest)
-        return self._as_asked(image)
+        """An EncodedImage if the kernels can take it. A file that the cache knows is not read."""
+        file = self.reader.open(Address(self.backend, path))
+        if file.believed and file.content is None:
+            unread = UnreadImage(partial(self._load, file, True), path, self)
+            if self._recall_form(file, unread):
+                return unread
+        return self._as_asked(self._load(file, defer=True))
+
+    def keeps_pixels(self, path: str) -> bool:
+        """Whether the cache is to keep the image. If not, it keeps the file."""
+        return not self.reader.keeps_bytes_of(Address(self.backend, path))
 
     def _as_asked(self, image: Any) -> Any:
         return image.astype(np.float32) if self.to_float and type(image) is np.ndarray else image
 
-    def _stamp(self, path: str) -> bytes | None:
-        """A key that any edit of a local file changes. None where that cannot be relied on."""
+    def _load(self, file: File, defer: bool) -> np.ndarray | EncodedImage:
+        image = EncodedImage(_read(file), file.address.path, self.decoder, self.skippable)
+        image.to_float = self.to_float
         try:
-            descriptor = os.open(path, os.O_RDONLY)  # NFS renews a file's times when it is opened
-        except (OSError, ValueError):  # reading it will say why
-            return None
-        try:
-            file = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
-        if time.time_ns() - file.st_ctime_ns < _SETTLED_NS:
-            return None
-        state = path, file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns
-        return xxhash.xxh3_128_digest(repr((state, self.decoder, self.to_float)).encode())
+            return self._examined(file, image, defer)
+        except BadFileError:
+            file.forget()
+            raise
 
-    def _load(self, path: str, defer: bool) -> np.ndarray | EncodedImage:
-        data = self.read(path)
-        file, header = EncodedImage(data, path, self.decoder, self.skippable), jpeg_header(data)
-        file.to_float, shapes = self.to_float, self.options.shapes
+    def _examined(self, file: File, image: EncodedImage, defer: bool) -> np.ndarray | EncodedImage:
+        """The image with its shape, which its header, the cache or else its decoding tells."""
+        data, path, header = image.data, image.path, jpeg_header(image.data)
         # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
         if header and self.decoder.is_opencv_colour and data.rfind(b'\xff\xd9') > header.scan:
             self._check_size(header.size, path)
-            file.shape, file.header = (*header.size, 3), header
-            return file if defer else file.decode()
-        if defer and shapes is not None and (form := shapes.get(file.digest)):
-            return _with_form(file, form)
-        self._check_size(header.size if header else declared_size(data), path)
-        image = self.decoder(data, path)
-        self._check_size(image.shape[:2], path)
-        if not (defer and is_packable(image)):
+            image.shape, image.header = (*header.size, 3), header
+            if not defer:
+                return image.decode()
+            if file.record is not None and not file.kept_as_bytes:  # next time it may not be read
+                self._keep_form(file, image)
             return image
-        file.pixels = np.atleast_3d(image)
-        file.shape, file.dtype = file.pixels.shape, file.pixels.dtype
-        if shapes is not None:
-            shapes.put(file.digest, _form_of(file))
-        return file
+        if defer and self._recall_form(file, image):
+            return image
+        self._check_size(header.size if header else declared_size(data), path)
+        pixels = self.decoder(data, path)
+        self._check_size(pixels.shape[:2], path)
+        if not (defer and is_packable(pixels)):
+            return pixels
+        image.pixels = np.atleast_3d(pixels)
+        image.shape, image.dtype = image.pixels.shape, image.pixels.dtype
+        self._keep_form(file, image)
+        return image
+
+    def _form_key(self, file: File) -> bytes:
+        return entry_key('form', file.digest, self.decoder, self.to_float)
+
+    def _keep_form(self, file: File, image: EncodedImage) -> None:
+        store = self.reader.store
+        if store is not None and store.has_room(_SMALL_IMAGE):
+            form = _FORM.pack(image.digest, *image.shape, image.dtype.char.encode())
+            store.put_bytes(self._form_key(file), form)
+
+    def _recall_form(self, file: File, image: EncodedImage) -> bool:
+        """Give the image the digest, shape and type that the cache has for it, if it has them."""
+        store = self.reader.store
+        form = None if store is None else store.get_bytes(self._form_key(file))
+        if form is None:
+            return False
+        image.digest, *shape, letter = _FORM.unpack(form)
+        image.shape, image.dtype = tuple(shape), np.dtype(letter)
+        self._check_size(image.shape, image.path)  # an earlier run may have allowed more
+        return True
 
     def _check_size(self, size: tuple[int, ...] | None, path: str) -> None:
         if size is not None and size[0] * size[1] > self.options.max_pixels:
@@ -163,11 +169,38 @@ class Opener:
             )
 
 
-def _form_of(image: EncodedImage) -> bytes:
-    return _FORM.pack(*image.shape, image.dtype.char.encode())
+class UnreadImage(EncodedImage):
+    """A distant file that the cache knows. It is read only if its pixels are not there."""
+
+    def __init__(self, load: Callable[[], Any], path: str, opener: Opener) -> None:
+        self._load, self.path, self.decoder = load, path, opener.decoder
+        self.skippable, self.to_float = opener.skippable, opener.to_float
+
+    @cached_property
+    def _image(self) -> EncodedImage | BadFileError:
+        try:
+            image = self._load()
+        except BadFileError as error:
+            return error
+        if getattr(image, 'digest', None) != self.digest:
+            return bad_file(self.path, 'it changed while its batch was being made')
+        return image
+
+    def _read(self) -> EncodedImage:
+        if isinstance(self._image, BadFileError):
+            raise self._image
+        return self._image
+
+    data = property(lambda self: self._read().data)  # type: ignore[assignment]
+    pixels = property(lambda self: self._read().pixels)  # type: ignore[assignment]
+    # An error waits for the decoding, where the sample can be fetched again.
+    header = property(lambda self: getattr(self._image, 'header', None))  # type: ignore[assignment]
 
 
-def _with_form(image: EncodedImage, form: bytes) -> EncodedImage:
-    *shape, letter = _FORM.unpack(form)
-    image.shape, image.dtype = tuple(shape), np.dtype(letter)
-    return image
+def _read(file: File) -> bytes:
+    try:
+        return file.data
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise bad_file(file.address.path, getattr(error, 'strerror', None) or str(error)) from error

@@ -106,8 +106,8 @@ class Reader:
     """Opens the files of one batch. Only a backend's reads run in threads, and never the cache.
 
     Args:
-        use: Counts the distant files that are ``fetched``, and the ``file_bytes`` of those that the
-            cache could keep. Those that it does keep count among its ``images`` and ``hits``.
+        use: Counts the distant files that are ``fetched``. Those whose bytes the cache keeps also
+            count among its ``images`` and ``hits``.
         in_flight: How many reads may be under way at once.
         check_within: Of the first so many files that are known by their times, one is read.
     """
@@ -229,7 +229,6 @@ class Reader:
             self._use['fetched'] += 1
         if file.record is None or self.store is None:
             return
-        self._use['file_bytes'] += len(data)
         if not (file.recorded or self.store.has_room(len(data))):
             return
         if file.digest != file.recorded:

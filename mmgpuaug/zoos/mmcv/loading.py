@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import cv2
 import mmcv
 import numpy as np
-from mmengine import fileio
 
 from ...files import BadFileError, LoadOptions, Opener, is_packable
+from ...files.backends import Address
 from ...files.decode import UNDECODABLE, bad_file
 from ...files.formats import INSTALL_HEIF, boxed_format, has_heif_reader
+from ...files.reader import Reader
 from ...kernels.memory import is_out_of_memory
-from ...lazy import Adapter, LazyImage, current_run
+from ...lazy import LazyImage, current_run
 from ...lazy.record import Outcome
 from ...lazy.results import put_down
+from ...loader.ahead import LoadsFiles
 from .adapting import adapts
-
-_READ_LOCAL = fileio.LocalBackend.get
+from .backends import backend_of
 
 
 class MmcvDecoder(NamedTuple):
@@ -60,39 +61,30 @@ def skips_bad_files(step: Any, options: LoadOptions) -> bool:
     return options.skipped is not None and (options.skip or step.ignore_empty)
 
 
-def opener_of(step: Any, path: str, options: LoadOptions) -> Opener:
+def opener_of(step: Any, path: str, options: LoadOptions, reader: Reader | None = None) -> Opener:
     """What opens ``path`` as a stock ``LoadImageFromFile`` would, through the user's backend."""
     try:
-        if getattr(step, 'file_client_args', None) is not None:
-            backend = fileio.FileClient.infer_client(step.file_client_args, path)
-        else:
-            backend = fileio.get_file_backend(
-                path, backend_args=step.backend_args, enable_singleton=True
-            )
+        backend = backend_of(step, path)
     except ValueError as error:  # a prefix that no backend has
         raise bad_file(path, str(error)) from error
     return Opener(
         options,
-        partial(_read, backend),
-        MmcvDecoder(step.color_type, step.imdecode_backend),
-        getattr(backend.get, '__func__', None) is _READ_LOCAL,
+        reader or Reader(),
+        backend,
+        MmcvDecoder(step.color_type, decoding_library(step.imdecode_backend)),
         step.to_float32,
         skips_bad_files(step, options),
     )
 
 
+def decoding_library(asked: str | None) -> str:
+    """A step that names none gets the one that ``mmcv.use_backend`` has set."""
+    return asked or mmcv.image.io.imread_backend
+
+
 def load_image(path: str) -> np.ndarray:
     """A file as 8-bit BGR. An error names it."""
     return opener_of(mmcv.LoadImageFromFile(), path, LoadOptions()).decoded(path)
-
-
-def _read(backend: Any, path: str) -> bytes:
-    try:
-        return bytes(backend.get(path))
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise bad_file(path, getattr(error, 'strerror', None) or str(error)) from error
 
 
 def _raise_as_stock(error: BadFileError) -> NoReturn:
@@ -106,17 +98,21 @@ def _raise_as_stock(error: BadFileError) -> NoReturn:
 
 
 @adapts(mmcv.LoadImageFromFile)
-class LoadImageFromFile(Adapter):
+class LoadImageFromFile(LoadsFiles):
     draws = needs_image = False
     outcome = Outcome.OPENED
 
     def declines(self, image: LazyImage) -> str:
         return ''
 
+    def files_of(self, info: dict) -> list[Address]:
+        path = str(info['img_path'])
+        return [Address(backend_of(self, path), path)]
+
     def transform(self, results: dict) -> dict | None:
         run, path = current_run(), str(results['img_path'])
         try:
-            opener = opener_of(self, path, run.load)
+            opener = opener_of(self, path, run.load, run.reader())
             image: Any = opener.put_off(path) if run.defers and run.lazy else opener.decoded(path)
         except BadFileError as error:
             if not skips_bad_files(self, run.load):
@@ -125,8 +121,7 @@ class LoadImageFromFile(Adapter):
             return None
         run.load.in_a_row.clear()
         put_down(results)
-        results['img'] = (
-            LazyImage.of(image, 0, run.read) if run.lazy and is_packable(image) else image
-        )
+        read = run.read if opener.keeps_pixels(path) else replace(run.read, cache=None)
+        results['img'] = LazyImage.of(image, 0, read) if run.lazy and is_packable(image) else image
         results['img_shape'] = results['ori_shape'] = image.shape[:2]
         return results
