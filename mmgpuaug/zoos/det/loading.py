@@ -15,6 +15,7 @@ from mmdet.structures.bbox import HorizontalBoxes
 from ...loader.pipeline import in_worker
 from ..dense import Annotating, Packing
 from ..mmcv import adapts
+from ..mmcv.label_maps import LoadsLabelMap, with_cached_maps
 from .masks import SparseMasks
 from .runs import Patch, polygon_patches
 
@@ -54,8 +55,10 @@ def copy_instances_quickly(results: dict) -> None:
 
 
 @adapts(stock.LoadAnnotations)
-class LoadAnnotations(Annotating):
+class LoadAnnotations(Annotating, LoadsLabelMap):
     """Of each bitmap mask it keeps the box alone."""
+
+    _load_seg_map = with_cached_maps(stock.LoadAnnotations._load_seg_map)
 
     def transform(self, results: dict) -> dict:
         results = super().transform(results)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import cv2
-import mmcv
 import numpy as np
-from mmengine import fileio
 from mmseg.datasets import transforms as stock
 from numpy import random
 
@@ -19,6 +17,7 @@ from ..dense import Annotating, Bgr, Packing
 from ..mmcv import adapts
 from ..mmcv.containers import ResizeShortestEdge
 from ..mmcv.functions import as_opencv_returns
+from ..mmcv.label_maps import LoadsLabelMap
 from ..mmcv.steps import Moving, Resize
 from ..nearest import nearest_positions, picked
 from ..painting import Painting
@@ -33,15 +32,14 @@ adapts(stock.PackSegInputs)(Packing)
 
 
 @adapts(stock.LoadAnnotations)
-class LoadAnnotations(Annotating):
+class LoadAnnotations(Annotating, LoadsLabelMap):
     """It renumbers all classes in one pass."""
 
     def _load_seg_map(self, results: dict) -> None:
         reduces = results['reduce_zero_label']
         if self.reduce_zero_label not in (None, reduces):  # stock has the error for it
             super()._load_seg_map(results)  # type: ignore[misc]
-        content = fileio.get(results['seg_map_path'], backend_args=self.backend_args)
-        labels = mmcv.imfrombytes(content, 'unchanged', backend=self.imdecode_backend).squeeze()
+        labels = self.label_map(results['seg_map_path']).squeeze()
         labels = labels.astype(np.uint8, copy=False)
         if reduces:  # 0 wraps round to 255, and 255 is to stay
             labels = labels - (labels != 255).view(np.uint8)
