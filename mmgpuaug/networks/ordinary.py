@@ -8,7 +8,6 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from mmcv.transforms import BaseTransform
@@ -25,6 +24,7 @@ from ..loader import sending
 from ..loader.cuda_use import holds_cuda
 from ..registry import new_transform
 from . import factories
+from .uncropping import hook_dense_models
 
 
 class BuiltSteps:
@@ -61,6 +61,7 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
         cache: Promises that the result depends on the sample alone. The image cache then keeps it.
 
     Example:
+        >>> import numpy as np
         >>> step = RunInPreprocessor([dict(type='CenterCrop', crop_size=2)])
         >>> step(dict(img=np.zeros((5, 5, 3), np.uint8)))['img'].shape
         (2, 2, 3)
@@ -78,8 +79,9 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
                 'room for it.'
             )
         super().__init__(transforms)
+        self.is_dense = hook_dense_models()
         self.cache, self._scope = cache, factories.users_scope()
-        self._results = _CachedResults(self.__name__, uuid.uuid4().bytes if cache else None)
+        self._results = _CachedResults(self.__name__, self._token() if cache else None)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(transforms={self.transforms!r}, cache={self.cache})'
@@ -125,6 +127,14 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
             self._results.put(key, known, run)
         return known
 
+    def _token(self) -> bytes:
+        """What its results are kept under. Equal configs have the same one, on every rank."""
+        if all(isinstance(one, Mapping) for one in self.transforms):
+            content = _pickled((self._scope, _typed(self.transforms)))
+            if content:
+                return xxhash.xxh3_128_digest(content)
+        return uuid.uuid4().bytes
+
     def _build(self, config: Mapping) -> Any:
         with DefaultScope.overwrite_default_scope(self._scope):
             if factories.is_reference(config.get('type')):
@@ -141,7 +151,11 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
 
 
 class _CachedResults(AbsentStep):
-    """The results of a RunInPreprocessor in the image cache: all that a worker needs of one."""
+    """The results of a RunInPreprocessor in the image cache: all that a worker needs of one.
+
+    They end with the run, and never reach a disk: they are pickles, and no key can tell whether the
+    transforms' code has been edited since.
+    """
 
     def __init__(self, name: str, token: bytes | None) -> None:
         super().__init__(name)
@@ -172,16 +186,16 @@ class _CachedResults(AbsentStep):
         return xxhash.xxh3_128_digest(b''.join([self._token, _pickled(image), *values]))
 
     def get(self, key: bytes | None, run: Run, counts_a_miss: bool = True) -> dict | None:
-        kept = run.read.cache.get(key) if key and run.read.cache else None
+        kept = run.read.cache.for_this_run.get_bytes(key) if key and run.read.cache else None
         if key and (kept is not None or counts_a_miss):
             run.read.use.update(images=1, hits=kept is not None)
-        return None if kept is None else sending.loads(kept.tobytes())
+        return None if kept is None else sending.loads(kept)
 
     def put(self, key: bytes | None, results: Any, run: Run) -> None:
         if key and run.read.cache and isinstance(results, dict):
             content = _pickled(dict(results))
             if content:
-                run.read.cache.put(key, np.frombuffer(content, np.uint8).reshape(1, -1, 1))
+                run.read.cache.for_this_run.put_bytes(key, content)
 
 
 def _pickled(value: Any) -> bytes:
