@@ -160,7 +160,6 @@ class Loader(DataLoader):
         options = self.options
         in_flight = self.num_workers * (self.prefetch_factor or 0) + SPARE_SLOTS
         cache = self.cache.open(self._fixed_steps(), headroom=in_flight * self.ring.slot_bytes)
-        options.load.shapes = None if cache is None else cache.index
         read = replace(options.read, cache=cache)
         if self.lacks_kernels():
             read = replace(read, finishes=True, resamples=True, device_kinds=False)
@@ -217,7 +216,7 @@ class Loader(DataLoader):
             started.end()
         pytorch.reconfigure_loader(self)
         self.ring.release()
-        self.cache.cache = self.options.load.shapes = None
+        self.cache.cache = None
 
     def _workers(self) -> StockWorkers:
         """The persistent workers if they are free, or else new ones."""
