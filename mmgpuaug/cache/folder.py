@@ -38,15 +38,13 @@ class Folder:
                 total += (self.path / name).lstat().st_size
         return total
 
-    @property
-    def available(self) -> int:
-        """What it holds and what is free on its disk, together. It need not exist yet."""
-        nearest = next(one for one in (self.path, *self.path.parents) if os.path.exists(one))
-        return self.held + shutil.disk_usage(nearest).free
-
     def room(self, asked: str | int) -> int:
-        """The size that it may grow to, given ``'auto'`` or a number of bytes."""
-        free = self.available
+        """What it may grow to, given ``'auto'`` or a number of bytes. It need not exist."""
+        free = self.held
+        for nearest in (self.path, *self.path.parents):
+            with contextlib.suppress(OSError):
+                free += shutil.disk_usage(nearest).free
+                break
         return free // _SHARE_OF_DISK if isinstance(asked, str) else min(asked, free)
 
     def open(self) -> tuple[SharedFile, SharedFile, OSError | None]:

@@ -24,11 +24,20 @@ from .memory import Memory
 
 _PEER = struct.Struct('iII')  # its process, user and group
 _TRIES, _PAUSE, _ANSWER_SECONDS = 100, 0.02, 30
+_named: weakref.WeakValueDictionary[str, Memory] = weakref.WeakValueDictionary()
 _listeners: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 def memory_named(name: str, size: int) -> Memory | None:
     """The memory that this user's processes on this node share under ``name``."""
+    # A process must have it only once: to close a second descriptor would drop the first's lock.
+    memory = _named.get(name) or _meet(name, size)
+    if memory is not None:
+        _named[name] = memory
+    return memory
+
+
+def _meet(name: str, size: int) -> Memory | None:
     own = Memory.create(size)
     if own is None:
         return None

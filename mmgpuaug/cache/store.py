@@ -216,12 +216,6 @@ class ImageCache:
                 fcntl.lockf(descriptor, fcntl.LOCK_UN)
 
 
-def cached_bytes() -> tuple[int, int]:  # STOPGAP
-    from . import room
-
-    return room.cached_bytes()
-
-
 def head_of(key: bytes, array: np.ndarray, checksum: int = 0) -> bytes:
     lengths = (*array.shape, 1, 1)[:3]
     fields = _FIELDS.pack(key, checksum, array.dtype.char.encode(), array.ndim, *lengths)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
-import re
 from importlib import metadata
 from pathlib import Path
 
@@ -12,13 +12,11 @@ import cv2
 import torch
 import xxhash
 
-# By the names under which they are installed, of which OpenCV and nvImageCodec have several.
-_LIBRARIES = re.compile(
-    r'opencv|simplejpeg|pillow|pi.heif|nvidia.nv(imgcodec|jpeg)|pyturbojpeg|tifffile|imagecodecs'
-    r'|numpy$|torch$|torchvision|mmcv|onedl.mmcv',
-    re.IGNORECASE,
-)
-_OUR_PIXEL_CODE = ('files', 'plan', 'kernels/cpu', 'kernels', 'lazy', 'zoos/mmcv')
+_LIBRARIES = (
+    'numpy', 'simplejpeg', 'pillow', 'pillow-simd', 'pillow-heif', 'pi-heif', 'PyTurboJPEG',
+    'tifffile', 'imagecodecs', 'mmcv', 'mmcv-lite', 'onedl-mmcv',
+    'nvidia-nvimgcodec-cu11', 'nvidia-nvimgcodec-cu12', 'nvidia-nvimgcodec-cu13',
+)  # fmt: skip
 
 
 @functools.cache
@@ -28,14 +26,12 @@ def pixel_versions() -> bytes:
     It holds our source and not our version number, which an edited checkout would keep. The
     processor counts too, since resizing takes other paths with other vector instructions.
     """
-    names = {one.name: one for one in metadata.distributions() if _LIBRARIES.match(one.name or '')}
-    found = [
-        sorted((name, metadata.version(name)) for name in names),
-        (cv2.__version__, torch.__version__),  # a system's own build may have no metadata
-        (platform.machine(), torch.backends.cpu.get_cpu_capability()),
-    ]
-    digest, package = xxhash.xxh3_128(repr(found).encode()), Path(__file__).parent.parent
-    for room in _OUR_PIXEL_CODE:
-        for source in sorted((package / room).glob('*.py')):
-            digest.update(source.read_bytes())
+    found = [cv2.getBuildInformation(), torch.__version__]
+    found += [platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    for name in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found.append(f'{name} {metadata.version(name)}')
+    digest = xxhash.xxh3_128(repr(found).encode())
+    for source in sorted(Path(__file__).parent.parent.rglob('*.py')):
+        digest.update(source.read_bytes())
     return digest.digest()

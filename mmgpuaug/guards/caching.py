@@ -24,6 +24,7 @@ from .probe import Measurement, measure
 from .timing import BeforeFirstBatch
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
+_LEAST_ON_DISK = 64 << 20  # with less than this, the disk counts as full
 # These are the same for the ranks of a job, and for no two jobs that run at one time.
 _OF_THE_JOB = (
     'MASTER_ADDR', 'MASTER_PORT', 'TORCHELASTIC_RUN_ID', 'TORCHELASTIC_RESTART_COUNT',
@@ -126,19 +127,19 @@ def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> 
     asked = None if isinstance(options.cache, str) else options.cache
     node = NodeCache(limits.memory * limits.ranks // _SHARE_OF_MEMORY, name=run, ranks=limits.ranks)
     node.asked_for = asked is not None or options.cache_dir is not None
-    if options.cache_dir is not None:
-        node.folder = Folder(options.cache_dir)
-        free = node.disk = node.folder.room(options.cache)
-        where = "on gpuaug.cache_dir's disk"
-        node.memory = min(node.memory, asked or node.memory)
-    else:
-        free, where = room_left([], limits) * limits.ranks, "in this node's memory"
+    if options.cache_dir is None:
+        free = room_left([], limits) * limits.ranks
         node.memory = min(asked or node.memory, free)
-    if asked is not None and free < min(asked, need):
-        log.warn(
-            f'gpuaug.cache is {log.amount(asked)}, and there is room for {log.amount(free)} '
-            f'{where}. The cache takes no more than that.'
-        )
+        if asked and free < min(asked, need):
+            log.warn(
+                f"gpuaug.cache is {log.amount(asked)}, and this node's memory has room for "
+                f'{log.amount(free)}. The cache takes no more than that.'
+            )
+        return node
+    node.folder, node.memory = Folder(options.cache_dir), min(node.memory, asked or node.memory)
+    node.disk = node.folder.room(options.cache)
+    if node.disk < min(asked or _LEAST_ON_DISK, need):
+        node.warn(f'has room for only {log.amount(node.disk)} on its disk')
     return node
 
 

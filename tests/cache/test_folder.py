@@ -14,6 +14,7 @@ import torch
 
 from mmgpuaug import UsageError
 from mmgpuaug.cache import Folder, disk
+from mmgpuaug.cache import folder as folders
 from mmgpuaug.cli import main
 from mmgpuaug.engine.options import Options
 
@@ -104,7 +105,7 @@ def test_a_small_folder_and_one_that_another_run_fills_give_the_same_batches(con
     assert torch.equal(inputs, expected) and hits == [TRAIN // 2, VAL] and other.exitcode == 0
 
 
-@pytest.mark.parametrize('fault', ['full', 'nearly full', 'read-only', 'a file'])
+@pytest.mark.parametrize('fault', ['no room', 'full', 'nearly full', 'read-only', 'a file'])
 def test_a_folder_that_takes_nothing_is_one_warning(config, tmp_path, monkeypatch, fault):
     cfg, real_open = config(workers=2 * (fault == 'full')), os.open
     cfg.train_cfg.max_epochs = 2
@@ -117,6 +118,8 @@ def test_a_folder_that_takes_nothing_is_one_warning(config, tmp_path, monkeypatc
     if fault == 'full':
         full = mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
         monkeypatch.setattr(os, 'pwritev', full)
+    elif fault == 'no room':
+        monkeypatch.setattr(folders, 'shutil', mock.Mock(disk_usage=lambda _: mock.Mock(free=0)))
     elif fault == 'nearly full':
         sizes = mock.Mock(f_bavail=10_000, f_blocks=10**6, f_frsize=4096)
         monkeypatch.setattr(disk.os, 'fstatvfs', lambda _: sizes)
@@ -128,6 +131,7 @@ def test_a_folder_that_takes_nothing_is_one_warning(config, tmp_path, monkeypatc
     _, hits, log = run(cfg)
     (warning,) = re.findall(r'gpuaug\.cache_dir .*', log)
     cause, expected = {
+        'no room': ('room for only 0 KiB', []),
         'full': ('No space left', [0, 0, 0, 0]),
         'nearly full': ('nearly full', [0, 0, 0, 0]),
         'read-only': ('Read-only', [0, VAL, 0, VAL]),

@@ -218,7 +218,7 @@ def test_other_versions_of_the_pixel_code_find_nothing(tmp_path, monkeypatch):
     assert epoch(on_disk(tmp_path), [1]) == [1]
     real, read = versions.metadata.version, versions.Path.read_bytes
     changes = [
-        (versions.cv2, '__version__', '0.1'),
+        (versions.cv2, 'getBuildInformation', lambda: 'another'),
         (versions.metadata, 'version', lambda name: '0' if name == 'simplejpeg' else real(name)),
         (versions.Path, 'read_bytes', lambda path: read(path) * (1 + (path.name == 'geometry.py'))),
     ]
@@ -301,7 +301,7 @@ def test_a_folder_that_is_not_as_we_made_it_is_refused_and_left_alone(tmp_path, 
 
 def test_ranks_meet_by_name_and_the_name_ends_with_its_memory():
     name, before = uuid.uuid4().hex, set(threading.enumerate())
-    first, second, other = (MemoryCache(ranks.memory_named(n, MB), MB) for n in (name, name, name + '2'))  # fmt: skip
+    first, second, other = (MemoryCache(ranks._meet(n, MB), MB) for n in (name, name, name + '2'))  # fmt: skip
     epoch(first, [1])
     assert epoch(second, [1]) == [1] and epoch(other, [1]) == []
     worker = FORK.Process(target=time.sleep, args=[60])
@@ -311,7 +311,7 @@ def test_ranks_meet_by_name_and_the_name_ends_with_its_memory():
         [thread.join(10) for thread in set(threading.enumerate()) - before]
         assert set(threading.enumerate()) <= before
         with mock.patch.object(ranks.log, 'warn_once') as warn:
-            assert epoch(MemoryCache(ranks.memory_named(name, MB), MB), [1]) == []
+            assert epoch(MemoryCache(ranks._meet(name, MB), MB), [1]) == []
         assert not warn.called
     finally:
         worker.kill()
@@ -321,7 +321,7 @@ def test_ranks_meet_by_name_and_the_name_ends_with_its_memory():
 @pytest.mark.parametrize('stranger', ['asks', 'offers'])
 def test_no_memory_passes_between_two_users(monkeypatch, stranger):
     name, real = uuid.uuid4().hex, socket.socket.getsockopt
-    first = MemoryCache(ranks.memory_named(name, MB), MB)
+    first = MemoryCache(ranks._meet(name, MB), MB)
     epoch(first, [1])
 
     def credentials(self, *arguments):
@@ -331,5 +331,5 @@ def test_no_memory_passes_between_two_users(monkeypatch, stranger):
     monkeypatch.setattr(socket.socket, 'getsockopt', credentials)
     monkeypatch.setattr(ranks, '_TRIES', 2)
     with mock.patch.object(ranks.log, 'warn_once') as warn:
-        assert epoch(MemoryCache(ranks.memory_named(name, MB), MB), [1]) == []
+        assert epoch(MemoryCache(ranks._meet(name, MB), MB), [1]) == []
     assert 'keeps its own' in warn.call_args.args[0]
