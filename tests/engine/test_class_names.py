@@ -198,8 +198,10 @@ def test_a_class_that_was_not_learnt_stops_a_run_but_not_fine_tuning(data, tmp_p
     with pytest.raises(UsageError, match="val_dataloader has the class 'daisy', and train_"):
         runner.train()
     assert runner.iter == 0
+    cfg.gpuaug = dict(match_classes=False)
+    build(cfg).train()
 
-    cfg.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
+    cfg.update(gpuaug=None, val_dataloader=None, val_cfg=None, val_evaluator=None)
     build(cfg).train()
     cfg.update(load_from=str(tmp_path / 'work/epoch_1.pth'), resume=True)
     cfg.train_dataloader.dataset = everything
