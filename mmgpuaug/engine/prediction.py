@@ -44,6 +44,7 @@ def predictions(runner: Any, paths: Sequence[str], batch_size: int | None) -> It
     dataset = dict(type=_Files, paths=paths, pipeline=_steps(config))
     size = batch_size or config.get('batch_size', 1)
     loader = loader_of(runner, name, dataset=dataset, persistent_workers=False, **in_order(size))
+    loader.options.cache = 0  # each file is read once, and none is to stay in a cache_dir
     for hook in runner.hooks:
         if isinstance(hook, NetworkDigestHook):
             hook.check([*own_steps(runner), *loader.pausing_steps()])
