@@ -72,12 +72,23 @@ def stage_table(results: Mapping[str, Result]) -> str:
 
 
 def plot(
-    rates: Mapping[str, Mapping[str, Speed]], stages: Mapping[str, Mapping[str, Result]], path: Path
+    rates: Mapping[str, Mapping[str, Speed]],
+    stages: Mapping[str, Mapping[str, Result]],
+    path: Path,
+    columns: int | None = None,
 ) -> None:
-    """A row of panels for the images a second, and one for the stages. Keys are the titles."""
-    rows: list[tuple[Mapping, Callable]] = [(rates, _draw_rates), (stages, _draw_stages)]
-    rows = [row for row in rows if row[0]]
-    figure = Figure((6.5 * max(len(rates), len(stages)), 3.2 * len(rows)), layout='constrained')
+    """Panels for the images a second, and below them for the stages. Keys are the titles.
+
+    Each kind has one row, or as many as it takes to have at most ``columns`` panels in each.
+    """
+    width = min(columns or len(rates) + len(stages), max(len(rates), len(stages)))
+    kinds: list[tuple[Mapping, Callable]] = [(rates, _draw_rates), (stages, _draw_stages)]
+    rows = [
+        (dict(list(tables.items())[start : start + width]), draw)
+        for tables, draw in kinds
+        for start in range(0, len(tables), width)
+    ]
+    figure = Figure((6.5 * width, 3.2 * len(rows)), layout='constrained')
     strips = figure.subfigures(len(rows), squeeze=False)[:, 0]
     for strip, (tables, draw) in zip(strips, rows, strict=True):
         panels = strip.subplots(1, len(tables), squeeze=False)[0]
