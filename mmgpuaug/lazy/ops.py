@@ -98,7 +98,7 @@ def from_histogram(plan: Plan, index: Array, kind: ColourKind) -> None:
 
 
 def brightness(plan: Plan, index: Array, pillow: bool, factor: Array) -> None:
-    precision = np.float64 if blends_in_float64() and not pillow else np.float32
+    precision: Any = np.float64 if blends_in_float64() and not pillow else np.float32
     plan.table(index, (LEVELS * factor.astype(precision)[:, None, None]).astype(np.float32))
 
 

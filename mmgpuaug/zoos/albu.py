@@ -8,6 +8,7 @@ does, it adds an op where it is a table of levels, and any other gets the pixels
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _CONTAINERS = frozenset({'Compose', 'OneOf', 'OneOrOther', 'RandomOrder', 'Seque
 _TABLES = frozenset(
     {'InvertImg', 'RandomBrightnessContrast', 'RandomGamma', 'RandomToneCurve', 'Solarize'}
 )
+# Its releases shift grey pixels in different ways, and the op follows this one.
+_HSV_RELEASE = '2.0.8'
 
 
 class Albu(Adapter):
@@ -32,6 +35,7 @@ class Albu(Adapter):
     """
 
     to_rgb = False
+    aug: Any
 
     def declines(self, image: LazyImage) -> str:
         if self.keymap_to_albu.get('img') != 'image':
@@ -80,7 +84,7 @@ class _Waiting:
             ramp = np.repeat(LEVELS[None, :, None], 3, axis=2)
             tables = transform(force_apply=True, image=ramp)['image'][0].T
             self.lazy = image.then(Plan.table, (), tables[::-1] if self.to_rgb else tables)
-        elif name == 'HueSaturationValue':
+        elif name == 'HueSaturationValue' and _release() == _HSV_RELEASE:
             self.lazy = self._shifted_hsv(**transform.get_params())
         return self.lazy is not image
 
@@ -120,6 +124,10 @@ def _watched(transform: Any, image: _Waiting) -> Any:
     vars(container).update(vars(transform))
     container.transforms = [_watched(inner, image) for inner in transform.transforms]
     return container
+
+
+def _release() -> str:
+    return sys.modules['albumentations'].__version__
 
 
 def _stock_name(transform: Any) -> str:

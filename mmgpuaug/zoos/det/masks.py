@@ -127,8 +127,9 @@ class SparseMasks(BitmapMasks):
     def union(self) -> Patch:
         """What any of them covers. They must be sparse."""
         shown = [one for one in self._shown if one[2].size] or [NOTHING]
-        top, left = (min(one[axis] for one in shown) for axis in (0, 1))
-        bottom, right = (max(one[axis] + one[2].shape[axis] for one in shown) for axis in (0, 1))
+        corners = np.array([one[:2] for one in shown])
+        top, left = corners.min(axis=0).tolist()
+        bottom, right = (corners + [one[2].shape for one in shown]).max(axis=0).tolist()
         covered = np.zeros((bottom - top, right - left), dtype=np.uint8)
         for y, x, patch in shown:
             covered[y - top :, x - left :][: len(patch), : patch.shape[1]] |= patch

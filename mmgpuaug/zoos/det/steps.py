@@ -113,7 +113,9 @@ class RandomCenterCropPad(Moving):
         end = np.minimum(np.add(center, np.floor_divide(size, 2)), image.size)
         low, high = start - corner, end - corner
         part = image.cropped(*start.tolist(), *(end - start).tolist())
-        padded = part.padded(low, size - high, fill_value(image.pixel, self.mean))
+        padded = part.padded(
+            low.tolist(), (size - high).tolist(), fill_value(image.pixel, self.mean)
+        )
         border = np.array([low[0], high[0], low[1], high[1]], dtype=np.float32)
         return padded, border, np.array([*start[::-1], *end[::-1]])
 

@@ -57,7 +57,7 @@ class SegResize(Resize):
     """It takes whole rows and columns of a map of bytes, in half of OpenCV's time."""
 
     def _resize_seg(self, results: dict) -> None:
-        maps = {key: results.get(key) for key in results.get('seg_fields', [])}
+        maps: dict = {key: results.get(key) for key in results.get('seg_fields', [])}
         if self.backend != 'cv2' or not all(map(_is_bytes, maps.values())):
             super()._resize_seg(results)  # type: ignore[misc]
             return
