@@ -18,6 +18,7 @@ from ..errors import UsageError, describe
 from ..files.shared import SharedTable
 from ..lazy import LazyImage, Run, steps_in
 from ..lazy.cropped import crop_sample
+from ..lazy.filling import note_beginning
 from ..lazy.results import SHOWN_KEYS, frame_of, lift
 from ..lazy.steps import Call
 from ..loader.pipeline import in_worker
@@ -121,6 +122,8 @@ class ModelCrop(ViewingStep):
         key = self._file_key(results['img'], following)
         box = key and self.known and self.known.get(key)
         if not box:
+            if key:  # the next epoch will read its window
+                note_beginning(results['img'], run)
             return None
         lift(results, run, self.carries_targets)
         (results['img'],) = self._cropped([results], _unpacked([box]), run, run.tally)
