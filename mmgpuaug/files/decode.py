@@ -52,9 +52,9 @@ class Decoder(Protocol):
         """Raises BadFileError, from the library's own error if that raises one."""
 
 
-def decode_stored(data: bytes, jpeg: Jpeg) -> np.ndarray:
+def decode_stored(data: np.ndarray, jpeg: Jpeg) -> np.ndarray:
     """The window of a file from :meth:`EncodedImage.write_encoded`, as the file stores it."""
-    image = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR)
+    image = cv2.imdecode(data, cv2.IMREAD_COLOR)
     if image is None:
         raise bad_file(jpeg.path, UNDECODABLE)
     _check_shape(upright(image, jpeg.orientation).shape[:2], jpeg.whole, jpeg.path)
@@ -77,7 +77,6 @@ class EncodedImage:
         header: None unless it is a plain JPEG, to be loaded in the usual way.
         pixels: The image, if it had to be decoded to learn its shape.
         to_float: Whether the steps are to find it as float32. It travels as ``dtype``.
-        cacheable: Whether the image cache may keep its pixels. It may keep its bytes instead.
     """
 
     data: bytes
@@ -89,7 +88,6 @@ class EncodedImage:
     pixels: np.ndarray | None = None
     dtype: np.dtype = _BYTES
     to_float: bool = False
-    cacheable: bool = True
 
     @cached_property
     def digest(self) -> bytes:
@@ -142,7 +140,7 @@ class EncodedImage:
         # Hide the EXIF from any decoder: the turn is free as part of the resample.
         out[header.exif_markers] = _UNUSED_APP_MARKER
         window = stored_window(corner, size, header.size, header.orientation)
-        return Jpeg(len(out), header.orientation, self.path, header.size, window)
+        return Jpeg(len(out), header.orientation, self.path, header.size, window, header.kind)
 
     def _decode_whole(self, stored: np.ndarray) -> bool:
         try:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .. import log
+from ..plan import Jpeg
 
 INSTALL = "pip install 'nvidia-nvimgcodec-cu13[nvjpeg]', or -cu12 if torch is built for CUDA 12"
 # Decoders interpolate the colour of a window's outermost pixels otherwise than in the whole image.
@@ -76,65 +77,77 @@ def _only_jpeg_extensions() -> Iterator[None]:
 
 
 class JpegDecoder:
-    """Gives BGR in the stored orientation, whatever the EXIF says."""
+    """Gives BGR in the stored orientation, whatever the EXIF says.
 
-    def __init__(self, device: torch.device, threads: int) -> None:
-        codec, on_card = library(), device.type == 'cuda'
-        # The JPEG engine where the card has one and it takes the file, and else CUDA kernels.
-        kinds = (codec.HW_GPU_ONLY, codec.GPU_ONLY, codec.HYBRID_CPU_GPU) if on_card else ()
+    On a card, the JPEG engine takes all the files that it can, and CUDA kernels the rest, whose
+    Huffman codes are decoded on the host's threads. The engine never takes more files in a call
+    than there were in the decoder's first.
+
+    Args:
+        batch_size: How many files there will be in that call.
+    """
+
+    def __init__(self, device: torch.device, threads: int, batch_size: int = 1) -> None:
+        codec, self._on_card = library(), device.type == 'cuda'
+        kinds = (codec.HW_GPU_ONLY, codec.GPU_ONLY, codec.HYBRID_CPU_GPU)
         self._decoder = codec.Decoder(
-            device_id=(device.index or 0) if on_card else _NO_DEVICE,
+            device_id=(device.index or 0) if self._on_card else _NO_DEVICE,
             max_num_cpu_threads=threads,
-            backends=[codec.Backend(kind) for kind in kinds or [codec.CPU_ONLY]],
-            options=_OPTIONS,
+            backends=list(map(codec.Backend, kinds if self._on_card else [codec.CPU_ONLY])),
+            options=f'{_OPTIONS} :preallocate_batch_size={batch_size}',
         )
         self._bgr = codec.SampleFormat.I_BGR
         self._params = codec.DecodeParams(apply_exif_orientation=False, sample_format=self._bgr)
         self._codec, self._device, self._lock = codec, device, threading.Lock()
+        self.batch_size = batch_size
 
-    def decode(self, files: Sequence[Any], windows: Sequence[Window]) -> list[torch.Tensor | None]:
-        """Each window as H x W x 3 on the device, or None where that failed.
+    def decode(
+        self, files: Sequence[np.ndarray], jpegs: Sequence[Jpeg], out: torch.Tensor
+    ) -> list[int]:
+        """Write the windows one after another to the bytes ``out``, in one call.
 
-        On CUDA the results are valid, and are freed, in the order of the current stream.
+        On CUDA the work is in the order of the current stream. Returns the positions of the files
+        that failed, for which the library raises nothing.
         """
-        streams = [self._stream(*pair) for pair in zip(files, windows, strict=True)]
-        on_card, readable = self._device.type == 'cuda', [s for s in streams if s is not None]
-        stream = torch.cuda.current_stream(self._device).cuda_stream if on_card else 0
+        sources, region = list(map(self._codec.CodeStream, files)), self._codec.Region
+        for position, jpeg in enumerate(jpegs):
+            top, left, height, width = jpeg.window
+            if height * width < jpeg.whole[0] * jpeg.whole[1]:
+                part = region(top, left, top + height, left + width)
+                sources[position] = sources[position].get_sub_code_stream(0, part)
+        interface = '__cuda_array_interface__' if self._on_card else '__array_interface__'
+        views, address = [_View() for _ in jpegs], out.data_ptr()
+        for view, jpeg in zip(views, jpegs, strict=True):
+            shape, data = (jpeg.window[2], jpeg.window[3], 3), (address, False)
+            setattr(view, interface, {'shape': shape, 'data': data, 'typestr': '|u1', 'version': 3})
+            address += 3 * shape[0] * shape[1]
+        assert address == out.data_ptr() + len(out)
+        # The library waits for the card, image by image, unless both calls name the same stream.
+        stream = torch.cuda.current_stream(self._device).cuda_stream if self._on_card else 0
+        targets = self._codec.as_images(views, stream, sample_format=self._bgr)
         with self._lock:
-            images = iter(self._decoder.decode(readable, params=self._params, cuda_stream=stream))
-        results: list[torch.Tensor | None] = []
-        for source, window in zip(streams, windows, strict=True):
-            image = None if source is None else next(images)
-            if image is None or tuple(image.shape) != (*window[2:], 3):
-                results.append(None)
-            else:
-                view = image if on_card else np.asarray(image)
-                results.append(torch.as_tensor(view, device=self._device if on_card else None))
-        return results
+            images = self._decoder.decode(
+                sources, images=targets, params=self._params, cuda_stream=stream
+            )
+        return [position for position, image in enumerate(images) if image is None]
 
     def decode_into(self, file: bytes, window: Window, out: np.ndarray) -> bool:
         """On the host, write one window to ``out``, H x W x 3. Returns whether that worked."""
-        source, target = (
-            self._stream(file, window),
-            self._codec.as_image(out, sample_format=self._bgr),
-        )
+        top, left, height, width = window
+        region = self._codec.Region(top, left, top + height, left + width)
+        target = self._codec.as_image(out, sample_format=self._bgr)
         try:
+            source = self._codec.CodeStream(file).get_sub_code_stream(0, region)
             with self._lock:
-                image = source and self._decoder.decode(source, image=target, params=self._params)
+                return self._decoder.decode(source, image=target, params=self._params) is not None
         except (RuntimeError, ValueError):
             return False
-        return image is not None and tuple(image.shape) == out.shape
 
-    def _stream(self, file: Any, window: Window) -> Any:
-        top, left, height, width = window
-        try:
-            stream = self._codec.CodeStream(file)
-            if (height, width) == (stream.height, stream.width):
-                return stream
-            region = self._codec.Region(top, left, top + height, left + width)
-            return stream.get_sub_code_stream(region=region)
-        except (RuntimeError, ValueError):  # its parser refuses the file
-            return None
+
+class _View:
+    """Describes one image in a buffer. A view of torch's takes many times as long to hand over."""
+
+    __slots__ = ('__array_interface__', '__cuda_array_interface__')
 
 
 def window_decoder() -> JpegDecoder | None:

@@ -1,41 +1,42 @@
-"""Decides where a loader's JPEGs are decoded, and checks the device's decoder against stock."""
+"""Watches the first steps of training for a wait for data, and reports on the device's decoder."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
+from mmengine.dist import all_gather_object
 
 from .. import log
-from ..errors import printable
-from ..files import BadFileError, EncodedImage, nvcodec
-from ..files.decode import decode_stored
-from ..loader import Loader, upload
+from ..compat import openmmlab
+from ..files import nvcodec
+from ..loader import Loader
+from ..loader.decoding import Trial, TrialBatch
+from ..loader.parcel import Effort
+from .advice import advise, more_workers
+from .choice import (
+    Choice,
+    Verdict,
+    agreed,
+    decoder_name,
+    has_network,
+    has_tickets,
+    judge,
+    may_skip,
+    why_workers,
+)
+from .decoder_check import MOST_ERROR as MOST_ERROR
 from .limits import Limits
 from .loaders import our_loaders
-from .probe import measure
-from .survey import Survey
+from .pace import WORTH_IT, Feed, Meter, Outlook, Pace, mean_effort
+from .probe import batch_size_of
 from .timing import BeforeFirstBatch
 
-MOST_ERROR = 0.5  # grey levels, on average over a file or a window
-_PIXELS_A_CORE = 80e6  # that a worker decodes in a second
-# Roughly the images a second of ResNet-50 on a card of the H100's class, and on any other.
-_LARGE_CARD, _OTHER_CARD = 5000, 1500
-
-
-class DecoderHook(BeforeFirstBatch):
-    """Carries out ``decode='auto'``, once the caches are settled."""
-
-    def before_first_batch(self, runner: Any) -> None:
-        self.settle(our_loaders(runner))
-
-    def settle(self, loaders: dict[str, Loader]) -> None:
-        for loader in loaders.values():
-            if loader.options.decode == 'auto' and 'decode' not in loader.choices:
-                survey = None if why_workers(loader) else measure(loader).survey
-                settle_auto(loader, survey, Limits.read().cores)
+_ENDED = object()
+_TRIAL_IMAGES = 32  # at least, in whole batches
+_CHOICE = 'decode/choice'  # in the message hub, which checkpoints hold
 
 
 def settle_explicit(loader: Loader) -> None:
@@ -45,7 +46,7 @@ def settle_explicit(loader: Loader) -> None:
         loader.choices['decode'] = "the workers decode, as decode='worker' asks"
     if options.decode != 'device':
         return
-    if _may_skip(loader):
+    if may_skip(loader):
         reason = 'a file that is to be skipped must be found bad before its batch is made'
     elif nvcodec.library() is None:
         reason = f'it needs nvImageCodec: {nvcodec.INSTALL}'
@@ -58,99 +59,171 @@ def settle_explicit(loader: Loader) -> None:
     log.warn_once(f'{loader.choices["decode"]}.')
 
 
-def settle_auto(loader: Loader, survey: Survey | None, cores: int) -> None:
-    """Carry out ``decode='auto'``. The loader's cache must be settled."""
-    options, refused = loader.options, {}
-    reason = why_workers(loader) or _why_not_worth_it(loader, survey, cores)
-    parts = [f'the workers decode, since {reason}']
-    if survey is not None and not reason:
-        faults = {kind: _fault(files, options.device) for kind, files in survey.examples.items()}
-        refused = {kind: fault for kind, fault in sorted(faults.items()) if fault}
-        kinds = sorted(faults.keys() - refused.keys())
-        options.read = replace(options.read, device_kinds=frozenset(kinds))
-        taken = f'{options.device} decodes {", ".join(kinds)} JPEGs, as {cores} core(s) are too few'
-        parts = [taken] * bool(kinds)
-        parts += [f'the workers decode {kind} JPEGs, since {why}' for kind, why in refused.items()]
-    loader.choices['decode'] = '; '.join(parts)
-    if options.phase == 'train' and card_rate(options.device):
-        (log.warn if refused else log.info)(
-            f"train_dataloader: {loader.choices['decode']}. gpuaug = dict(decode='worker') or "
-            "'device' fixes the choice."
-        )
+class DecoderHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
+    """Carries out ``decode='auto'``, says what would end a wait, and logs a decoder's counts."""
+
+    _watch: _Watch | None = None
+
+    def before_first_batch(self, runner: Any) -> None:
+        self.settle(our_loaders(runner))
+        loader = getattr(openmmlab.built_loop(runner, 'train'), 'dataloader', None)
+        if isinstance(loader, Loader) and has_tickets(loader):
+            self._watch = _Watch(runner, loader)
+
+    def settle(self, loaders: dict[str, Loader]) -> None:
+        """Say what ``'auto'`` comes to, as far as that is known before training."""
+        for loader in loaders.values():
+            if loader.options.decode == 'auto' and 'decode' not in loader.choices:
+                reason = why_workers(loader)
+                if not reason and nvcodec.library() is None:
+                    reason = f'the card needs nvImageCodec for it: {nvcodec.INSTALL}'
+                loader.choices['decode'] = (
+                    f'the workers decode, since {reason}'
+                    if reason
+                    else 'the workers decode, unless training waits for them and '
+                    f'{loader.options.device} proves quicker'
+                )
+
+    def after_train_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
+    ) -> None:
+        if self._watch is not None and next(self._watch.steps, _ENDED) is _ENDED:
+            self._watch = None
+
+    def after_run(self, runner: Any) -> None:
+        self._watch = None
+        for loader in our_loaders(runner).values():
+            loader.routing.trial = None
+            loader.routing.decoder.close()
+
+    def before_val(self, runner: Any) -> None:
+        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
+
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
+        if self._watch is not None:
+            self._watch.meter.interrupt()
+        for name, loader in our_loaders(runner, mode).items():
+            # The ranks agree on both of these, so all of them gather the counts or none does.
+            if runner.options.decode == 'device' or loader.routing.device_kinds:
+                _log_tally(runner, name, loader)
 
 
-def why_workers(loader: Loader) -> str:
-    """Why ``'auto'`` means the workers, whatever the files are."""
-    if loader.options.phase != 'train':
-        return "scores must come from stock's own pixels"
-    if not card_rate(loader.options.device):
-        return f'the model is on {loader.options.device}'
-    if loader.lacks_kernels():
-        return 'they make the pixels too, for want of the Triton kernels'
-    if _may_skip(loader):
-        return 'bad files may be skipped'
-    if (
-        any(step.is_network for step in loader.pausing_steps())
-        or loader.cuda_steps()
-        or loader.options.hashes
-    ):
-        return "a network must see stock's own pixels"
-    return 'the image cache keeps what they decode' if loader.cache.size else ''
-
-
-def card_rate(device: torch.device) -> int:
-    """The images a second that the workers should be able to give. 0 if it is no CUDA card."""
-    if device.type != 'cuda':
-        return 0
-    major, minor = torch.cuda.get_device_capability(device)
-    return _LARGE_CARD if (major, minor) == (8, 0) or major in (9, 10) else _OTHER_CARD
-
-
-def _why_not_worth_it(loader: Loader, survey: Survey | None, cores: int) -> str:
-    if survey is None or not survey.examples:
-        return 'its images are no plain JPEGs that go straight from their files to the batch'
-    needed = int(
-        np.ceil(card_rate(loader.options.device) * np.mean(survey.pixels) / _PIXELS_A_CORE)
+def _log_tally(runner: Any, name: str, loader: Loader) -> None:
+    tallies = all_gather_object(loader.routing.decoder.take_tally())
+    files = sum(tally.files for tally in tallies)
+    failures = sum((tally.failures for tally in tallies), Counter[str]())
+    if not files:
+        return
+    runner.message_hub.update_info(f'decoder/{name}', dict(files=files, failed=failures.total()))
+    subject = f'the {loader.options.device.type} decoder in {name}'
+    if not failures:
+        log.info(f'{subject}: {files} JPEGs, and no failure.')
+        return
+    causes = '; '.join(f'for {count}, {cause}' for cause, count in failures.most_common(3))
+    log.warn(
+        f'{subject}: {files} JPEGs, of which it failed on {failures.total()} ({causes}). The '
+        "training process decoded those. If they are many, set gpuaug = dict(decode='worker')."
     )
-    if needed <= cores:
-        return f'{cores} core(s) can keep up with this card'
-    if nvcodec.library() is None:
-        return (
-            f'nvImageCodec is missing. They would need about {needed} cores to keep up with this '
-            f'card, and have {cores}. To let the card decode: {nvcodec.INSTALL}'
-        )
-    return ''
 
 
-def _may_skip(loader: Loader) -> bool:
-    load = loader.options.load
-    asked = load.skip or any(getattr(step, 'ignore_empty', False) for step in loader.steps())
-    return asked and load.skipped is not None
+class _Watch:
+    """What happens over the first steps of one run. Every rank takes each turn at the same step.
+
+    Attributes:
+        steps: Is to be advanced after each training step, until it ends.
+    """
+
+    def __init__(self, runner: Any, loader: Loader) -> None:
+        self._runner, self._loader, self.meter = runner, loader, Meter(loader)
+        self._is_auto = loader.options.decode == 'auto'
+        # Whether the card could take over. That of a resumed run may have chosen already.
+        self._is_open = _on_all_ranks(loader.options.decode != 'device' and not why_workers(loader))
+        self._can_switch = self._is_open and _on_all_ranks(self._is_auto and nvcodec.library())
+        if self._can_switch:
+            self._resume(runner.message_hub.get_info(_CHOICE))
+        self.steps = self._steps()
+
+    def _resume(self, choice: Choice | None) -> None:
+        device = self._loader.options.device
+        if choice is not None and _on_all_ranks(decoder_name(device) in choice['decoders']):
+            self._adopt(choice)
+            if choice['kinds']:
+                log.info(f'{self._loader.options.key}: as before, {choice["why"]}.')
+
+    def _steps(self) -> Iterator[None]:
+        loader = self._loader
+        # An epoch that fills the image cache, or the box cache, is not like those that follow.
+        epoch = len(loader.dataset) // (batch_size_of(loader) * self._runner.world_size) + 1
+        fills = loader.cache.holds_all or has_network(loader)
+        yield from [None] * max(all_gather_object(epoch if fills else 0))
+        pace = yield from self.meter.while_waiting()
+        if pace is None:
+            if self._is_open and self._can_switch:
+                why = 'the workers decode, since training does not wait for them'
+                self._choose(Verdict(kinds=[], why=why, is_faulty=False))
+            return
+        limits, on_card = Limits.read(), None
+        outlook = self._outlook(pace, limits)
+        if self._is_open:
+            batches, encoded = yield from self._trial()
+            if not self._can_switch:
+                on_card = Feed(loader.num_workers, encoded) if batches else None
+            elif self._try_the_card(outlook, limits, batches, encoded):
+                del batches
+                yield from [None] * self.meter.ahead
+                if (pace := (yield from self.meter.while_waiting())) is None:
+                    return
+                outlook = self._outlook(pace, limits)
+        advise(loader, outlook, limits, on_card)
+
+    def _outlook(self, pace: Pace, limits: Limits) -> Outlook:
+        efforts = [effort for _, effort in self._loader.findings.efforts][-self.meter.steps :]
+        return Outlook(pace, Feed(self._loader.num_workers, mean_effort(efforts)), limits.cores)
+
+    def _trial(self) -> Generator[None, None, tuple[list[TrialBatch], Effort]]:
+        """Have the workers leave the JPEGs of a few batches encoded, and see what that saves."""
+        loader, first = self._loader, self._first_not_ordered()
+        count = max(all_gather_object(-(-_TRIAL_IMAGES // batch_size_of(loader))))
+        loader.routing.trial = trial = Trial(range(first, first + count))
+        while self._runner.iter < trial.numbers[-1]:
+            yield
+        loader.routing.trial = None
+        efforts = [effort for key, effort in loader.findings.efforts if trial.takes(key)]
+        return trial.batches, mean_effort(efforts)
+
+    def _try_the_card(
+        self, outlook: Outlook, limits: Limits, batches: list[TrialBatch], encoded: Effort
+    ) -> bool:
+        """Choose, and say why. Returns whether the card takes over."""
+        loader = self._loader
+        verdict = agreed(all_gather_object(judge(loader, outlook, batches, encoded)))
+        choice = self._choose(verdict)
+        line = f'{loader.options.key}: {choice["why"]}.'
+        if choice['kinds']:
+            line += f" That holds after iteration {choice['since']}; decode='worker' forbids it."
+            gain, setting = more_workers(loader, outlook, limits)
+            if gain >= WORTH_IT:
+                line += f' Without the card, {setting} would be up to {gain:.1f} times as quick.'
+        (log.warn if verdict['is_faulty'] else log.info)(line)
+        return bool(choice['kinds'])
+
+    def _choose(self, verdict: Verdict) -> Choice:
+        decoders = sorted(set(all_gather_object(decoder_name(self._loader.options.device))))
+        since = self._first_not_ordered()
+        choice = Choice(kinds=verdict['kinds'], since=since, why=verdict['why'], decoders=decoders)
+        self._runner.message_hub.update_info(_CHOICE, choice)
+        self._adopt(choice)
+        return choice
+
+    def _adopt(self, choice: Choice) -> None:
+        routing, self._is_open = self._loader.routing, False
+        routing.device_kinds, routing.device_from = frozenset(choice['kinds']), choice['since']
+        self._loader.choices['decode'] = choice['why']
+
+    def _first_not_ordered(self) -> int:
+        """The first iteration whose batch no worker of any rank has been asked for."""
+        return self._runner.iter + 1 + self.meter.ahead
 
 
-def _fault(files: list[EncodedImage], device: torch.device) -> str:
-    """How the device's decoder departs from stock on these files, whole and in a window."""
-    streams, windows, expected = [], [], []
-    for file in files:
-        size, data = np.array(file.shape[:2]), np.empty(len(file.data), np.uint8)
-        for corner, extent in ((0 * size, size), (size // 3, -(-size // 2))):
-            jpeg = file.write_encoded(corner, extent, data)
-            try:
-                expected.append((printable(file.path), decode_stored(data.tobytes(), jpeg)))
-            except BadFileError:  # it is reported when its batch meets it
-                break
-            streams.append(data)
-            windows.append(jpeg.window)
-    if not streams:
-        return 'none of those that were tried could be read'
-    try:
-        images = upload.device_decoder(device).decode(streams, windows)
-        found = [None if image is None else image.cpu().numpy() for image in images]
-    except Exception as error:
-        return f"the device's decoder failed ({type(error).__name__}: {error})"
-    for (path, stock), image in zip(expected, found, strict=True):
-        if image is None or image.shape != stock.shape:
-            return f"the device's decoder failed on {path}"
-        if (error_level := np.abs(image.astype(np.int16) - stock).mean()) > MOST_ERROR:
-            return f"the device's decoder is {error_level:.2f} grey levels from stock on {path}"
-    return ''
+def _on_all_ranks(holds: object) -> bool:
+    return all(all_gather_object(bool(holds)))

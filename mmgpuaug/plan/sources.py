@@ -21,6 +21,7 @@ class Jpeg(NamedTuple):
     path: str
     whole: tuple[int, int]  # the upright size
     window: list[int]  # top, left, height and width of what to decode, as the file stores it
+    kind: str  # what decoders may treat differently, such as '4:2:0 progressive'
 
 
 @dataclass(frozen=True)
@@ -64,23 +65,29 @@ class Sources:
         """The same images in another buffer."""
         return replace(self, images=replace(self.images, data=data), slot=slot)
 
-    def once_decoded(self) -> tuple[Images, int]:
-        """The views when the encoded images are decoded, and how much of this buffer they need.
+    def encoded(self) -> tuple[list[np.ndarray], list[Jpeg]]:
+        """The bytes and the record of each image that is still encoded."""
+        buffer, places = self.data.numpy(), zip(self.starts.tolist(), self.jpegs, strict=False)
+        files = [buffer[start : start + jpeg.length] for start, jpeg in places if jpeg]
+        return files, list(filter(None, self.jpegs))
 
-        Their buffer will hold this one, unless it has only files in it, and then those images.
+    def once_decoded(self) -> tuple[Images, int, int]:
+        """The views when the encoded images are decoded, and the two parts of their buffer.
+
+        The first part is this buffer, less any files at its end, and the second holds the decoded
+        images. Both are given as a number of bytes.
         """
-        images, total = self.images, int(self.starts[-1])
-        jpegs = [jpeg for jpeg in self.jpegs if jpeg is not None]
-        if not jpegs:
-            return images, total
-        rows = np.flatnonzero([jpeg is not None for jpeg in self.jpegs])
-        kept = 0 if sum(jpeg.length for jpeg in jpegs) == total else total
-        lengths, turns = 3 * images.sizes[rows].prod(axis=1), [j.orientation for j in jpegs]
+        images, turns = self.images, np.array([j.orientation if j else 0 for j in self.jpegs])
+        rows, others = np.flatnonzero(turns), np.flatnonzero(turns == 0)
+        kept = int(self.starts[others[-1] + 1 if len(others) else 0])
+        if not len(rows):
+            return images, kept, 0
+        lengths = 3 * images.sizes[rows].prod(axis=1)
         starts = kept + lengths.cumsum() - lengths
-        decoded = Images.stored(None, starts, images.sizes[rows], Pixel(), np.array(turns))
+        decoded = Images.stored(None, starts, images.sizes[rows], Pixel(), turns[rows])
         offsets, strides = images.offsets.copy(), images.strides.copy()
         offsets[rows], strides[rows] = decoded.offsets, decoded.strides
-        return replace(images, offsets=offsets, strides=strides), kept
+        return replace(images, offsets=offsets, strides=strides), kept, int(lengths.sum())
 
     def part(self, start: int, stop: int) -> Sources:
         """Samples ``start`` to ``stop``. If not yet staged, only their bytes will be uploaded."""

@@ -1,181 +1,348 @@
-"""Where JPEGs are decoded. Without a card, nvImageCodec's CPU back end takes the same calls."""
+"""What `decode='auto'` chooses, and what is said of a wait. The runs are real, and the times given."""
 
-from dataclasses import replace
+import contextlib
+import multiprocessing
+import os
+import threading
+import time
+from dataclasses import dataclass, replace
 from unittest import mock
 
-import mmcv
 import numpy as np
 import pytest
 import simplejpeg
 import torch
 
-from mmgpuaug import UsageError
-from mmgpuaug.files import nvcodec
-from mmgpuaug.files.header import jpeg_header
-from mmgpuaug.guards import decoder
-from mmgpuaug.loader import upload
+from mmgpuaug.files import EncodedImage, nvcodec
+from mmgpuaug.guards import choice, decoder_check, pace
+from mmgpuaug.guards.decoder import DecoderHook
+from mmgpuaug.guards.pace import Feed, Outlook, Pace
+from mmgpuaug.loader.decoding import Trial
+from mmgpuaug.loader.parcel import Effort
+from mmgpuaug.loader.receiving import Receiver
 
-from ..loader.support import jpeg
-from ..support import Watch, bright_crop, flower_config, log_of, photos
-from .test_workers import ROOMY, guarded
+from ..fake_codec import KINDS, fake_codec, write_kinds
+from ..loader.support import CPU, file_loader, model_input
+from ..support import Watch, bright_crop, build, flower_config, free_port, log_of
+from .test_workers import ROOMY, guarded, hook
 
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
-KINDS = ['4:2:0', '4:2:0 progressive', '4:4:4', 'grey']
-ONE_CORE = replace(ROOMY, cores=1)
+ADVICE = 'training waits for train_dataloader'
+SINCE = 21  # with one worker, and windows of two steps
+
+
+@dataclass
+class Machine:
+    """The seconds of each part. By default one worker starves a card that has a JPEG engine."""
+
+    model: float = 0.054
+    decoded: Effort = Effort(0.2, 0.2)  # noqa: RUF009
+    encoded: Effort = Effort(0.02, 0.02)  # noqa: RUF009
+    decoder: Effort = Effort(0.017, 0.003)  # noqa: RUF009
+    cores: int = 2
+    name: str = 'a card'
+
+    @contextlib.contextmanager
+    def timing(self):
+        """Every clock that the guard reads gives these times."""
+        receive, total, last = Receiver.__call__, np.zeros(4), [self.decoded]
+
+        def received(receiver, message):
+            sources = message[0].sources
+            last[0] = message[0].effort = self.encoded if any(sources.jpegs) else self.decoded
+            return receive(receiver, message)
+
+        def read(meter):
+            decoding = self.decoder.seconds * (last[0] is self.encoded)
+            step = max(self.model, last[0].seconds, decoding)
+            total[:] += step, step - self.model, 0.01, decoding
+            return total.copy()
+
+        def timed(decoder, batches, device):
+            return len(batches) * np.array(self.decoder)
+
+        with (
+            mock.patch.object(Receiver, '__call__', received),
+            mock.patch.object(pace.Meter, '_read', read),
+            mock.patch.object(decoder_check, '_timed', timed),
+            mock.patch.object(choice, 'card_name', return_value=self.name),
+            mock.patch.multiple(pace, _WINDOW_STEPS=2, _WINDOW_SECONDS=0),
+        ):
+            yield
 
 
 @pytest.fixture(scope='module')
-def folder(data, tmp_path_factory):
-    """A class for each kind of JPEG."""
-    root = tmp_path_factory.mktemp('kinds')
-    for number, image in enumerate(photos(data, 16)):
-        sampling, _, progressive = KINDS[number % 4].partition(' ')
-        content = jpeg(image, sampling, 1 + number // 2, progressive=bool(progressive))
-        (root / str(number % 4)).mkdir(exist_ok=True)
-        (root / f'{number % 4}/{number}.jpg').write_bytes(content)
-    return root
+def paths(data, tmp_path_factory):
+    return write_kinds(data, tmp_path_factory.mktemp('kinds'))
 
 
 @pytest.fixture
-def card(monkeypatch):
-    """Whatever the device is, it counts as a fast card."""
-    monkeypatch.setattr(decoder, 'card_rate', lambda device: 5000)
+def card():
+    with fake_codec() as card:
+        yield card
 
 
 @pytest.fixture
-def run(data, tmp_path, folder):
-    def run(machine=ONE_CORE, steps=None, workers=0, root=folder, **options):
-        """The log, the kinds that travelled encoded, and the model's inputs."""
+def config(data, tmp_path, paths):
+    def config(steps=None, workers=1, iterations=24, **options):
         cfg = flower_config(data, tmp_path, steps, workers=workers, samples=(1, 4))
         cfg.gpuaug = {'cache': False, **options}
-        cfg.train_dataloader.dataset.update(data_root=str(root), indices=None)
-        encoded, watch = set(), Watch()
-        real = upload._decoded
+        cfg.train_dataloader.dataset.update(data_root=str(paths[0].parent.parent), indices=None)
+        cfg.train_dataloader.sampler = dict(type='InfiniteSampler')
+        cfg.train_cfg = dict(by_epoch=False, max_iters=iterations, val_interval=iterations)
+        cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False))
+        return cfg
 
-        def note(batch, device):
-            encoded.update(one.path for one in batch.jpegs if one)
-            return real(batch, device)
-
-        with mock.patch.object(upload, '_decoded', note):
-            runner = guarded(cfg, machine, watch)
-        kinds = {KINDS[int(p.split('/')[-2])] if str(root) in p else 'val' for p in encoded}
-        return log_of(runner), sorted(kinds), torch.cat(watch.inputs(True)).cpu()
-
-    return run
+    return config
 
 
-def stand_in(monkeypatch, change):
-    """The decoder gives `change(kind, file, window, image)` in place of each image."""
-    real = nvcodec.JpegDecoder.decode
+@dataclass
+class Result:
+    log: str
+    on_card: list  # the iterations whose batches the card has decoded
+    inputs: torch.Tensor
+    runner: object
 
-    def decode(self, files, windows):
-        found = zip(map(bytes, files), windows, real(self, files, windows), strict=True)
-        return [change(jpeg_header(one[0]).kind, *one) for one in found]
-
-    monkeypatch.setattr(nvcodec.JpegDecoder, 'decode', decode)
-
-
-def repeats_chroma(kind, file, window, image):
-    top, left, height, width = window
-    whole = simplejpeg.decode_jpeg(file, 'BGR', fastupsample=True)
-    return torch.from_numpy(whole[top : top + height, left : left + width].copy())
+    def lines(self, words):
+        return [line for line in self.log.splitlines() if words in line]
 
 
-def scrambles_progressive(kind, file, window, image):
-    return image.permute(2, 0, 1).reshape(image.shape) if 'progressive' in kind else image
+def run(cfg, machine):
+    watch, on_card = Watch(), []
+
+    def note(runner, batch):
+        sources = batch.to_upload()[0].sources
+        on_card.extend([runner.iter] * (sources.decoder is runner.train_dataloader.routing.decoder))
+
+    with machine.timing():
+        limits = replace(ROOMY, cores=machine.cores)
+        runner = guarded(cfg, limits, watch, hook(before_train_iter=note))
+    return Result(log_of(runner), on_card, torch.cat(watch.inputs(True)), runner)
 
 
-def shifts_grey_windows(kind, file, window, image):
-    return image.roll(1, 1) if kind == 'grey' and window[0] else image
+def test_auto_takes_a_quicker_card_once_and_a_resume_follows(config, card, tmp_path):
+    cfg = config(iterations=26)
+    cfg.default_hooks.checkpoint.update(interval=19)
+    first = run(cfg, Machine(cores=1))
+    assert first.on_card == list(range(SINCE, 26)) and not first.lines(ADVICE)
+    (line,) = first.lines(f'cpu decodes {", ".join(KINDS)} JPEGs')
+    assert 'waited 73% of its time' in line and f'after iteration {SINCE}' in line
+    assert 'a step would take 71 ms with it, and 200 ms without' in line
+    assert 'num_workers' not in line and not first.lines('decoder in val')
+    trial, real = card.calls[0], card.calls[-1]
+    assert trial.decoder != real.decoder and len(card.started) == 2 and not card.alive
+    assert first.runner.message_hub.get_info('decoder/train')['failed'] == 0
+    assert torch.equal(first.inputs, run(config(iterations=26, decode='worker'), Machine()).inputs)
+
+    cfg.update(resume=True, load_from=str(tmp_path / 'iter_19.pth'))
+    again = run(cfg, Machine(decoded=Effort(0.001, 0.001)))
+    assert again.on_card == first.on_card and len(again.lines('as before, cpu decodes')) == 1
+    assert torch.equal(again.inputs, first.inputs[19 * 8 :])
+    assert not run(cfg, Machine(name='a card that was not checked')).on_card
 
 
-@pytest.mark.parametrize('workers', [0, 1])
-def test_auto_takes_the_card_when_the_cores_are_too_few(run, card, workers, either_device):
-    log, kinds, inputs = run(workers=workers)
-    assert kinds == KINDS and log.count(f'decodes {", ".join(KINDS)} JPEGs, as 1 core(s)') == 1
-    difference = 58 * (inputs - run(decode='worker')[2]).abs().mean(dim=(1, 2, 3))
-    assert difference.max() <= 0.5 * (either_device.type == 'cuda')
+def test_auto_stays_with_workers_that_keep_up_and_so_does_a_resume(config, card, tmp_path):
+    first = run(config(iterations=22), Machine(decoded=Effort(0.05, 0.05)))
+    assert not card.started and not first.on_card and not first.lines('mmgpuaug: train')
+    assert 'does not wait' in first.runner.train_dataloader.choices['decode']
+    cfg = config(iterations=46)
+    cfg.update(resume=True, load_from=str(tmp_path / 'iter_22.pth'))
+    again = run(cfg, Machine(cores=4))
+    assert not card.started and len(again.lines("num_workers='auto' (4 in place of 1)")) == 1
+
+
+def test_a_card_with_no_engine_is_left_alone_and_more_workers_are_named(config, card):
+    found = run(config(), Machine(decoder=Effort(0.16, 0.15), cores=16))
+    assert not found.on_card and len(found.lines("cpu's decoder gains too little")) == 1
+    (line,) = found.lines(ADVICE)
+    assert "73% of its time. train_dataloader.num_workers='auto' (16 in place of 1)" in line
+    assert 'up to 3.7 times as quick' in line
+
+
+def test_a_wait_that_is_left_after_the_change_is_said_once(config, card):
+    cfg = config(iterations=36)
+    cfg.train_cfg, cfg.train_dataloader.sampler = (
+        dict(by_epoch=True, max_epochs=5, val_interval=9),
+        dict(type='DefaultSampler'),
+    )
+    cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=4, dataset=cfg.train_dataloader.dataset)  # fmt: skip
+    found = run(cfg, Machine(encoded=Effort(0.108, 0.02), cores=8))
+    assert found.on_card == list(range(found.on_card[0], 40))
+    assert len(found.lines("Without the card, train_dataloader.num_workers='auto'")) == 1
+    (line,) = found.lines(ADVICE)
+    assert '50% of its time' in line and 'up to 2.0 times' in line
 
 
 @pytest.mark.parametrize(
-    'fault, refused',
-    [(repeats_chroma, KINDS[:2]), (scrambles_progressive, KINDS[1:2]), (shifts_grey_windows, KINDS[3:])],
-)  # fmt: skip
-def test_a_kind_that_the_decoder_gets_wrong_stays_in_the_workers(run, card, monkeypatch, fault, refused):  # fmt: skip
-    stand_in(monkeypatch, fault)
-    log, kinds, inputs = run()
-    (line,) = [line for line in log.splitlines() if 'grey levels from stock' in line]
-    assert kinds == [kind for kind in KINDS if kind not in refused]
-    assert all(f'the workers decode {kind} JPEGs, since' in line for kind in refused)
-    assert torch.equal(inputs, run(decode='worker')[2])
+    'options, machine, remedy',
+    [
+        (dict(decode='worker'), Machine(cores=1), "With gpuaug = dict(decode='auto'), the card"),
+        (dict(decode='device'), Machine(decoder=Effort(0.3, 0.3)), 'takes 300 ms a batch'),
+        (dict(workers=0), Machine(name='', cores=4), "num_workers='auto' (4 in place of 0)"),
+        (dict(), Machine(name='', cores=1), None),
+    ],
+    ids=['worker', 'device', 'cpu', 'nothing helps'],
+)
+def test_one_line_names_the_setting_that_would_end_a_wait(config, card, options, machine, remedy):
+    lines = run(config(iterations=18, **options), machine).lines(ADVICE)
+    assert [remedy in line for line in lines] == [True] * bool(remedy)
+    assert bool(card.started) == (options.get('decode') == 'device')
 
 
-def test_a_decoder_that_cannot_start_leaves_all_to_the_workers(run, card):
-    with mock.patch.object(upload, 'device_decoder', side_effect=RuntimeError('no nvJPEG')):
-        log, kinds, _ = run()
-    assert not kinds and sum('no nvJPEG' in line for line in log.splitlines()) == 1
+def test_without_the_library(config):
+    with mock.patch.object(nvcodec, 'library', return_value=None):
+        auto = run(config(iterations=18), Machine(cores=1))
+        asked = run(config(iterations=1, decode='device'), Machine())
+    assert not auto.on_card and not asked.on_card
+    assert [ADVICE in line for line in auto.lines(nvcodec.INSTALL)] == [True]
+    assert ['despite' in line for line in asked.lines(nvcodec.INSTALL)] == [True]
+
+
+def test_the_card_is_not_tried_if_the_image_cache_holds_the_set(config, card):
+    found = run(config(cache='auto'), Machine(cores=1))
+    assert not card.started and not found.lines(ADVICE)
+    assert 'the image cache keeps' in found.runner.train_dataloader.choices['decode']
 
 
 @pytest.mark.parametrize(
     'options, reason',
     [
-        (dict(machine=ROOMY), '64 core(s) can keep up'),
-        (dict(cache='auto'), 'the image cache keeps what they decode'),
-        (dict(on_bad_file='skip'), 'bad files may be skipped'),
-        (dict(steps=[bright_crop(), dict(type='Resize', scale=32)]), 'a network'),
+        (dict(), 'unless training waits'),
+        (dict(on_bad_file='skip'), 'since bad files may be skipped'),
+        (dict(steps=[bright_crop(), dict(type='Resize', scale=32)]), 'since a network'),
     ],
 )
-def test_when_auto_means_the_workers(run, card, options, reason):
-    log, kinds, _ = run(**options)
-    assert not kinds and log.count(f'the workers decode, since {reason}') == 1
+def test_what_is_known_of_auto_before_training(config, options, reason):
+    runner = build(config(workers=0, **options))
+    loaders = dict(train=runner.train_dataloader, val=runner.val_dataloader)
+    with Machine().timing():
+        DecoderHook().settle(loaders)
+    assert reason in loaders['train'].choices['decode']
+    assert "scores must come from stock's own pixels" in loaders['val'].choices['decode']
 
 
-def test_without_the_library(run, card):
-    with mock.patch.object(nvcodec, 'library', return_value=None):
-        auto, asked = run(), run(decode='device')
-    assert auto[1] == asked[1] == [] and torch.equal(auto[2], asked[2])
-    assert auto[0].count('would need about') == 1 and nvcodec.INSTALL in auto[0]
-    assert asked[0].count('since it needs nvImageCodec') == 1 and nvcodec.INSTALL in asked[0]
+def verdict(paths, machine, cached=0.0):
+    """That of one rank, on a real batch of all the files."""
+    loader = file_loader(paths, [dict(type='RandomResizedCrop', scale=32)])
+    loader.routing.trial = trial = Trial(range(1))
+    model_input(loader)
+    waited = machine.decoded.seconds - machine.model
+    measured = Pace(machine.decoded.seconds, waited, 0.01, 0)
+    outlook = Outlook(measured, Feed(1, machine.decoded), machine.cores)
+    with machine.timing(), mock.patch.object(loader, 'cache', mock.Mock(share=cached)):
+        return choice.judge(loader, outlook, trial.batches, machine.encoded)
 
 
-def test_device_decodes_every_kind_and_validation_too(run, either_device):
-    _, kinds, inputs = run(decode='device', workers=1)
-    difference = 58 * (inputs - run(decode='worker')[2]).abs().mean(dim=(1, 2, 3))
-    assert kinds == [*KINDS, 'val'] and difference.max() <= 0.5 * (either_device.type == 'cuda')
+def repeats_chroma(kind, file, window, image):
+    return simplejpeg.decode_jpeg(file, 'BGR', fastupsample=True)[window]
 
 
-def test_an_image_of_another_shape_than_its_header_is_decoded_on_the_host(run):
-    class Transposing:
-        def __init__(self, real):
-            self.real = real
+def scrambles_progressive(kind, file, window, image):
+    return image.transpose(2, 0, 1).reshape(image.shape) if 'progressive' in kind else image
 
-        def decode(self, *arguments, **options):
-            images = self.real.decode(*arguments, **options)
-            return [np.asarray(image).transpose(1, 0, 2) for image in images]
 
-    one = upload.device_decoder(torch.device('cpu'))
-    steps = [dict(type='CropWindow', size=(40, 32), anchor=(50, 60))]
-    with mock.patch.object(one, '_decoder', Transposing(one._decoder)):
-        inputs = run(decode='device', steps=steps)[2]
-    assert torch.equal(inputs, run(decode='worker', steps=steps)[2])
+def shifts_grey_windows(kind, file, window, image):
+    return np.roll(image, 1, 1) if kind == 'grey' and window[0].start else image
+
+
+def fails_on_grey(kind, file, window, image):
+    return None if kind == 'grey' else image
 
 
 @pytest.mark.parametrize(
-    'options',
-    [dict(decode='worker'), dict(cache='auto'), dict(decode='auto'), dict(decode='device')],
-    ids=['window', 'cache', 'auto', 'device'],
+    'change, refused, words',
+    [
+        (repeats_chroma, KINDS[:2], 'grey levels from stock on'),
+        (scrambles_progressive, KINDS[1:2], 'grey levels from stock on'),
+        (shifts_grey_windows, KINDS[3:], 'grey levels from stock on'),
+        (fails_on_grey, KINDS[3:], 'failed on'),
+        (mock.Mock(side_effect=torch.OutOfMemoryError('no room')), KINDS, 'no room'),
+    ],
 )
-@pytest.mark.parametrize('workers', [0, 1])
-def test_a_file_that_fails_only_in_the_decoder_is_named(
-    data, run, card, tmp_path, options, workers
-):
-    (tmp_path / 'files/0').mkdir(parents=True)
-    for number, image in enumerate(photos(data, 8)):
-        content = jpeg(mmcv.imresize(image, (400, 400)))
-        if number == 5:  # no such component
-            scan = content.rindex(b'\xff\xda')
-            content = content[: scan + 5] + b'\x63' + content[scan + 6 :]
-        (tmp_path / f'files/0/{number}.jpg').write_bytes(content)
-    steps = [dict(type='RandomCrop', crop_size=32)]
-    with pytest.raises(UsageError, match=r'Cannot load .*files/0/5\.jpg: '):
-        run(steps=steps, workers=workers, root=tmp_path / 'files', **options)
+def test_a_kind_that_the_decoder_gets_wrong_stays_in_the_workers(paths, card, change, refused, words):  # fmt: skip
+    card.change = change
+    found = verdict(paths, Machine())
+    assert found['kinds'] == [kind for kind in KINDS if kind not in refused]
+    assert found['is_faulty'] and words in found['why']
+
+
+@pytest.mark.parametrize(
+    'machine, cached, taken',
+    [
+        (Machine(cores=1), 0, True),
+        (Machine(cores=1, decoder=Effort(0.05, 0.16)), 0, False),  # Huffman decoding on the host
+        (Machine(cores=8, decoder=Effort(0.05, 0.16)), 0, True),
+        (Machine(encoded=Effort(0.19, 0.02)), 0, False),  # the workers wait for their files
+        (Machine(), 0.2, True),
+        (Machine(), 0.8, False),
+    ],
+)
+def test_the_card_must_be_the_quicker_with_all_that_it_costs(paths, card, machine, cached, taken):
+    found = verdict(paths, machine, cached)
+    assert found['kinds'] == KINDS * taken and not found['is_faulty']
+
+
+def test_other_files_than_jpegs_start_no_decoder(tmp_path, card):
+    (tmp_path / 'a.pgm').write_bytes(b'P5 40 40 255 ' + bytes(1600))
+    assert 'no plain JPEGs' in verdict([tmp_path / 'a.pgm'], Machine())['why'] and not card.started
+
+
+def test_the_time_of_a_decoder_counts_its_threads_on_the_host(paths, card):
+    def huffman():
+        while time.thread_time() < 0.02:
+            pass
+
+    def slow(kind, file, window, image):
+        (thread := threading.Thread(target=huffman)).start()
+        thread.join()
+        return image
+
+    loader = file_loader(paths[:1], [])
+    loader.routing.trial, card.change = Trial(range(1)), slow
+    model_input(loader)
+    assert min(decoder_check.check_decoder(loader.routing.trial.batches, CPU).effort) >= 0.02
+    assert min(loader.findings.efforts[0][1]) > 0
+
+
+def as_rank(rank, port, cfg, results):
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    os.environ.update(MASTER_ADDR='127.0.0.1', MASTER_PORT=port, WORLD_SIZE='2')
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    cfg.update(launcher='pytorch', env_cfg=dict(dist_cfg=dict(backend='gloo')))
+    # The first rank spends the second's wait inside its own step.
+    machine = Machine() if rank else Machine(model=0.2, decoded=Effort(0.19, 0.19))
+    with fake_codec() as card:
+        card.change = fails_on_grey if rank else card.change
+        found = run(cfg, machine)
+    kinds = sorted(found.runner.train_dataloader.routing.device_kinds)
+    results.put((rank, found.on_card, kinds, len(found.lines('the workers decode grey JPEGs'))))
+
+
+@pytest.mark.processes
+def test_ranks_make_one_choice_though_one_waits_and_one_decoder_is_faulty(config):
+    context, port = multiprocessing.get_context('fork'), free_port()
+    results = context.Queue()
+    ranks = [context.Process(target=as_rank, args=(n, port, config(), results)) for n in (0, 1)]
+    for rank in ranks:
+        rank.start()
+    try:
+        found = sorted(results.get(timeout=90) for _ in ranks)
+    finally:
+        for rank in ranks:
+            rank.join(10)
+            rank.kill()
+    assert found == [(rank, list(range(SINCE, 24)), KINDS[:3], 1) for rank in (0, 1)]
+
+
+@pytest.mark.gpu
+def test_on_a_card_auto_measures_and_the_card_decodes(config):
+    """No time is given. One worker decodes slowly enough for any card to be the quicker."""
+    real = EncodedImage.decode_window
+    slowly = lambda *arguments: (time.sleep(0.02), real(*arguments))[1]  # noqa: E731
+    with mock.patch.object(EncodedImage, 'decode_window', slowly):
+        runner = build(config(iterations=80))
+        runner.train()
+    routing = runner.train_dataloader.routing
+    assert routing.device_kinds == set(KINDS), log_of(runner)
+    counts = runner.message_hub.get_info('decoder/train')
+    assert counts['files'] >= 8 * (80 - routing.device_from) > 0 and counts['failed'] == 0
