@@ -19,7 +19,7 @@ from mmpretrain.datasets.transforms import MultiView, RandomErasing
 
 from ...errors import type_name
 from ...files import is_packable
-from ...guards.decoder import MOST_ERROR
+from ...guards.decoder_check import MOST_ERROR
 from ...guards.memory import unwrapped
 from ...lazy import LazyImage, Run, Walker, adapter_for, peek, steps_in
 from ...lazy.cropped import call_watched
