@@ -153,6 +153,8 @@ class LazyImage(Lazy):
         image.__dict__ = {**self.__dict__, 'made': None, **changes}
         return image
 
+    __copy__ = but
+
     def on(self, base: Base) -> LazyImage:
         """The same image, now that ``base`` is what its ops make."""
         return self.but(base=base, ops=())

@@ -58,7 +58,9 @@ class Planned:
             self.plans = [merge(images, self.roots) for images in columns]
             return
         loaded, alone = [source.loaded for source in sources], len(columns) == 1
-        sizes, caching = Layout(loaded).sizes, cacheable and read.cache is not None
+        sizes = Layout(loaded).sizes
+        # Files that the device has taken over leave the workers no pixels to keep.
+        caching = cacheable and read.cache is not None and not read.device_kinds
         files = np.array([caching and source.is_cacheable for source in sources])
         cached = np.where(files, 0, -1)
 

@@ -74,7 +74,7 @@ def _join(results: dict, image: LazyImage, parts: list[dict], masks: bool, clip:
         results[key] = getattr(values[0], 'cat', np.concatenate)(values)
     if clip:
         results['gt_bboxes'].clip_(image.size)
-    inside = np.asarray(results['gt_bboxes'].is_inside(image.size))
+    inside = results['gt_bboxes'].is_inside(image.size).numpy()
     if not inside.all():
         results.update({key: results[key][inside] for key in keys})
     results.update(img=image, img_shape=image.size, gt_bboxes=as_stock(results['gt_bboxes']))
