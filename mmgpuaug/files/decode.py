@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -147,29 +146,3 @@ class EncodedImage:
             return simplejpeg.decode_jpeg(self.data, 'BGR', buffer=stored).shape == stored.shape
         except ValueError:  # it gives up at damage that OpenCV may read past
             return False
-
-
-class UnreadImage(EncodedImage):
-    """A file that is as it was when it was last read. It is read again only if that is needed."""
-
-    def __init__(
-        self,
-        load: Callable[[], EncodedImage],
-        path: str,
-        decoder: Decoder,
-        skippable: bool,
-        digest: bytes,
-    ) -> None:
-        self.path, self.decoder, self.skippable = path, decoder, skippable
-        self._load, self.digest = load, digest
-
-    @cached_property
-    def _file(self) -> EncodedImage:
-        file = self._load()
-        if getattr(file, 'digest', None) != self.digest:
-            raise bad_file(self.path, 'it changed while its batch was being made')
-        return file
-
-    data = property(lambda self: self._file.data)  # type: ignore[assignment]
-    header = property(lambda self: self._file.header)  # type: ignore[assignment]
-    pixels = property(lambda self: self._file.pixels)  # type: ignore[assignment]

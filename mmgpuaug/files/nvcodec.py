@@ -55,19 +55,22 @@ def _only_jpeg_extensions() -> Iterator[None]:
     folder stands.
     """
     spec = find_spec('nvidia.nvimgcodec')
-    package = Path(spec.origin).parent if spec and spec.origin else None
-    if package is None or _EXTENSIONS in os.environ or not (package / 'extensions').is_dir():
+    if _EXTENSIONS in os.environ or spec is None or spec.origin is None:
         yield
         return
-    is_worker = multiprocessing.current_process().daemon
-    for_card = torch.cuda.is_initialized() or (not is_worker and torch.cuda.is_available())
-    wanted = ('libjpeg_turbo_ext', 'libnvjpeg_ext') if for_card else ('libjpeg_turbo_ext',)
+    package, is_worker = Path(spec.origin).parent, multiprocessing.current_process().daemon
+    wanted = list(package.glob('extensions/libjpeg_turbo_ext.so*'))
+    if not wanted:  # it is not laid out as the wheel for Linux is
+        yield
+        return
+    if torch.cuda.is_initialized() or (not is_worker and torch.cuda.is_available()):
+        wanted += package.glob('extensions/libnvjpeg_ext.so*')
     with tempfile.TemporaryDirectory() as root:
         # An extension finds nvJPEG by a path relative to its own, so the links keep the layout.
         links = Path(root, package.name, 'extensions')
         links.mkdir(parents=True)
         others = [path for path in package.parent.iterdir() if path != package]
-        for path in (*others, *(p for name in wanted for p in package.glob(f'extensions/{name}*'))):
+        for path in (*others, *wanted):
             Path(root, path.relative_to(package.parent)).symlink_to(path)
         os.environ[_EXTENSIONS] = str(links)
         try:

@@ -27,7 +27,6 @@ from .choice import (
     may_skip,
     why_workers,
 )
-from .decoder_check import MOST_ERROR as MOST_ERROR
 from .limits import Limits
 from .loaders import our_loaders
 from .pace import WORTH_IT, Feed, Meter, Outlook, Pace, mean_effort
@@ -135,10 +134,10 @@ class _Watch:
 
     def __init__(self, runner: Any, loader: Loader) -> None:
         self._runner, self._loader, self.meter = runner, loader, Meter(loader)
-        self._is_auto = loader.options.decode == 'auto'
-        # Whether the card could take over. That of a resumed run may have chosen already.
-        self._is_open = _on_all_ranks(loader.options.decode != 'device' and not why_workers(loader))
-        self._can_switch = self._is_open and _on_all_ranks(self._is_auto and nvcodec.library())
+        decode = loader.options.decode
+        # It is open while the card could decode and no choice is made, whatever `decode` allows.
+        self._is_open = _on_all_ranks(decode != 'device' and not why_workers(loader))
+        self._can_switch = self._is_open and _on_all_ranks(decode == 'auto' and nvcodec.library())
         if self._can_switch:
             self._resume(runner.message_hub.get_info(_CHOICE))
         self.steps = self._steps()
@@ -153,7 +152,8 @@ class _Watch:
     def _steps(self) -> Iterator[None]:
         loader = self._loader
         # An epoch that fills the image cache, or the box cache, is not like those that follow.
-        epoch = len(loader.dataset) // (batch_size_of(loader) * self._runner.world_size) + 1
+        dataset: Any = loader.dataset
+        epoch = len(dataset) // (batch_size_of(loader) * self._runner.world_size) + 1
         fills = loader.cache.holds_all or has_network(loader)
         yield from [None] * max(all_gather_object(epoch if fills else 0))
         pace = yield from self.meter.while_waiting()
@@ -203,7 +203,8 @@ class _Watch:
             line += f" That holds after iteration {choice['since']}; decode='worker' forbids it."
             gain, setting = more_workers(loader, outlook, limits)
             if gain >= WORTH_IT:
-                line += f' Without the card, {setting} would be up to {gain:.1f} times as quick.'
+                after = 1000 * outlook.step / gain
+                line += f' Without the card, {setting} would cut a step to {after:.0f} ms at best.'
         (log.warn if verdict['is_faulty'] else log.info)(line)
         return bool(choice['kinds'])
 

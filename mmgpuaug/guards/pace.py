@@ -47,7 +47,8 @@ class Meter:
     """
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._last = loader, None
+        self._loader = loader
+        self._last: np.ndarray | None = None
         own = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 0) + 2
         workers, self.ahead = np.max(all_gather_object(own), axis=0).tolist()
         # Starved workers deliver all at once, so a window holds whole rounds of them.
@@ -78,7 +79,8 @@ class Meter:
         self._last = self._read()
         while True:
             yield
-            before, self._last = self._last, self._read()
+            before: np.ndarray | None = self._last
+            self._last = self._read()
             if before is None:
                 continue
             total, steps = total + self._last - before, steps + 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import Counter
@@ -11,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from .. import log
@@ -29,7 +29,8 @@ def new_decoder(device: torch.device, batch_size: int) -> JpegDecoder:
     """A decoder for batches that go to ``device``. nvImageCodec must be installed."""
     if device.type != 'cuda':
         return JpegDecoder(_HOST, torch.get_num_threads(), batch_size)
-    return JpegDecoder(device, min(len(os.sched_getaffinity(0)), _MOST_THREADS), batch_size)
+    cores = len(psutil.Process().cpu_affinity())
+    return JpegDecoder(device, min(cores, _MOST_THREADS), batch_size)
 
 
 def windows_in(out: torch.Tensor, jpegs: Sequence[Jpeg]) -> Sequence[torch.Tensor]:
@@ -65,7 +66,10 @@ class DeviceDecoder:
     def __init__(self) -> None:
         self.seconds, self._tally, self._lock = 0.0, Tally(), threading.Lock()
         self._decoder: JpegDecoder | None = None
-        self._has_warned = False
+        self._device, self._has_warned = _HOST, False
+
+    def __reduce__(self) -> tuple:
+        return DeviceDecoder, ()  # a copy of its loader starts anew
 
     def fill(self, out: torch.Tensor, files: list[np.ndarray], jpegs: list[Jpeg]) -> None:
         """Write the windows of the files, one after another, to the bytes ``out``."""
@@ -100,8 +104,9 @@ class DeviceDecoder:
     ) -> tuple[Sequence[int], str]:
         """The positions of the files that failed, and why."""
         try:
-            if self._decoder is None or len(files) > _GROWTH * self._decoder.batch_size:
-                self._decoder = None  # so that the card never holds two
+            room = self._decoder.batch_size if self._decoder and self._device == out.device else 0
+            if self._decoder is None or len(files) > _GROWTH * room:
+                self._decoder, self._device = None, out.device  # the card never holds two
                 self._decoder = new_decoder(out.device, len(files))
             # The library does not say why. It also gives none if its own buffers do not fit.
             return self._decoder.decode(files, jpegs, out), 'it gave no image'

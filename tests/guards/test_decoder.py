@@ -84,10 +84,11 @@ def card():
 
 @pytest.fixture
 def config(data, tmp_path, paths):
-    def config(steps=None, workers=1, iterations=24, **options):
+    def config(steps=None, workers=1, iterations=24, repeats=1, **options):
         cfg = flower_config(data, tmp_path, steps, workers=workers, samples=(1, 4))
         cfg.gpuaug = {'cache': False, **options}
-        cfg.train_dataloader.dataset.update(data_root=str(paths[0].parent.parent), indices=None)
+        files = dict(cfg.train_dataloader.dataset, data_root=str(paths[0].parents[1]), indices=None)
+        cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=repeats, dataset=files)
         cfg.train_dataloader.sampler = dict(type='InfiniteSampler')
         cfg.train_cfg = dict(by_epoch=False, max_iters=iterations, val_interval=iterations)
         cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False))
@@ -160,15 +161,12 @@ def test_a_card_with_no_engine_is_left_alone_and_more_workers_are_named(config, 
 
 
 def test_a_wait_that_is_left_after_the_change_is_said_once(config, card):
-    cfg = config(iterations=36)
-    cfg.train_cfg, cfg.train_dataloader.sampler = (
-        dict(by_epoch=True, max_epochs=5, val_interval=9),
-        dict(type='DefaultSampler'),
-    )
-    cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=4, dataset=cfg.train_dataloader.dataset)  # fmt: skip
+    cfg = config(repeats=4)
+    cfg.train_cfg = dict(by_epoch=True, max_epochs=5, val_interval=9)
+    cfg.train_dataloader.sampler = dict(type='DefaultSampler')
     found = run(cfg, Machine(encoded=Effort(0.108, 0.02), cores=8))
     assert found.on_card == list(range(found.on_card[0], 40))
-    assert len(found.lines("Without the card, train_dataloader.num_workers='auto'")) == 1
+    assert len(found.lines("'auto' (8 in place of 1) would cut a step to 54 ms")) == 1
     (line,) = found.lines(ADVICE)
     assert '50% of its time' in line and 'up to 2.0 times' in line
 
@@ -198,10 +196,17 @@ def test_without_the_library(config):
     assert ['despite' in line for line in asked.lines(nvcodec.INSTALL)] == [True]
 
 
-def test_the_card_is_not_tried_if_the_image_cache_holds_the_set(config, card):
-    found = run(config(cache='auto'), Machine(cores=1))
+def test_an_epoch_that_fills_the_cache_with_the_whole_set_is_not_judged(config, card):
+    found = run(config(cache='auto', repeats=8, iterations=20), Machine(cores=4))
     assert not card.started and not found.lines(ADVICE)
     assert 'the image cache keeps' in found.runner.train_dataloader.choices['decode']
+
+
+def test_the_card_takes_over_from_a_cache_that_holds_a_part(config, card):
+    found = run(config(cache='150KB'), Machine(cores=1))
+    assert 0 < found.runner.train_dataloader.cache.share < 0.5
+    assert found.on_card == list(range(SINCE, 24))
+    assert found.runner.message_hub.get_info('decoder/train')['files'] >= 3 * 8
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,6 @@ def test_on_a_card_the_decoded_pixels_are_in_memory_of_torch(paths):
     sources = model_input(file_loader(paths * 16, CROP, device_kinds=True))[0]
     device, before = torch.device('cuda', 0), torch.cuda.memory_allocated()
     sources.decoder.take_tally()
-    sources.decoder.close()
     staged = stage(sources, device)
     tally = sources.decoder.take_tally()
     assert (tally.files, tally.failures) == (256, Counter())
