@@ -15,7 +15,6 @@ import numpy as np
 
 from ..cache import ImageCache, Meter
 from ..errors import CudaInWorkerError
-from ..files import EncodedImage
 from ..lazy import ReadOptions
 from ..lazy.run import DecodeFailed
 from ..loader import Loader
@@ -35,7 +34,6 @@ _FEWEST_HEADERS, _MOST_HEADERS, _ONE_IN, _HEADER_SECONDS = 32, 128, 32, 0.25
 _DEVIATIONS = 3  # by which a slot, or the image cache, exceeds the mean
 _LIKELY_CROP = 3 << 20  # the bytes of a crop whose box is not known yet
 _LIKELY_FIELDS = 1 << 14
-_EXAMPLES = 4  # of each kind of JPEG
 
 
 class _Meter(Meter):
@@ -70,16 +68,12 @@ class Survey:
             ``cached``, and if a worker has ``finished`` it. It is empty if no pixels wait.
         in_cache: Each sample's bytes in the image cache.
         cold: Whether boxes are not known yet. All sizes are then those of whole images.
-        pixels: Those of each JPEG that the device could decode, and 0 for any other image.
-        examples: Some of those files, by kind.
     """
 
     length: int
     in_batch: dict[str, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
     in_cache: list[int] = field(default_factory=list)
     cold: bool = False
-    pixels: list[int] = field(default_factory=list)
-    examples: dict[str, list[EncodedImage]] = field(default_factory=dict)
 
     def batch_costs(self, loader: Loader, batch_size: int) -> dict[str, int]:
         """The mean batch, the slot that nearly all fit in, and a cold batch that does not."""
@@ -119,7 +113,6 @@ class Survey:
         from_file = Packing(columns, replace(read, cache=None), cacheable=False)
         pieces = _Meter(group[0].meter.asked_for)  # planning a mosaic may shrink its large pieces
         cached = Packing(columns, replace(read, device_kinds=False, cache=pieces), not cold)
-        self._add_examples(columns, read, len(group))
         reading: Any = cached.planned.reading
         # A transform's cached result has its sample's other values with it.
         lengths = reading.lengths + _LIKELY_FIELDS if cold else reading.kept_lengths
@@ -135,16 +128,6 @@ class Survey:
             else:
                 self.in_cache.append(one.meter.nbytes + kept)
         self.cold |= cold
-
-    def _add_examples(self, columns: list[Column], read: ReadOptions, count: int) -> None:
-        files = [root.loaded.image for root in _roots(columns)]
-        kinds = frozenset(file.header.kind for file in files if getattr(file, 'header', None))
-        read = replace(read, device_kinds=read.device_kinds or kinds, cache=None)
-        encoded: Any = Packing(columns, read).planned.reading
-        self.pixels += [int((encoded.sizes.prod(axis=1) * encoded.encoded).sum()) // count] * count
-        for image in (encoded.samples[i].image for i in np.flatnonzero(encoded.encoded)):
-            found = self.examples.setdefault(image.header.kind, [])
-            found += [image] * (len(found) < _EXAMPLES)
 
 
 def _columns(samples: list) -> list[Column]:
