@@ -15,7 +15,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,10 +128,6 @@ class ImageCache:
     def has_room(self, nbytes: int) -> bool:
         """Whether an array of that size would now be kept. In a race it may be wrong."""
         return nbytes < self._refused
-
-    @property
-    def index(self) -> Any:  # STOPGAP
-        return SimpleNamespace(get=self.get_bytes, put=self.put_bytes)
 
     def __deepcopy__(self, memo: dict) -> ImageCache:
         return self

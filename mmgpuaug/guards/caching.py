@@ -15,12 +15,12 @@ from .. import log
 from ..cache import Folder, ImageCache, NodeCache
 from ..cache.disk import DiskCache
 from ..compat import openmmlab
-from ..errors import printable
+from ..errors import CudaInWorkerError, printable
 from ..loader import Loader, LoaderOptions, leaf_datasets, phase_of
 from .budget import room_left
 from .limits import Limits
 from .loaders import loaders_of, our_loaders
-from .probe import Measurement, measure
+from .probe import Measurement, measure_all
 from .timing import BeforeFirstBatch
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
@@ -53,15 +53,20 @@ def settle(
     }
     repeated |= 'train' in map(phase_of, loaders)
     run, served = _name_of_run() if ours else '', []
+    reasons = {name: _why_no_cache(one.options, repeated) for name, one in ours.items()}
+    unmeasured = {n: one for n, one in ours.items() if not reasons[n] and n not in measured}
+    measured = {**measured, **measure_all(unmeasured)}
     for name, loader in ours.items():
         loader.cache.settled = True
-        reason = _why_no_cache(loader.options, repeated) or estimate_need(
-            loader, measured.get(name) or measure(loader), limits
-        )
-        if reason:
-            loader.choices['cache'] = f'no image cache, since {reason}'
-        else:
+        reason = reasons[name] or estimate_need(loader, measured[name], limits)
+        if not reason:
             served.append(loader)
+            continue
+        loader.choices['cache'] = f'no image cache, since {reason}'
+        # The worker guard has warned of what it measured, and CUDA harms no run without workers.
+        error = measured[name].error if name in unmeasured else None
+        if error is not None and not isinstance(error, CudaInWorkerError):
+            log.warn(f'{loader.options.key}: {loader.choices["cache"]}')
     if served:
         need = sum(loader.cache.need for loader in served)
         _divide(_node_cache(served[0].options, limits, need, run), served)
@@ -151,8 +156,8 @@ def _divide(node: NodeCache, loaders: list[Loader]) -> None:
         room = loader.cache
         fits = '' if room.holds_all or room.is_guess else f', so about {room.share:.0%} of it fits'
         loader.choices['cache'] = (
-            f'the image cache takes up to {log.amount(room.size)} {where}{ranks}; the set needs '
-            f'{"at most" if room.is_guess else "about"} {log.amount(room.need)}{fits}'
+            f'the image cache takes up to {log.amount(room.size)} {where}{ranks}; the decoded set '
+            f'needs {"at most" if room.is_guess else "about"} {log.amount(room.need)}{fits}'
         )
 
 

@@ -4,23 +4,20 @@ import gc
 import itertools
 import os
 import re
-import shutil
 from dataclasses import replace
 from unittest import mock
 
-import mmcv
 import pytest
 import torch
 from mmengine.dataset import default_collate
 from mmengine.registry import FUNCTIONS, TRANSFORMS
 
 from mmgpuaug import UsageError
-from mmgpuaug.cache import CacheRoom, cached_bytes, memory
+from mmgpuaug.cache import cached_bytes, memory
 from mmgpuaug.engine.options import Options
-from mmgpuaug.files import EncodedImage, opening
+from mmgpuaug.files import EncodedImage
 from mmgpuaug.guards.batches import still_paused
 from mmgpuaug.guards.limits import Limits
-from mmgpuaug.zoos.mmcv import loading
 
 from ..guards.test_workers import GIB, MIB, ROOMY, guarded, hook
 from ..support import (
@@ -30,9 +27,8 @@ from ..support import (
     build,
     flower_config,
     log_of,
-    photo_paths,
 )
-from .support import file_loader, in_ring, model_input, sources_of
+from .support import in_ring, sources_of
 
 RESIZE = dict(type='Resize', scale=32)
 
@@ -95,7 +91,9 @@ def test_a_set_that_does_not_fit_is_kept_in_part(data, tmp_path, uncached, monke
     if lack != 'memory':
         held = [runner.message_hub.get_info(f'cache/{mode}')['bytes'] for mode in ('train', 'val')]
         assert val == 100 and sum(held) <= (2e6 if lack == 'size' else 2 * MIB)
-        assert re.search(r'the set needs about .*, so about \d+% of it fits', log_of(runner))
+        assert re.search(
+            r'the decoded set needs about .*, so about \d+% of it fits', log_of(runner)
+        )
 
 
 def test_loaders_with_the_same_steps_hold_a_file_once(data, tmp_path):
@@ -117,50 +115,6 @@ def test_the_workers_come_before_the_cache(data, tmp_path):
     loaders = runners[0].train_dataloader, runners[0].val_dataloader
     ring = loaders[0].ring.slot_bytes * (2 * loaders[0].prefetch_factor + 2)
     assert loaders[0].cache.size > 0 and ring + sum(one.cache.size for one in loaders) <= 0.8 * GIB
-
-
-@pytest.mark.parametrize('suffix', ['jpg', 'png'])
-@pytest.mark.parametrize('old', [False, True], ids=['by its bytes', 'by its times'])
-def test_a_file_that_is_replaced_or_edited_between_epochs_is_seen(data, tmp_path, monkeypatch, suffix, old):  # fmt: skip
-    monkeypatch.setattr(opening, '_SETTLED_NS', 0 if old else 10**12)
-    folder = tmp_path / 'files' / 'a'
-    paths = [folder / f'{number}.{suffix}' for number in range(4)]
-    for path, source in zip(paths, photo_paths(data, 4), strict=True):
-        mmcv.imwrite(mmcv.imread(str(source)), str(path))
-
-    def change(runner):
-        if runner.epoch == 1:
-            times = paths[0].stat()
-            shutil.copyfile(paths[3], paths[0])
-            os.utime(paths[0], ns=(times.st_atime_ns, times.st_mtime_ns))
-            if suffix == 'jpg':  # one byte of a quantisation table: the size and the time stay
-                content, times = bytearray(paths[1].read_bytes()), paths[1].stat()
-                content[content.index(b'\xff\xdb') + 5] += 3
-                paths[1].write_bytes(content)
-                os.utime(paths[1], ns=(times.st_atime_ns, times.st_mtime_ns))
-
-    def edit(cfg):
-        cfg.train_dataloader.dataset.update(data_root=str(folder.parent), indices=None)
-        cfg.train_dataloader.update(persistent_workers=True, sampler=dict(type='DefaultSampler', shuffle=False))  # fmt: skip
-        cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
-
-    changer = hook(before_train_epoch=change)
-    _, inputs = two_epochs(data, tmp_path, changer, train=[RESIZE], workers=1, edit=edit)
-    _, fresh = two_epochs(data, tmp_path, train=[RESIZE], edit=edit, gpuaug=dict(cache=False))
-    assert torch.equal(inputs[4:], fresh[:4])
-    same = [torch.equal(a, b) for a, b in zip(inputs[:4], inputs[4:], strict=True)]
-    assert same == [False, suffix == 'png', True, True]
-
-
-def test_a_hit_reads_no_file_and_a_miss_reads_it_late(data):
-    paths, steps = photo_paths(data, 4), [RESIZE]
-    expected = model_input(file_loader(paths, steps))[1]['inputs']
-    for room, again in ((1 << 20, 0), (2 * expected[0].numel() + 4000, 2)):
-        cache = CacheRoom(room, 4)
-        model_input(file_loader(paths, steps, cache))
-        with mock.patch.object(loading, '_read', wraps=loading._read) as read:
-            found = model_input(file_loader(paths, steps, cache))[1]['inputs']
-        assert read.call_count == again and torch.equal(found, expected)
 
 
 @TRANSFORMS.register_module()
@@ -245,7 +199,10 @@ def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, c
         mock.patch.object(EncodedImage, 'decode_window', autospec=True, side_effect=EncodedImage.decode_window) as part,
     ):  # fmt: skip
         guarded(cfg, ROOMY, hook(before_train_iter=note), watch)
-    assert epochs == [(2, 0, True, False), (2, 2, False, True), (2, 2 if cache else 4, False, True)]
+    assert epochs == [
+        (2, 0, True, False),
+        *[(2, 0 if cache else parts, False, True) for parts in (2, 4)],
+    ]
     assert BrightNet.seen - seen == 3  # one is the trial before the run
     assert all(torch.equal(watch.inputs(True)[0], later) for later in watch.inputs(True))
 

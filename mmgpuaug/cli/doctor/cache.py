@@ -10,7 +10,7 @@ from ...cache import CacheRoom
 from ...compat import pytorch
 from ...guards.caching import estimate_need
 from ...guards.limits import Limits
-from ...guards.probe import measure
+from ...guards.probe import measure_all
 from ...guards.survey import some_indices
 from ...loader import Loader
 from ...loader.parcel import Ticket
@@ -34,9 +34,10 @@ def check_cache(
         trial: Gives one of them anew, with no workers.
     """
     rows, rooms = [], []
+    measured = measure_all({name: one for name, one in guarded.items() if not one.cache.need})
     for name, loader in guarded.items():
         room = loader.cache
-        if not room.need and (why := estimate_need(loader, measure(loader), limits)):
+        if name in measured and (why := estimate_need(loader, measured[name], limits)):
             print(f'{loader.options.key} can have none, since {why}.')
             continue
         if room.is_guess:
