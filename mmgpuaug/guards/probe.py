@@ -132,10 +132,6 @@ def batch_size_of(loader: DataLoader) -> int:
     return int(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1)
 
 
-def measure(loader: DataLoader) -> Measurement:
-    return measure_all({'': loader})['']
-
-
 def measure_all(loaders: Mapping[str, DataLoader]) -> dict[str, Measurement]:
     """Load a few samples of each loader as its workers will. It raises nothing.
 
