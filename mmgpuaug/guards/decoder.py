@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from operator import length_hint
 from typing import Any
 
 from mmengine.dist import all_gather_object
@@ -152,8 +153,7 @@ class _Watch:
     def _steps(self) -> Iterator[None]:
         loader = self._loader
         # An epoch that fills the image cache, or the box cache, is not like those that follow.
-        dataset: Any = loader.dataset
-        epoch = len(dataset) // (batch_size_of(loader) * self._runner.world_size) + 1
+        epoch = length_hint(loader.dataset) // (batch_size_of(loader) * self._runner.world_size) + 1
         fills = loader.cache.holds_all or has_network(loader)
         yield from [None] * max(all_gather_object(epoch if fills else 0))
         pace = yield from self.meter.while_waiting()
