@@ -16,9 +16,10 @@ import numpy as np
 
 from ..errors import UsageError, describe, type_name
 from ..targets.window import (
+    BOXES,
     COORDINATES,
-    MASKS,
     PLACELESS,
+    ROWS,
     Window,
     annotations_in,
     cut,
@@ -141,9 +142,8 @@ class Before:
             return
         if crop_of(results) is not self.crop:  # it holds steps that have been seen to
             return
-        if (
-            declared := results.get('source_crop')
-        ) is not self.source_crop and declared is not None:
+        declared = results.get('source_crop')
+        if declared is not None and declared is not self.source_crop:
             self._take_its_crop(results, Window(*(round(float(one)) for one in declared)), read)
         elif self.crop is not None:
             self._refuse_an_edit(results)
@@ -182,12 +182,17 @@ class Before:
         # Any other step that only replaces annotations has edited them.
         if not (now.keys() - self.annotations.keys() or (loaded and self.name.startswith('Load'))):
             return
+        # What a step makes of cropped annotations, such as an edge map, is in their frame.
         derives = any(key in read and key not in PLACELESS for key in crop.inside)
         window = _unmoved_window(crop, peek(results, 'img').shape[:2], results)
         if window is None:  # as in stock, what is loaded after a resize stays in the source's frame
             inside = [key for key, one in loaded.items() if derives or is_blank(key, one)]
-            _note(results, replace(crop, inside=crop.inside.union(inside)), {}, run)
+            _note(
+                results, replace(crop, inside=crop.inside.difference(loaded).union(inside)), {}, run
+            )
             return
+        # A map shows by its size which frame it is in. Coordinates are the source's, unless the
+        # step could have scaled them to the crop.
         size, sees_the_crop = results['ori_shape'][:2], derives or {'img', 'img_shape'} & {*read}
         fitting = [k for k, v in loaded.items() if size_of(k, v) == window.size != size]
         doubtful = [k for k in loaded if (k in COORDINATES and sees_the_crop) or k in fitting]
@@ -201,9 +206,7 @@ class Before:
         loaded = {key: one for key, one in loaded.items() if key not in fitting}
         kept = cut(results, loaded, window, size)
         if kept is None and crop.kept is not None:
-            keep_rows(
-                results, crop.kept, [key for key in (MASKS, *PLACELESS[:-1]) if key in loaded]
-            )
+            keep_rows(results, crop.kept, loaded.keys() & ROWS[BOXES])
         kept = crop.kept if kept is None else kept
         _note(results, replace(crop, kept=kept, inside=crop.inside.union(fitting)), loaded, run)
 

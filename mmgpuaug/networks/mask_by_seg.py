@@ -47,7 +47,8 @@ class MaskBySeg(Segmenting):
         on_empty: For an empty mask, keep the ``'full'`` image or its ``'center'`` square; or
             ``'error'``.
         cache: Whether to remember masks. They are kept in memory, and never in a file.
-        **kwargs: The other arguments of ``CropBySeg``, less ``margin`` and ``square``.
+        **kwargs: The other arguments of ``CropBySeg``, less ``margin``, ``square`` and
+            ``background``.
 
     Example:
         >>> step = dict(type='MaskBySeg', model='my_nets:UNet', checkpoint='unet.pth', feather=8)

@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from mmengine.model import BaseModel, BaseTTAModel
 from mmengine.registry import DefaultScope
-from mmengine.structures import BaseDataElement, InstanceData, PixelData
+from mmengine.structures import InstanceData, PixelData
 
 from ..errors import UsageError, describe
 from ..lazy.cropped import Crop, crop_of
@@ -32,16 +32,16 @@ _NEVER = -1e4  # a logit that float16 holds
 _MAP_FIELDS = dict(gt_seg_map='gt_sem_seg', gt_depth_map='gt_depth_map', gt_edge_map='gt_edge_map')
 _INSTANCE_FIELDS = {BOXES: 'bboxes', 'gt_bboxes_labels': 'labels', MASKS: 'masks'}
 # A config in pure Python has no scope, but its runner or inferencer has imported one of these.
+# mmdet itself says nothing, since mmpretrain imports it wherever it is installed.
 _DENSE_MODULES = ('mmseg', 'mmdet.apis', 'mmgpuaug.zoos.det')
 
 
 def hook_dense_models() -> bool:
     """For a step that is being built: whether its pipeline is mmseg's or mmdet's. If so, hook."""
     scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
-    if scope in (None, 'mmgpuaug'):
-        is_dense = any(name in sys.modules for name in _DENSE_MODULES)
-    else:
-        is_dense = scope != 'mmpretrain'
+    # Another scope may be that of a library built on them, such as mmyolo.
+    signs = _DENSE_MODULES if scope in (None, 'mmgpuaug') else ('mmseg', 'mmdet')
+    is_dense = scope != 'mmpretrain' and any(name in sys.modules for name in signs)
     if is_dense:
         BaseModel.__call__ = _call
         for kind in BaseTTAModel.__subclasses__():
@@ -56,7 +56,7 @@ def _call(model: BaseModel, *args: Any, **kwargs: Any) -> Any:
     samples, mode = given.get('data_samples'), given.get('mode')
     if mode not in ('loss', 'predict') or not isinstance(samples, list | tuple):
         return call(*args, **kwargs)
-    crops = [crop_of(one) if isinstance(one, BaseDataElement) else None for one in samples]
+    crops = [crop_of(one) if _is_dense(one) else None for one in samples]
     if mode == 'loss':
         _require_cropped(samples, crops, _packed_keys)
         return call(*args, **kwargs)
@@ -73,6 +73,11 @@ def _call(model: BaseModel, *args: Any, **kwargs: Any) -> Any:
         if crop is not None:
             _put_back(result, crop, tuple(sample.ori_shape), model)
     return results
+
+
+def _is_dense(sample: Any) -> bool:
+    """Whether it is a data sample of mmseg's or mmdet's, whose classes declare these fields."""
+    return hasattr(type(sample), 'pred_sem_seg') or hasattr(type(sample), 'pred_instances')
 
 
 def _packed_keys(sample: Any) -> list[str]:

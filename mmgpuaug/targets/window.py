@@ -15,7 +15,8 @@ MAPS = ('gt_seg_map', 'gt_depth_map', 'gt_edge_map')
 COORDINATES = (BOXES, KEYPOINTS, PROPOSALS)
 # These have no place in the image, but a row for each box or proposal.
 PLACELESS = ('gt_bboxes_labels', 'gt_ignore_flags', 'gt_instances_ids', 'proposals_scores')
-_ROWS = {BOXES: (BOXES, MASKS, KEYPOINTS, *PLACELESS[:-1]), PROPOSALS: (PROPOSALS, PLACELESS[-1])}
+# The annotations that lose a row with each box, and with each proposal.
+ROWS = {BOXES: (BOXES, MASKS, KEYPOINTS, *PLACELESS[:-1]), PROPOSALS: (PROPOSALS, PLACELESS[-1])}
 
 
 class Window(NamedTuple):
@@ -68,9 +69,9 @@ def cut(
     """
     for key in keys:
         results[key] = _moved(key, results, window, size)
-    kept = {key: _inside(results[key], window) for key in _ROWS if key in keys}
+    kept = {key: _inside(results[key], window) for key in ROWS if key in keys}
     for boxes, rows in kept.items():
-        keep_rows(results, rows, _ROWS[boxes])
+        keep_rows(results, rows, ROWS[boxes])
     return kept.get(BOXES)
 
 
