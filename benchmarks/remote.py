@@ -78,7 +78,7 @@ class _EpochClock(Hook):
         self._start = now
 
 
-def remote_rates(flowers: Path, scratch: Path, rounds: int, images: int = 1280) -> dict[str, float]:
+def remote_rates(flowers: Path, scratch: Path, rounds: int, images: int = 2560) -> dict[str, float]:
     """Images a second of the light recipe with a tiny model, by the wall clock."""
     folder = scratch / 'served'
     names = _write_distinct(flowers, folder, images)
@@ -123,7 +123,7 @@ def _epochs(paths: list[str], scratch: Path, kind: type[Runner], epochs: int) ->
     # Stock runs one epoch, and its persistent workers would take seconds to stop.
     loader.update(num_workers=WORKERS, persistent_workers=epochs > 1)
     loader.collate_fn = dict(type='default_collate')
-    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None, gpuaug=dict(cache='2GB'))
+    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None, gpuaug=dict(cache='4GB'))
     cfg.train_cfg, cfg.default_hooks.checkpoint = dict(by_epoch=True, max_epochs=epochs), None
     clock = _EpochClock()
     with quiet_runner(cfg, kind, 'ERROR') as runner:

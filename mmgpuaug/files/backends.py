@@ -96,12 +96,12 @@ def _is_on_a_network(folder: str) -> bool:
 @cache
 def _network_mount(device: int) -> str | None:
     """Where a device is mounted, if it is a network file system. Only Linux has the table."""
-    wanted = f'{os.major(device)}:{os.minor(device)}'
     try:
         with open(_MOUNTS, errors='replace') as table:
             mounts = [line.split() for line in table]
     except OSError:
         return None
+    wanted = f'{os.major(device)}:{os.minor(device)}'
     for _, _, number, _, folder, *rest in mounts:
         if number == wanted and rest[rest.index('-') + 1] in _NETWORK_TYPES:
             return folder

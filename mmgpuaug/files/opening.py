@@ -17,7 +17,7 @@ from ..errors import UsageError, printable
 from ..kernels.memory import is_out_of_memory
 from .backends import Address, Backend
 from .decode import BadFileError, Decoder, EncodedImage, bad_file
-from .header import declared_size, jpeg_header
+from .header import JpegHeader, declared_size, jpeg_header
 from .packing import is_packable
 from .reader import READS_IN_FLIGHT, File, Reader, entry_key
 
@@ -177,24 +177,21 @@ class UnreadImage(EncodedImage):
         self.skippable, self.to_float = opener.skippable, opener.to_float
 
     @cached_property
-    def _image(self) -> EncodedImage | BadFileError:
-        try:
-            image = self._load()
-        except BadFileError as error:
-            return error
+    def _image(self) -> EncodedImage:
+        image = self._load()
         if getattr(image, 'digest', None) != self.digest:
-            return bad_file(self.path, 'it changed while its batch was being made')
+            raise bad_file(self.path, 'it changed while its batch was being made')
         return image
 
-    def _read(self) -> EncodedImage:
-        if isinstance(self._image, BadFileError):
-            raise self._image
-        return self._image
+    data = property(lambda self: self._image.data)  # type: ignore[assignment]
+    pixels = property(lambda self: self._image.pixels)  # type: ignore[assignment]
 
-    data = property(lambda self: self._read().data)  # type: ignore[assignment]
-    pixels = property(lambda self: self._read().pixels)  # type: ignore[assignment]
-    # An error waits for the decoding, where the sample can be fetched again.
-    header = property(lambda self: getattr(self._image, 'header', None))  # type: ignore[assignment]
+    @property
+    def header(self) -> JpegHeader | None:  # type: ignore[override]
+        try:
+            return self._image.header
+        except BadFileError:  # it comes again with the decoding, where a sample can be fetched anew
+            return None
 
 
 def _read(file: File) -> bytes:

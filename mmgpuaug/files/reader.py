@@ -219,8 +219,11 @@ class Reader:
             self._failures += 1
             return None
 
-    def _together(self, call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-        return list(_threads(os.getpid(), self._in_flight).map(call, items)) if items else []
+    def _together(self, call: Callable[[Any], T], items: Sequence[Any]) -> list[T | None]:
+        try:
+            return list(_threads(os.getpid(), self._in_flight).map(call, items))
+        except RuntimeError:  # the system allows no more threads, so each file waits for its sample
+            return [None] * len(items)
 
     def _take(self, file: File, data: bytes) -> None:
         """The file has been read, so the cache learns what it holds."""

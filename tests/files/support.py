@@ -9,6 +9,7 @@ from collections import Counter
 import torch
 
 from benchmarks.remote import SlowServer, without_a_proxy
+from mmgpuaug.cache import CacheRoom, NodeCache
 from mmgpuaug.files import backends
 
 from ..support import Watch, build, flower_config, photo_paths
@@ -64,6 +65,13 @@ def copies(data, folder, count):
     folder.mkdir(exist_ok=True)
     sources = enumerate(photo_paths(data, count))
     return [shutil.copyfile(source, folder / f'{number}.jpg') for number, source in sources]
+
+
+def cached(loader, size=1 << 26):
+    """One of `our_loader`'s, with an image cache that the user has asked for."""
+    loader.cache = CacheRoom(size, node=NodeCache(size, asked_for=True))
+    loader.findings.cache_use = loader.cache.use
+    return loader
 
 
 def listed_config(data, work_dir, paths, steps=None, workers=0, epochs=2, **gpuaug):

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from collections import Counter
+from unittest import mock
 from urllib.error import HTTPError
 
 import mmcv
@@ -12,12 +13,12 @@ from mmengine import fileio
 from mmengine.dataset import RepeatDataset
 from mmpretrain.datasets import PackInputs
 
-from mmgpuaug.files import BadFileError, LoadOptions
+from mmgpuaug.files import BadFileError, LoadOptions, reader
 
 from ..engine.test_hooks import hook
 from ..loader.support import Files
-from ..support import our_loader, stock
-from .support import as_nfs, copies, listed_config, serving, trained
+from ..support import our_loader, stock, stock_samples
+from .support import as_nfs, cached, copies, listed_config, serving, trained
 from .test_backends import CROP, Retrying, assert_as_stock, register_backend  # noqa: F401
 
 COUNT = 16
@@ -83,20 +84,20 @@ def test_another_run_fetches_a_servers_files_again_and_decodes_only_the_changed(
     assert second.count('fetched') == [COUNT, 0] and second.count('hits') == [COUNT - 1, COUNT]
 
 
-def test_known_files_whose_pixels_are_not_kept_are_read_together_again(data, tmp_path, paths, server):  # fmt: skip
-    """An edited step misses in a folder, which still knows each file. One has changed, too."""
-
-    def edit(runner):
-        runner.train_dataloader.dataset.pipeline.transforms[1].scale = (32 + 8 * runner.epoch,) * 2
-        if runner.epoch:
-            server.most_at_once = 0
-            shutil.copyfile(paths[5], paths[4])
-
-    steps, options = [dict(type='Resize', scale=32)], dict(cache_dir=str(tmp_path / 'cache'))
-    watch = trained(listed_config(data, tmp_path, server.urls(paths), steps, **options), hook(before_train_epoch=edit))  # fmt: skip
-    assert server.most_at_once > 2
-    fresh = trained(listed_config(data, tmp_path, paths, [dict(type='Resize', scale=40)], epochs=1, cache=False))  # fmt: skip
-    assert torch.equal(torch.cat(watch.inputs(True)[2:]).cpu(), fresh.images)
+def test_known_files_whose_pixels_are_not_kept_are_read_together_again(paths, server):
+    """A step now reads the images whole, and the cache has them resized. Two files have changed."""
+    steps = [mmcv.LoadImageFromFile(ignore_empty=True), mmcv.Resize(32), PackInputs()]
+    dataset, load = Files(server.urls(paths), steps), LoadOptions(skipped=torch.zeros(1))
+    loader = cached(our_loader(dataset, load=load))
+    next(iter(loader))
+    dataset.pipeline.transforms.insert(1, lambda results: {**results, 'img': ~results['img']})
+    shutil.copyfile(paths[2], paths[1])
+    paths[-1].unlink()
+    server.most_at_once = 0
+    (batch,) = loader
+    assert server.most_at_once > 2 and load.skipped == 1
+    theirs = stock_samples(dataset, range(COUNT), batch.key)
+    assert torch.equal(batch['inputs'], torch.stack([one['inputs'] for one in theirs]))
 
 
 @pytest.mark.parametrize('cache', ['auto', FITS_ONLY_FILES])
@@ -144,6 +145,12 @@ def test_a_server_that_refuses_many_requests_at_once_fails_no_batch(paths, serve
     answer = server.answer
     server.answer = lambda name: (503, b'') if server.at_once else answer(name)
     assert assert_as_stock(dataset_of(server.urls(paths)), 0) == server.urls(paths)
+
+
+def test_with_no_threads_to_be_had_the_files_are_read_one_by_one(paths, server, monkeypatch):
+    pool = mock.Mock(**{'map.side_effect': RuntimeError("can't start new thread")})
+    monkeypatch.setattr(reader, '_threads', lambda *_: pool)
+    assert assert_as_stock(dataset_of(server.urls(paths[:3])), 0) and pool.map.called
 
 
 def test_an_image_that_a_batch_has_twice_is_fetched_once(paths, server):

@@ -8,8 +8,7 @@ import pytest
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS
 
-from mmgpuaug.cache import CacheRoom
-from tests.files.support import Epochs, serving
+from tests.files.support import Epochs, cached, serving
 from tests.support import build as build_runner
 from tests.support import our_loader
 
@@ -43,19 +42,13 @@ def hits_of_an_epoch(loader, plain):
     return loader.cache.use['hits']
 
 
-def cached_loader(dataset):
-    loader = our_loader(dataset, size=4, collate=pseudo_collate)
-    loader.cache = CacheRoom(1 << 24, 16)
-    loader.findings.cache_use = loader.cache.use
-    return loader
-
-
 @pytest.mark.parametrize('library', ['mmseg', 'mmdet'])
 def test_images_and_maps_are_hits_before_a_users_step_until_they_are_edited(collages, tmp_path, library):  # fmt: skip
     folder = shutil.copytree(collages, tmp_path / 'set')
     first, second = sorted((folder / 'maps').iterdir())[:2]
     cv2.imwrite(str(second), cv2.imread(str(second), 0).astype(np.uint16) * 300)
-    loader, plain = cached_loader(dataset_of(library, folder)), dataset_of(library, folder)
+    ours, plain = (dataset_of(library, folder) for _ in range(2))
+    loader = cached(our_loader(ours, size=4, collate=pseudo_collate))
     assert [hits_of_an_epoch(loader, plain) for _ in range(3)] == [0, 16, 16]
     cv2.imwrite(str(first), cv2.imread(str(first), 0)[::-1])
     assert hits_of_an_epoch(loader, plain) == 15
