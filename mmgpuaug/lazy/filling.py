@@ -15,10 +15,10 @@ import numpy as np
 from ..files import EncodedImage, Loaded
 from ..kernels import Execution
 from ..kernels.cpu import CpuKernels
-from ..plan import Images, Plan, Resample
+from ..plan import Images, Plan
 from .bases import Op, Resident, Shared, Source
 from .merging import merge
-from .reading import cache_levels, pixels_key
+from .reading import ReadOptions, cache_levels, pixels_key
 from .run import Run, host_kernels
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def note_beginning(image: LazyImage, run: Run) -> None:
     plan, file = merge([image], [source]), source.loaded.image
     assert isinstance(file, EncodedImage)
     stages = plan.leading_resamples()
-    if len(stages) == len(plan.stages) and not file.to_float:  # else no crop is kept, but the file
+    if len(stages) == len(plan.stages) and not file.to_float:  # else it is kept before the crop
         outline = EncodedImage(b'', file.path, file.decoder, shape=file.shape, dtype=file.dtype)
         outline.digest = file.digest
         scales = any((stage.scaled != stage.length).any() for stage in stages)
@@ -58,32 +58,30 @@ def note_beginning(image: LazyImage, run: Run) -> None:
 
 def keep_crops(images: Iterable[LazyImage], run: Run) -> None:
     """In the training process, for images that are about to be made: keep what a worker would."""
-    cache, beginnings = run.read.cache, run.shared.get(_BEGINNINGS)
-    if cache is None or not beginnings:
-        return
-    for image in images:
+    beginnings = run.shared.get(_BEGINNINGS, {})
+    for image in images if beginnings else ():
         while isinstance(image.base, Shared):
             image = image.base.image
-        root = image.base
-        if not isinstance(root, Resident):
-            continue
-        beginning = beginnings.get((root.known_as.file, root.known_as.history))
-        if beginning is None or (
-            beginning.scales and type(root.new_kernels(False)) is not CpuKernels
-        ):
-            continue
-        fixed = tuple(op for op in image.ops if not op.position[0])
-        source = Source(Loaded(beginning.file))
-        whole_way = merge([image.but(base=source, ops=beginning.ops + fixed)], [source])
-        (level,) = cache_levels(np.array([source.size]), whole_way, run.read).tolist()
-        stages = whole_way.leading_resamples()[:level]
-        key = pixels_key(beginning.file, b''.join(stage.signatures()[0] for stage in stages))
-        if level and key not in cache and cache.has_room(_bytes_after(stages[-1], root)):
-            cache.put(key, _resampled(root, merge([image.but(ops=fixed)], [root])))
+        if isinstance(root := image.base, Resident):
+            beginning = beginnings.get((root.known_as.file, root.known_as.history))
+            if beginning and (not beginning.scales or type(root.new_kernels(False)) is CpuKernels):
+                _keep(image, root, beginning, run.read)
 
 
-def _bytes_after(stage: Resample, root: Resident) -> int:
-    return int(stage.size.prod()) * root.pixel.nbytes
+def _keep(image: LazyImage, root: Resident, beginning: Beginning, read: ReadOptions) -> None:
+    fixed = tuple(op for op in image.ops if not op.position[0])
+    source, cache = Source(Loaded(beginning.file)), read.cache
+    whole_way = merge([image.but(base=source, ops=beginning.ops + fixed)], [source])
+    (level,) = cache_levels(np.array([source.size]), whole_way, read).tolist()
+    stages = whole_way.leading_resamples()[:level]
+    key = pixels_key(beginning.file, b''.join(stage.signatures()[0] for stage in stages))
+    size = stages[-1].size[0] if stages else source.size
+    if cache is None or key in cache or not cache.has_room(int(np.prod(size)) * root.pixel.nbytes):
+        return
+    if level:
+        cache.put(key, _resampled(root, merge([image.but(ops=fixed)], [root])))
+    elif not beginning.ops:  # the image is kept as it was decoded, which is how it has come here
+        cache.put(key, root.images.tensor(root.row).cpu().numpy())
 
 
 def _resampled(root: Resident, plan: Plan) -> np.ndarray:

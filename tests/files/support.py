@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 
 import torch
+from mmengine.dataset import default_collate
 
 from benchmarks.remote import SlowServer, without_a_proxy
 from mmgpuaug.cache import CacheRoom, NodeCache
@@ -82,6 +83,7 @@ def listed_config(data, work_dir, paths, steps=None, workers=0, epochs=2, **gpua
     cfg.train_dataloader.dataset.update(data_root='', ann_file=str(listed), indices=None)
     cfg.train_dataloader.sampler.shuffle, cfg.train_cfg.max_epochs = False, epochs
     cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg.data_preprocessor.update(mean=[0] * 3, std=[256] * 3)  # which rounds nothing
     cfg.default_hooks = dict(checkpoint=None)
     return cfg
 
@@ -104,6 +106,12 @@ class Epochs(Watch):
     @property
     def images(self):
         return torch.cat(self.inputs(True)).cpu()
+
+    def as_they_are_now(self):
+        """What stock's steps make of the files now. They must draw nothing."""
+        dataset, preprocessor = self.runner.train_dataloader.dataset, self.runner.model.data_preprocessor  # fmt: skip
+        batch = default_collate([dataset[index] for index in range(len(dataset))])
+        return preprocessor.forward(batch, False)['inputs'].cpu()
 
 
 def trained(cfg, *hooks):

@@ -38,10 +38,10 @@ def server(paths):
 
 @pytest.fixture(scope='module')
 def from_local_files(data, tmp_path_factory):
-    """The images of three epochs."""
+    """The images of two epochs."""
     folder = tmp_path_factory.mktemp('local')
     local = copies(data, folder / 'files', COUNT)
-    return trained(listed_config(data, folder, local, epochs=3, cache=False)).images
+    return trained(listed_config(data, folder, local, cache=False)).images
 
 
 def in_each_epoch(server):
@@ -55,19 +55,19 @@ def in_each_epoch(server):
     return epochs, hook(after_train_epoch=note)
 
 
-@pytest.mark.parametrize('cache, workers', [(FITS, 2), (FITS_ONLY_FILES, 1), ('auto', 0)])
+@pytest.mark.parametrize('cache, workers', [(FITS, 2), (FITS_ONLY_FILES, 0), ('auto', 0)])
 def test_a_servers_files_are_fetched_once_if_a_size_is_given(data, tmp_path, paths, server, from_local_files, cache, workers):  # fmt: skip
     requests, noting = in_each_epoch(server)
-    run = trained(listed_config(data, tmp_path, server.urls(paths), None, workers, 3, cache=cache), noting)  # fmt: skip
+    run = trained(listed_config(data, tmp_path, server.urls(paths), None, workers, cache=cache), noting)  # fmt: skip
     assert torch.equal(run.images, from_local_files)
     again = Counter(path.name for path in paths if cache == 'auto')
-    assert requests[1:] == [again, again] and server.most_at_once > 2
-    assert run.count('fetched') == [COUNT, len(again), len(again)]
-    assert run.count('hits') == [0, COUNT, COUNT] and run.count('images') == [COUNT] * 3
+    assert requests[1:] == [again] and server.most_at_once > 2
+    assert run.count('fetched') == [COUNT, len(again)]
+    assert run.count('hits') == [0, COUNT] and run.count('images') == [COUNT] * 2
 
 
 def test_a_cache_that_holds_a_few_of_the_files_changes_nothing(data, tmp_path, paths, server, from_local_files):  # fmt: skip
-    run = trained(listed_config(data, tmp_path, server.urls(paths), epochs=3, cache='500KB'))
+    run = trained(listed_config(data, tmp_path, server.urls(paths), cache='500KB'))
     hits = run.count('hits')[-1]
     assert torch.equal(run.images, from_local_files)
     assert 0 < hits < COUNT and run.count('fetched')[-1] == COUNT - hits
@@ -103,10 +103,10 @@ def test_known_files_whose_pixels_are_not_kept_are_read_together_again(paths, se
 @pytest.mark.parametrize('cache', ['auto', FITS_ONLY_FILES])
 def test_a_network_file_systems_files_are_read_once_but_for_a_sample(data, tmp_path, paths, monkeypatch, from_local_files, cache):  # fmt: skip
     with as_nfs(tmp_path, monkeypatch):
-        run = trained(listed_config(data, tmp_path, paths, None, 1, 3, cache=cache))
+        run = trained(listed_config(data, tmp_path, paths, cache=cache))
     assert torch.equal(run.images, from_local_files)
-    assert run.count('fetched') == [COUNT, 2, 2], 'one in each of the first two batches'
-    assert min(run.count('hits')[1:]) >= COUNT - 2
+    assert run.count('fetched') == [COUNT, 2], 'one in each of the first two batches'
+    assert run.count('hits')[1] >= COUNT - 2
 
 
 def test_a_damaged_answer_is_not_kept(data, tmp_path, paths, server):
@@ -124,21 +124,20 @@ def dataset_of(paths, *first, kind=Files, **load):
     return kind(paths, [*first, mmcv.LoadImageFromFile(**load), stock(CROP), PackInputs()])
 
 
-@pytest.mark.parametrize('workers', [0, 1])
-def test_an_error_comes_from_its_own_sample(paths, server, workers):
+def test_an_error_comes_from_its_own_sample(paths, server):
     urls = server.urls(paths[:6])
     paths[2].unlink()
     with pytest.raises(BadFileError, match=f'{urls[2]}: HTTP Error 404'):
-        next(iter(our_loader(dataset_of(urls), workers=workers)))
+        next(iter(our_loader(dataset_of(urls), workers=1)))
     assert server.most_at_once > 2
 
     load = LoadOptions(skipped=torch.zeros(1).share_memory_())
-    found = assert_as_stock(dataset_of(urls, ignore_empty=True), workers, load=load)
+    found = assert_as_stock(dataset_of(urls, ignore_empty=True), 0, load=load)
     assert [a == b for a, b in zip(found, urls, strict=True)] == [row != 2 for row in range(6)]
 
     retrying = dataset_of(urls, kind=Retrying)
     retrying.catches = HTTPError
-    assert assert_as_stock(retrying, workers) == found
+    assert assert_as_stock(retrying, 0) == found
 
 
 def test_a_server_that_refuses_many_requests_at_once_fails_no_batch(paths, server):

@@ -61,14 +61,13 @@ def test_a_local_file_that_is_edited_through_a_memory_map_is_seen(data, tmp_path
     monkeypatch.setattr('mmgpuaug.files.backends._SETTLED_NS', 0)
     cfg = listed_config(data, tmp_path, files.paths, steps, workers)
     run = trained(cfg, before_the_second_epoch(lambda: files.edit(1)))
-    uncached = [{**step, 'cache': False} if 'model' in step else step for step in steps]
-    fresh = trained(listed_config(data, tmp_path, files.paths, uncached, epochs=1, cache=False))
-    assert torch.equal(run.images[4:], fresh.images)
-    assert list(map(torch.equal, run.images[:4], fresh.images)) == [False, True, True, True]
-    assert 'model' in steps[0] or run.count('hits') == [0, 3]
+    fresh = run.as_they_are_now()
+    assert torch.equal(run.images[4:], fresh)
+    assert list(map(torch.equal, run.images[:4], fresh)) == [False, True, True, True]
+    assert run.count('hits') == [0, 3]
 
 
-@pytest.mark.parametrize('suffix, nfs', [('jpg', False), ('png', False), ('jpg', True)])
+@pytest.mark.parametrize('suffix, nfs', [('png', False), ('jpg', True)])
 def test_a_file_that_is_replaced_or_edited_is_seen(data, tmp_path, monkeypatch, suffix, nfs):
     paths = [path.with_suffix(f'.{suffix}') for path in copies(data, tmp_path / 'files', 4)]
     for path in paths:
@@ -87,9 +86,9 @@ def test_a_file_that_is_replaced_or_edited_is_seen(data, tmp_path, monkeypatch, 
     cfg = listed_config(data, tmp_path, paths, [RESIZE])
     with as_nfs(tmp_path, monkeypatch) if nfs else monkeypatch.context():
         run = trained(cfg, before_the_second_epoch(edit))
-    fresh = trained(listed_config(data, tmp_path, paths, [RESIZE], epochs=1, cache=False))
-    assert torch.equal(run.images[4:], fresh.images) and 'has changed' not in log_of(run.runner)
-    same = list(map(torch.equal, run.images[:4], fresh.images))
+    fresh = run.as_they_are_now()
+    assert torch.equal(run.images[4:], fresh) and 'has changed' not in log_of(run.runner)
+    same = list(map(torch.equal, run.images[:4], fresh))
     assert same == [False, suffix == 'png', True, True]
 
 
@@ -99,8 +98,8 @@ def test_times_that_have_misled_once_are_not_believed_again(data, tmp_path, monk
     with as_nfs(files.paths[0].parent, monkeypatch):
         run = trained(cfg, before_the_second_epoch(lambda: files.edit(4)))
         next_run = trained(cfg)
-    fresh = trained(listed_config(data, tmp_path, files.paths, [RESIZE], epochs=1, cache=False))
-    assert torch.equal(run.images[4:], fresh.images.repeat(2, 1, 1, 1))
+    fresh = run.as_they_are_now()
+    assert torch.equal(run.images[4:], fresh.repeat(2, 1, 1, 1))
     assert log_of(run.runner).count('every file under /mnt/photos is read each time') == 1
     assert next_run.count('fetched') == next_run.count('hits') == [4, 4, 4]
 

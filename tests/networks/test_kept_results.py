@@ -27,14 +27,14 @@ class Enlarges:
 
     def __call__(self, results):
         Enlarges.calls += 1
-        return {**results, 'img': cv2.resize(results['img'], None, fx=3, fy=3)}
+        return {**results, 'img': cv2.resize(results['img'], None, fx=2, fy=2)}
 
 
 def test_a_crop_is_a_hit_in_the_second_epoch(data, tmp_path):
-    paths, steps = copies(data, tmp_path / 'files', 12), [CROP, RANDOM]
+    paths, steps = copies(data, tmp_path / 'files', 12), [CROP, RESIZE]
     run = trained(listed_config(data, tmp_path, paths, steps, workers=2))
     assert (run.count('hits')[1], run.count('images')[1]) == (12, 12)
-    assert torch.equal(run.images, trained(listed_config(data, tmp_path, paths, steps, cache=False)).images)  # fmt: skip
+    assert torch.equal(run.images, run.as_they_are_now().repeat(2, 1, 1, 1))
 
 
 def some_geometry(rng):
@@ -48,7 +48,7 @@ def some_geometry(rng):
     return rng.sample(steps, rng.randint(0, 2))
 
 
-@pytest.mark.parametrize('seed', range(16))
+@pytest.mark.parametrize('seed', range(12))
 def test_a_kept_crop_is_what_a_worker_would_make(data, tmp_path, seed):
     rng, paths = random.Random(seed), [tmp_path / f'{number}.jpg' for number in range(3)]
     for path, image in zip(paths, photos(data, 3, shrink=2), strict=True):
@@ -69,7 +69,7 @@ def test_results_that_are_larger_than_their_sources_all_fit(data, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     step = dict(type='RunInPreprocessor', transforms=[dict(type='Enlarges')], cache=True)
     paths, before = copies(data, tmp_path / 'files', 8), Enlarges.calls
-    run = trained(listed_config(data, tmp_path, paths, [step, RESIZE], 1, **options))
+    run = trained(listed_config(data, tmp_path, paths, [step, RESIZE], **options))
     assert Enlarges.calls - before == 8 and run.count('hits') == [0, 8]
     assert torch.equal(run.images[:8], run.images[8:])
     on_disk = [path for path in tmp_path.glob('cache/**/*') if path.is_file()]

@@ -13,7 +13,7 @@ from tests.support import build as build_runner
 from tests.support import our_loader
 
 from .recipes import small
-from .support import LOAD, PACKS, assert_same, build, dataset_config, with_stocks
+from .support import BOXES, LOAD, PACKS, assert_same, build, dataset_config, with_stocks
 
 NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
@@ -76,3 +76,14 @@ def test_a_servers_maps_are_fetched_with_its_images_and_once(collages, tmp_path)
     assert runs[0].count('hits') == runs[1].count('hits') == [0, 16]
     assert_same(*(run.images for run in runs))
     assert_same(*([one.gt_sem_seg for one in run.samples(True)] for run in runs))
+
+
+def test_a_mosaics_other_images_are_fetched_together(collages):
+    mixing = [dict(type='Mosaic', img_scale=(64, 64)), PACKS['mmdet']]
+    inner = {**dataset_config('mmdet', collages, [LOAD, BOXES]), 'serialize_data': False}
+    dataset = build(DATASETS, dict(type='MultiImageMixDataset', dataset=inner, pipeline=mixing), 'mmdet')  # fmt: skip
+    with serving(collages / 'images') as server:
+        for info in dataset.dataset.data_list:
+            info['img_path'] = f'{server.url}/{info["img_path"].rpartition("/")[2]}'
+        next(iter(our_loader(dataset, size=1, collate=pseudo_collate)))
+    assert server.most_at_once > 1 and set(server.requests.values()) == {1}
