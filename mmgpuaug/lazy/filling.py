@@ -8,6 +8,7 @@ and the file is not decoded a second time.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -54,6 +55,13 @@ def note_beginning(image: LazyImage, run: Run) -> None:
         scales = any((stage.scaled != stage.length).any() for stage in stages)
         beginnings = run.shared.setdefault(_BEGINNINGS, {})
         beginnings[file.digest, image.origin().history] = Beginning(outline, image.ops, scales)
+
+
+def keep_out(image: LazyImage) -> None:
+    """Keep a paused image out of the cache, since later epochs will ask for what is made of it."""
+    for root in image.roots():
+        if isinstance(root, Source):
+            root.read = replace(root.read, cache=None)
 
 
 def keep_crops(images: Iterable[LazyImage], run: Run) -> None:
