@@ -230,19 +230,16 @@ class Reader:
         file.content, file.believed = data, False
         if file.address.is_distant:
             self._use['fetched'] += 1
-        if file.record is None or self.store is None:
-            return
-        if not (file.recorded or self.store.has_room(len(data))):
+        store = self.store
+        if file.record is None or store is None or not (file.recorded or store.has_room(len(data))):
             return
         if file.digest != file.recorded:
             file.record[0].put_bytes(file.record[1], file.digest)
+            # If its times have changed meanwhile, that was an ordinary edit.
             if file.recorded and file.stamp and stamp_of(file.address.path) == file.stamp:
-                self._doubt_times(self.store, file.stamp)
-        if (
-            file.kept_as_bytes
-            and self.store.get_bytes(key := entry_key('file', file.digest)) is None
-        ):
-            self.store.put_bytes(key, data)
+                self._doubt_times(store, file.stamp)
+        if file.kept_as_bytes:
+            store.put_bytes(entry_key('file', file.digest), data)
 
     def _doubt_times(self, store: Store, stamp: Stamp) -> None:
         for file in self._ahead.values():

@@ -103,7 +103,7 @@ class Run:
 
     def reader(self) -> Reader:
         """What a load step opens its files with."""
-        return self.files or Reader(self.read.cache, self.read.use)  # type: ignore[arg-type]
+        return self.files or Reader(self.read.cache, self.read.use)
 
     def raise_swallowed(self) -> None:
         if self.needs:
