@@ -17,6 +17,7 @@ from .processes import GRACE, ROOT, Outcome, Part, Verdict, run_together
 # Each stage's share of the time, in the order in which they run. What one leaves goes to the rest.
 _SETUP, _VERIFY, _BENCHMARK, _DRAWING, _TESTS = 40, 90, 75, 20, 120
 _RECIPES = ('light', 'heavy')
+_VERIFIED = (*_RECIPES, 'fundus', 'mmdet')
 _ONE_THREAD = dict(OMP_NUM_THREADS='1')  # for processes that run beside each other
 _ZOOS_PYTHON = ROOT / '.venv-zoos/bin/python'
 _MOST_TEST_PROCESSES = 4
@@ -41,7 +42,7 @@ class Report:
         given = ['--data', str(self.args.data)] if self.args.data else []
         images = self._job('Images', 'images', *given)
         self.stage(_SETUP, self._job('Versions', 'versions'), images)
-        self.stage(_VERIFY, *map(self._verify, (*_RECIPES, 'fundus', 'mmdet')))
+        self.stage(_VERIFY, *map(self._verify, _VERIFIED))
         for cores in (None, self.args.few_cores):
             for recipe in _RECIPES:
                 self._benchmark(recipe, cores)
@@ -127,7 +128,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args.data, args.out = args.data and args.data.resolve(), args.out.resolve()
     try:
         args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / PLOT).unlink(missing_ok=True)  # an earlier run's must not pass for this one's
+        for name in (PLOT, *(f'verify-{recipe}.png' for recipe in _VERIFIED)):
+            (args.out / name).unlink(missing_ok=True)  # an earlier run's would pass for this one's
     except OSError as error:
         parser.error(f'Cannot write to {args.out}: {error.strerror}.')
     with tempfile.TemporaryDirectory(prefix='gpu-report-') as scratch:

@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from torch.utils.data import DataLoader
 
 from .. import log
-from ..compat import annotations, openmmlab, pytorch
+from ..compat import data_lists, openmmlab, pytorch
 from ..errors import UsageError, type_name
 from ..guards.loaders import held_by_loop, loaders_of
 from ..guards.memory import unwrapped
@@ -97,7 +97,7 @@ class Teacher:
             elif used.moved or (infos and used.strangers):
                 doubts.append(self._refuse_or_doubt(runner, name, used, bool(infos)))
         for wrapper in filter(pytorch.wrapped_datasets, datasets_in(dataset)) if changes else ():
-            if annotations.keeps_metainfo(wrapper):
+            if data_lists.keeps_metainfo(wrapper):
                 openmmlab.set_classes(wrapper, tuple(self.names.classes))
         return changes, doubts
 
@@ -185,7 +185,7 @@ def _labelled_infos(dataset: Any) -> list[dict]:
         return []
     if 'gt_label' not in BaseDataset.get_data_info(dataset, 0):  # masks or boxes, which are large
         return []
-    infos = annotations.stored_infos(dataset)
+    infos = data_lists.stored_infos(dataset)
     whole = all(isinstance(label, Integral) for info in infos for label in _labels(info))
     return infos if whole and not any('gt_score' in info for info in infos) else []
 
@@ -204,7 +204,7 @@ def _renumber(dataset: Any, infos: list[dict], match: Match, taught: ClassNames)
 
     for info in infos:
         info.update({key: new(info[key]) for key in _LABEL_KEYS if key in info})
-    annotations.store_infos(dataset, infos)
+    data_lists.store_infos(dataset, infos)
     openmmlab.set_classes(dataset, tuple(taught.classes))
     if folders := ClassNames.of(dataset).folders:
         kept = {name: new(label) for name, label in folders.items() if label in match.labels}

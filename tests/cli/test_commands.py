@@ -258,7 +258,10 @@ def test_browse_shows_each_step_of_what_the_model_receives(data, tmp_path):
 @pytest.mark.slow
 @pytest.mark.trained
 def test_the_demo_shows_that_the_crop_helps(tmp_path):
-    out = python('-m', 'mmgpuaug', 'demo', cwd=tmp_path).stdout
+    done = python('-m', 'mmgpuaug', 'demo', cwd=tmp_path)
+    out = done.stdout
+    # No library has had its say among the demo's own lines.
+    assert not done.stderr and len(out.splitlines()) == 16, out + done.stderr
     whole, cropped = map(float, re.findall(r'the crop: +([\d.]+)%', out))
     assert whole < 55 and cropped > 85
     assert (tmp_path / 'work_dirs/demo/crops.png').is_file()

@@ -1,5 +1,6 @@
 """Classes are numbered by name. The oracle is stock, on a dataset that numbers them rightly."""
 
+import csv
 import random
 from types import SimpleNamespace
 
@@ -99,6 +100,13 @@ def test_folders_say_more_than_a_list_of_classes_in_another_order():
     assert teach(trained, dogs)[0] and labels_of(dogs) == [1]
 
 
+def test_a_checkpoint_of_stocks_gives_its_numbers_if_its_classes_are_sorted():
+    teacher = Teacher.of_checkpoint(dict(meta=dict(dataset_meta=dict(classes=('a', 'b', 'c')))))
+    dataset = Listed('bc', folders='bc')
+    assert teach(teacher.names.classes, dataset, teacher.is_sure)[0] and not teacher.is_sure
+    assert labels_of(dataset) == [1, 2]
+
+
 def test_classes_in_masks_and_boxes_are_only_doubted():
     dataset = Listed('ba', key='instances')
     changes, doubts = teach('ab', dataset, metric='CocoMetric')
@@ -188,6 +196,14 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
     assert named_rightly(watch.samples(True)) and named_rightly(watch.samples(False))
     stored = torch.load(tmp_path / 'work/epoch_2.pth', weights_only=True)['meta']
     assert stored['mmgpuaug']['class_names']['classes'] == FLOWERS
+
+    resumed.update(test_dataloader=None, test_cfg=None, test_evaluator=None)
+    resumed.dump(tmp_path / 'config.py')
+    files = [tmp_path / name for name in ('config.py', 'work/epoch_2.pth', 'fewer/roses')]
+    assert main(['predict', *map(str, files), '-o', str(tmp_path / 'out.csv')]) == 0
+    with open(tmp_path / 'out.csv') as file:
+        rows = list(csv.DictReader(file))
+    assert [row['class'] for row in rows] == [FLOWERS[int(row['label'])] for row in rows] != []
 
 
 def test_a_class_that_was_not_learnt_stops_a_run_but_not_fine_tuning(data, tmp_path):
