@@ -18,6 +18,7 @@ from .. import log
 from ..errors import UnlikeImagesError, UsageError, type_name
 from ..kernels import Kernels
 from ..lazy import Lazy, LazyImage, Run
+from ..lazy.filling import keep_out
 from ..lazy.record import AFTER_THE_STEPS, Record
 from ..lazy.results import guarded
 from ..lazy.run import DecodeFailed, NeedsTrainingProcess, host_kernels
@@ -254,6 +255,9 @@ class Fetcher:
     def _suspend(self, samples: list, parcel: Parcel, run: Run) -> Parcel:
         paused = list(filter(None, map(paused_of, samples)))
         parcel.cold, parcel.on_host = any(p.cold for p in paused), all(p.on_host for p in paused)
+        for one in paused:
+            if one.cold and one.image is not None:
+                keep_out(one.image)
         images: list[LazyImage] = []
         content, hashed = [], {id(p.image) for p in paused if p.hash_pixels}
         for sample in samples:  # each alone, so that the batch can be cut before they go on
@@ -264,7 +268,7 @@ class Fetcher:
         try:
             if images:
                 column = Column(images, hashed=[id(image) in hashed for image in images])
-                self._write(Packing([column], read, cacheable=not parcel.cold), parcel)
+                self._write(Packing([column], read), parcel)
         except UnlikeImagesError:
             content = [SentSample(sending.dumps(sample), 0) for sample in samples]
         parcel.shared = run.shared
