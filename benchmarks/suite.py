@@ -21,10 +21,12 @@ from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.timing import Result, compare
 from mmgpuaug.cli.common import positive
 from mmgpuaug.errors import UsageError
+from mmgpuaug.files import nvcodec
 from mmgpuaug.guards.limits import Limits
 
 from . import cache
 from .crops import BOXES_ONLY, DECODING, LATER, Fundus
+from .decoder import handing_over
 from .guards import guard_share
 from .host import BATCH_SIZE, host_work, small_image_steps
 from .peers import peer_routes
@@ -34,17 +36,9 @@ from .scaling import scaling
 from .training import training_speeds
 
 SECTIONS = (
-    'training',
-    'host',
-    'small',
-    'stages',
-    'cache',
-    'views',
-    'scaling',
-    'crops',
-    'guards',
-    'resume',
-)
+    'training', 'host', 'decoder', 'small', 'stages', 'cache', 'views', 'scaling', 'crops',
+    'guards', 'resume',
+)  # fmt: skip
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
     'light': {STOCK: 2, 'DALI': 1.4},
@@ -95,6 +89,13 @@ class Suite:
             _show(title, log.table(header, rows))
             ratio = results[OURS].cpu / results[STOCK].cpu
             self.target(f'{name}, in the training process: ours / stock', ratio, '<=', 0.25)
+
+    def decoder(self) -> None:
+        if nvcodec.library() is None:
+            print(f'\nThe decoder section is left out: {nvcodec.INSTALL}')
+            return
+        for name, ms in handing_over(self.photographs, self.rounds).items():
+            self.target(f'CPU ms to hand {BATCH_SIZE} JPEGs {name}', ms, '<=', 3)
 
     def small(self) -> None:
         speeds = small_image_steps(self.flowers, self.rounds)

@@ -48,7 +48,7 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
         loader.watch = snapshots = Snapshots(deepest=1)
         classes = getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
         preprocessor, key = unwrapped(runner).data_preprocessor, copy.copy(loader.keys).for_pass()
-        theirs, indices = Stock(runner, phase, loader) if stock else None, iter(loader.sampler)
+        theirs, indices = Stock(runner, loader) if stock else None, iter(loader.sampler)
         for batch in itertools.islice(loader, number // size):
             results = preprocessed(preprocessor, batch, training)
             watched = snapshots.take(len(results[0]['data_samples']))
