@@ -17,7 +17,10 @@ from .processes import GRACE, ROOT, Outcome, Part, Verdict, run_together
 # Each stage's share of the time, in the order in which they run. What one leaves goes to the rest.
 _SETUP, _VERIFY, _BENCHMARK, _DRAWING, _TESTS = 40, 90, 75, 20, 120
 _RECIPES = ('light', 'heavy')
-_VERIFIED = (*_RECIPES, 'fundus', 'mmdet')
+_VERIFIED = {
+    **{name: f'{name} recipe' for name in (*_RECIPES, 'fundus', 'mmdet')},
+    'decoder': "light recipe, decode='device'",
+}
 _ONE_THREAD = dict(OMP_NUM_THREADS='1')  # for processes that run beside each other
 _ZOOS_PYTHON = ROOT / '.venv-zoos/bin/python'
 _MOST_TEST_PROCESSES = 4
@@ -87,7 +90,7 @@ class Report:
         python = str(_ZOOS_PYTHON) if elsewhere else sys.executable
         picture = self.args.out / f'verify-{recipe}.png'
         arguments = 'verify', '--recipe', recipe, '--out', str(picture)
-        part = self._job(f'verify, {recipe} recipe', *arguments, python=python)
+        part = self._job(f'verify, {_VERIFIED[recipe]}', *arguments, python=python)
         return Part(part.title, part.command, _ONE_THREAD)
 
     def _benchmark(self, recipe: str, cores: int | None) -> None:

@@ -26,10 +26,11 @@ from mmgpuaug.bench.cores import limited_cores
 from mmgpuaug.bench.routes import CACHED, ON_DEVICE, crop_steps
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.training import speeds
+from mmgpuaug.files import nvcodec
 from mmgpuaug.guards.limits import Limits
 
 from .. import peers
-from ..recipes import recipe
+from ..recipes import RECIPES, recipe
 from ..training import NETWORKS, training_routes
 from ..zoo_recipes import write_collages, zoo_recipe
 from .images import write_images
@@ -88,13 +89,25 @@ def images(args: argparse.Namespace) -> int:
 
 
 def verify(args: argparse.Namespace) -> int:
-    if args.recipe == 'mmdet' and not find_spec('mmdet'):
+    name, photos = args.recipe, args.scratch / 'photos'
+    if name == 'mmdet' and not find_spec('mmdet'):
         print('mmdet is not installed.')
         return MISSING_STATUS
-    make = dict(fundus=_fundus_recipe, mmdet=_mmdet_recipe).get(args.recipe)
-    cfg = make(args.scratch) if make else recipe(args.recipe, args.scratch / 'photos')
-    cfg.dump(file := args.scratch / f'{args.recipe}.py')
-    count = (16 if torch.cuda.is_available() else 8) // (4 if make else 1)  # those images are large
+    if name == 'decoder' and nvcodec.library() is None:
+        print('nvImageCodec is not installed: pip install -r requirements/optional.txt')
+        return MISSING_STATUS
+    count = 16 if torch.cuda.is_available() else 8
+    if name in RECIPES:
+        cfg = recipe(name, photos)
+    elif name == 'decoder':  # 'auto' turns to the device's decoder only during a training
+        cfg = recipe('light', photos)
+        cfg.gpuaug = dict(decode='device')
+    else:  # these have large images
+        cfg, count = (
+            dict(fundus=_fundus_recipe, mmdet=_mmdet_recipe)[name](args.scratch),
+            count // 4,
+        )
+    cfg.dump(file := args.scratch / f'{name}.py')
     return cli.main(['verify', str(file), '-n', str(count), '-o', str(args.out)])
 
 
