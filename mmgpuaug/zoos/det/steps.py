@@ -19,13 +19,12 @@ from ..mmcv.containers import ResizeShortestEdge
 from ..mmcv.functions import as_opencv_returns
 from ..mmcv.steps import Moving, Pad, Resize, Scribbling
 from ..painting import Painting
-from .boxes import as_stock, movable
+from .boxes import QuickBoxes, as_stock, movable
 
 BOX_KEYS = ('gt_bboxes', 'gt_bboxes_labels', 'gt_ignore_flags')
 _FLOAT_BGR = Pixel('float32')
 
 adapts(stock.Pad)(Pad)
-adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)(Moving)  # they only slice
 adapts(stock.ResizeShortestEdge)(ResizeShortestEdge)
 adapts(stock.CutOut, stock.RandomErasing)(Painting)
 adapts(stock.Albu)(Albu)
@@ -38,17 +37,14 @@ def keep_inside(results: dict) -> None:
         results.update({key: results[key][inside] for key in BOX_KEYS})
 
 
-@adapts(stock.Resize)
-class DetResize(Resize):
-    """It scales plain boxes in NumPy."""
+@adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)
+class Slicing(QuickBoxes, Moving):
+    """They only slice the image."""
 
-    def _resize_bboxes(self, results: dict) -> None:
-        if results.get('gt_bboxes') is not None:
-            (boxes,) = movable([results['gt_bboxes']])
-            boxes.rescale_(results['scale_factor'])
-            if self.clip_object_border:
-                boxes.clip_(results['img_shape'])
-            results['gt_bboxes'] = as_stock(boxes)
+
+@adapts(stock.Resize)
+class DetResize(QuickBoxes, Resize):
+    """It scales plain boxes in NumPy."""
 
 
 @adapts(stock.FixScaleResize)
@@ -206,8 +202,10 @@ class RandomAffine(Moving):
         if len(boxes):
             if 'gt_masks' in results:
                 raise NotImplementedError('RandomAffine moves boxes, and no masks.')
+            results['gt_bboxes'] = boxes = movable([boxes])[0]
             boxes.project_(matrix)
             if self.bbox_clip_border:
                 boxes.clip_(size)
             keep_inside(results)
+            results['gt_bboxes'] = as_stock(results['gt_bboxes'])
         return results
