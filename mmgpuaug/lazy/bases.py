@@ -81,8 +81,12 @@ class Source:
 
     @property
     def is_cacheable(self) -> bool:
-        """A load step keeps a file's pixels out of the cache by giving it a ``read`` with none."""
-        return isinstance(self.loaded.image, EncodedImage) and self.read.cache is not None
+        """Whether the cache may keep its pixels. With ``decode='device'`` workers have none.
+
+        A load step keeps a file's pixels out by giving it a ``read`` with no cache.
+        """
+        keeps = self.read.cache is not None and self.read.device_kinds is not True
+        return keeps and isinstance(self.loaded.image, EncodedImage)
 
     def origin(self, hash_pixels: bool) -> Origin:
         image, pixels = self.loaded.image, None

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..files import BadFileError, EncodedImage, Loaded
+from ..files.opening import UnreadImage
 from .bases import Resident, Source
 from .image import LazyImage
 from .making import is_heavy, made_through, shrunk
@@ -21,6 +22,7 @@ from .reading import decoded
 from .run import current_run
 from .values import LazyDict, peek
 
+_LIKELY_COMPRESSION = 8  # of a photograph's JPEG
 # A source that several caches hold counts for the one that kept it first, until that lets go of it.
 _first_keepers: weakref.WeakValueDictionary[Source, Kept] = weakref.WeakValueDictionary()
 
@@ -95,7 +97,7 @@ def _file_will_do(source: Source, image: LazyImage, wanted: LazyImage) -> bool:
     """Whether to keep a large image as its file, which is then decoded only if stock reads it."""
     file, saved = source.loaded.image, _bytes_of(image) - _bytes_of(wanted)
     shrinks = is_heavy(source) and _bytes_of(wanted) < _bytes_of(source)
-    return isinstance(file, EncodedImage) and shrinks and saved > 0 and len(file.data) <= saved
+    return isinstance(file, EncodedImage) and shrinks and _bytes_held(source) <= saved
 
 
 def _decode_once(source: Source) -> None:
@@ -116,4 +118,6 @@ def _bytes_of(image: LazyImage | Source) -> int:
 
 def _bytes_held(source: Source) -> int:
     image = source.loaded.image
+    if isinstance(image, UnreadImage):  # to know more, it would have to be fetched
+        return _bytes_of(source) // _LIKELY_COMPRESSION
     return len(image.data) if isinstance(image, EncodedImage) else image.nbytes
