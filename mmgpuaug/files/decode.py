@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -94,6 +95,12 @@ class EncodedImage:
         seed = xxhash.xxh32_intdigest(repr(self.decoder).encode()) + self.to_float
         return xxhash.xxh3_128_digest(self.data, seed)
 
+    @property
+    def can_stop_early(self) -> bool:
+        """Whether its top rows can be had without decoding the others."""
+        header = self.header
+        return header is not None and header.orientation == 1 and 'progressive' not in header.kind
+
     def decode(self, out: np.ndarray | None = None) -> np.ndarray:
         """The upright image, written straight to the flat bytes ``out`` if there are such."""
         image = self.pixels
@@ -117,7 +124,8 @@ class EncodedImage:
         window = stored_window(corner, size, self.header.size, self.header.orientation)
         stored = out.reshape(*window[2:], 3)
         view = upright(stored, self.header.orientation)
-        if view.shape == self.shape:
+        is_top = corner[0] == 0 and size[1] == self.shape[1] and self.can_stop_early
+        if is_top or view.shape == self.shape:
             done = self._decode_whole(stored)
         else:
             # All scans of a progressive file must be read, and a cut one is smoothed in other ways.
@@ -142,7 +150,14 @@ class EncodedImage:
         return Jpeg(len(out), header.orientation, self.path, header.size, window, header.kind)
 
     def _decode_whole(self, stored: np.ndarray) -> bool:
+        """Decode whole rows from the top, as many as ``stored`` has."""
+        assert self.header is not None
+        data, is_all = self.data, stored.size == math.prod(self.shape)
+        if not is_all:  # told that the image ends there, libjpeg skips the rest, with a warning
+            at = self.header.height_at
+            data = b''.join([data[:at], len(stored).to_bytes(2, 'big'), memoryview(data)[at + 2 :]])
         try:
-            return simplejpeg.decode_jpeg(self.data, 'BGR', buffer=stored).shape == stored.shape
+            decoded = simplejpeg.decode_jpeg(data, 'BGR', buffer=stored, strict=is_all)
+            return decoded.shape == stored.shape
         except ValueError:  # it gives up at damage that OpenCV may read past
             return False

@@ -39,6 +39,7 @@ class JpegHeader(NamedTuple):
     exif_markers: list[int]  # where the marker byte of each APP1 segment is
     scan: int
     kind: str  # what decoders may treat differently, such as '4:2:0 progressive'
+    height_at: int  # where the two bytes of the stored height are
 
 
 def jpeg_header(data: bytes) -> JpegHeader | None:
@@ -60,6 +61,7 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
                 if depth != 8 or components not in (1, 3) or data[position + 10] == ord('R'):
                     return None
                 size, factors = (height, width), data[position + 11 : position + 18 : 3]
+                height_at = position + 5
                 kind = 'grey' if components == 1 else _SAMPLINGS.get(factors, f'0x{factors.hex()}')
                 kind += ' progressive' * (marker == _HUFFMAN_FRAMES[2])
             elif marker == _ADOBE and data[position + 15] != 1:
@@ -73,7 +75,8 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
     if 0 in size:
         return None
     orientation = _orientation(exif) if exif else 1
-    return JpegHeader(size[::-1] if orientation > 4 else size, orientation, markers, position, kind)
+    size = size[::-1] if orientation > 4 else size
+    return JpegHeader(size, orientation, markers, position, kind, height_at)
 
 
 @functools.cache

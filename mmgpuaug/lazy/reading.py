@@ -6,7 +6,6 @@ room for it. On the ``cpu`` kernels no way changes a pixel.
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,14 +15,15 @@ import numpy as np
 import torch
 import xxhash
 
-from ..files import BadFileError, EncodedImage, Layout, Loaded, nvcodec
+from ..files import EncodedImage, Layout, Loaded, nvcodec
 from ..files.header import JpegHeader
 from ..files.reader import Store
-from ..kernels import Execution, select_kernels
+from ..kernels import Execution, host_buffer, select_kernels
 from ..plan import Border, Images, Jpeg, Plan, Resample, Shortcut
 
 LARGE_PIXELS = 1 << 20  # a window of this size is resampled in the worker,
 _SHRINKS = 4  # if that leaves at most this share of it
+_WORTH_SKIPPING = 8_000  # pixels below a window, for which a file's decoding is stopped early
 # No filter reads further than this from a pixel's place, counted in the larger of the two pixels.
 FILTER_REACH = 5
 _HOST = torch.device('cpu')
@@ -115,7 +115,8 @@ class Reading(Layout):
         if options.device_kinds:
             self.encoded = self._straight & list(map(options.device_takes, headers))
         whole = self._straight & ~self.encoded & ~_is_worth_cutting(sizes[0], self.sizes)
-        corners[0, whole], sizes[0, whole] = 0, self.sizes[whole]
+        bottoms = corners[0, whole, 0] + sizes[0, whole, 0]
+        corners[0, whole], sizes[0, whole] = 0, self._from_the_top(rows[whole], bottoms)
         self.turns[self._straight] = [headers[i].orientation for i in rows[self._straight]]  # type: ignore[union-attr]
 
         self._done, self._corners, self.held = done, corners[done, rows], sizes[done, rows]
@@ -145,15 +146,20 @@ class Reading(Layout):
         space.view(pixels.dtype).reshape(window.shape)[...] = window
         return None
 
+    def _from_the_top(self, rows: np.ndarray, bottoms: np.ndarray) -> np.ndarray:
+        """The sizes of these plain JPEGs, cut off at ``bottoms`` where that spares decoding."""
+        sizes = self.sizes[rows]
+        for n in np.flatnonzero((sizes[:, 0] - bottoms) * sizes[:, 1] >= _WORTH_SKIPPING).tolist():
+            if self.samples[rows[n]].image.can_stop_early:  # type: ignore[union-attr]
+                sizes[n, 0] = bottoms[n]
+        return sizes
+
     def _pass_by_a_full_cache(self) -> None:
         """An image that the cache neither has nor will keep is read as it would be with none."""
-        for row in np.flatnonzero(self.kept_lengths).tolist():
-            assert self._cache is not None
-            if self._cache.has_room(int(self.kept_lengths[row])) or self._key(row) in self._cache:
-                continue
-            # That takes its header. If the file is bad, the error comes again as it is written.
-            with contextlib.suppress(BadFileError):
-                _ = self.samples[row].image.header  # type: ignore[union-attr]
+        if self._cache is None:
+            return
+        for row, length in enumerate(self.kept_lengths.tolist()):
+            if length and not (self._cache.has_room(length) or self._key(row) in self._cache):
                 self._cached[row] = -1
 
     def _key(self, row: int) -> bytes:
@@ -177,16 +183,25 @@ class Reading(Layout):
         image, (corner, size) = self.samples[row].image, (one[row] for one in self._first)
         if not isinstance(image, EncodedImage):
             return image, np.zeros_like(corner)
-        if image.header is not None and self._stages and size.prod() >= LARGE_PIXELS:
+        if image.header is None:
+            return image.decode(), np.zeros_like(corner)
+        start, shown, whole = corner, size, self.sizes[row]
+        # A filter's weights depend on the size of all that it scales. So it gets that much, of
+        # which only the part that a later crop shows need be decoded.
+        if self._stages and size.prod() >= LARGE_PIXELS:
             start, shown = _shown(self._stages[0].take(np.array([row])), corner, size)
             if _is_worth_cutting(shown, size) and nvcodec.window_decoder():
-                # A filter's weights depend on the size of all that it scales, so it gets that much.
                 pixels, (top, left) = np.zeros((*size, 3), np.uint8), start - corner
                 pixels[top:, left:][: shown[0], : shown[1]] = image.window(start, shown)
                 return pixels, corner
-        if image.header is None or not _is_worth_cutting(size, self.sizes[row]):
+        if _is_worth_cutting(size, whole):
+            return image.window(corner, size), corner
+        (needed,) = self._from_the_top(np.array([row]), (start + shown)[:1])
+        if needed[0] == whole[0]:
             return image.decode(), np.zeros_like(corner)
-        return image.window(corner, size), corner
+        pixels = host_buffer(3 * int(whole.prod())).numpy().reshape(*whole, 3)
+        image.decode_window(np.zeros_like(corner), needed, pixels[: needed[0]].ravel())
+        return pixels, np.zeros_like(corner)
 
     def _resampled(
         self, row: int, pixels: np.ndarray, corner: np.ndarray, start: int, stop: int

@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from mmgpuaug.cache import CacheRoom
-from mmgpuaug.files import nvcodec
+from mmgpuaug.files import EncodedImage, nvcodec
 from mmgpuaug.kernels.memory import release_host_buffers
 from mmgpuaug.lazy import reading
 
@@ -162,34 +162,50 @@ def test_of_a_large_image_that_is_scaled_and_then_cut_only_that_part_is_decoded(
     assert len(windows) >= 12 and all(windows)
 
 
-@pytest.mark.parametrize('on_device', [False, True])
-def test_an_image_that_a_full_cache_lacks_is_read_as_with_no_cache(data, on_device):
+def test_an_image_that_a_full_cache_lacks_is_read_as_with_no_cache(data):
     paths = photo_paths(data, 8)
     steps = [dict(type='ResizeEdge', scale=128), dict(type='CenterCrop', crop_size=112)]
-    plain, expected = model_input(file_loader(paths, steps, device_kinds=on_device))
+    plain, expected = model_input(file_loader(paths, steps))
     room = CacheRoom(140_000, len(paths))  # for three
     model_input(file_loader(paths, steps, room))
     room.use.clear()
     with mock.patch.object(reading.Reading, '_resampled', side_effect=AssertionError):
-        sources, result = model_input(file_loader(paths, steps, room, device_kinds=on_device))
+        sources, result = model_input(file_loader(paths, steps, room))
     assert_same(result, expected)
     assert (room.use['hits'], room.use['images']) == (3, 8)
     lengths = np.diff(sources.starts).tolist()
     assert lengths == [3 * 112 * 112] * 3 + np.diff(plain.starts).tolist()[3:]
 
 
-def test_without_the_library_whole_images_are_decoded(data, tmp_path):
-    paths = scatter(np.random.default_rng(0), photos(data, 1)[0], tmp_path)
-    steps = [dict(type='RandomCrop', crop_size=60)]
-    sources, expected = model_input(file_loader(paths, steps))
-    with mock.patch.object(nvcodec, 'window_decoder', return_value=None):
-        whole, result = model_input(file_loader(paths, steps))
-    assert_same(result, expected)
-    assert whole.starts[-1] > 10 * sources.starts[-1]
+def test_without_the_library_decoding_stops_below_the_window(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(nvcodec, 'window_decoder', lambda: None)
+    image, paths = photos(data, 1)[0][:200, :200] // 2 + noise(200, 200, 3) // 2, []
+    for number, (sampling, extra) in enumerate(itertools.product(SAMPLINGS, EXTRAS)):
+        paths.append(tmp_path / f'{number}.jpg')
+        paths[-1].write_bytes(jpeg(image, sampling, **extra))
+    for top in (0, 31, 32, 77):
+        steps = [dict(type='CropWindow', size=(50, 1 + top), anchor=(9, top))]
+        sources, result = model_input(file_loader(paths, steps))
+        for ours, path in zip(images_of(result), paths, strict=True):
+            assert error(ours, mmcv.imread(str(path))[top : 2 * top + 1, 9:59]) == 0
+        heights = [200 if 'progressive' in extra else 2 * top + 3 for extra in EXTRAS]
+        assert sources.images.sizes.tolist() == [[height, 200] for height in heights] * 4
+
+    monkeypatch.setattr(reading, 'LARGE_PIXELS', 20_000)  # the worker scales these
+    steps = [dict(type='Resize', scale=60), dict(type='RandomCrop', crop_size=20)]
+    expected, real = model_input(file_loader(paths, steps, windows=False))[1], EncodedImage._decode_whole  # fmt: skip
+    with mock.patch.object(EncodedImage, '_decode_whole', autospec=True, side_effect=real) as spy:
+        assert_same(model_input(file_loader(paths, steps))[1], expected)
+    assert sum(len(call.args[1]) < 200 for call in spy.call_args_list) >= 4
 
 
-def test_a_window_of_a_damaged_file_that_stock_reads_has_stocks_pixels(data, tmp_path):
-    """The decoder of windows stops early, and so meets other damage than stock's."""
+@pytest.mark.parametrize('library', [True, False])
+def test_a_window_of_a_damaged_file_that_stock_reads_has_stocks_pixels(
+    data, tmp_path, monkeypatch, library
+):
+    """Both ways to a window stop early, and so meet other damage than stock's decoder."""
+    if not library:
+        monkeypatch.setattr(nvcodec, 'window_decoder', lambda: None)
     rng, path = np.random.default_rng(0), tmp_path / 'a.jpg'
     image, outcomes = mmcv.imresize(photos(data, 1)[0], (400, 360)), collections.Counter()
     steps = [dict(type='CropWindow', size=(90, 80), anchor=(100, 150))]
