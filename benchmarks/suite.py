@@ -24,7 +24,7 @@ from mmgpuaug.errors import UsageError
 from mmgpuaug.files import nvcodec
 from mmgpuaug.guards.limits import Limits
 
-from . import cache
+from . import cache, remote
 from .crops import BOXES_ONLY, DECODING, LATER, Fundus
 from .decoder import handing_over
 from .guards import guard_share
@@ -36,8 +36,8 @@ from .scaling import scaling
 from .training import training_speeds
 
 SECTIONS = (
-    'training', 'host', 'decoder', 'small', 'stages', 'cache', 'views', 'scaling', 'crops',
-    'guards', 'resume',
+    'training', 'host', 'decoder', 'small', 'stages', 'cache', 'remote', 'views', 'scaling',
+    'crops', 'guards', 'resume',
 )  # fmt: skip
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
@@ -145,6 +145,15 @@ class Suite:
             info = loader.dataset.get_data_info
             paths = [[info(i)['img_path'] for i in batch] for batch in loader.batch_sampler]
             return compare({**epochs, **peer_routes(paths, name == 'heavy', device)}, self.rounds)
+
+    def remote(self) -> None:
+        rates = remote.remote_rates(self.flowers, self._scratch, self.rounds)
+        rows = [(route, f'{rate:.0f}') for route, rate in rates.items()]
+        _show('Files over HTTP, 20 ms each, with 2 workers', log.table(('', 'images/s'), rows))
+        ratio = rates[remote.FIRST] / rates[remote.STOCK]
+        self.target('over HTTP, the first epoch: ours / stock', ratio, '>=', 4)
+        ratio = rates[remote.LATER] / rates[remote.LOCAL]
+        self.target('a later epoch: over HTTP / from local files', ratio, '>=', 0.95)
 
     def views(self) -> None:
         for name in SELF_SUPERVISED:
