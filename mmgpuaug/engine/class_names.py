@@ -71,10 +71,12 @@ class Teacher:
         """
         changes: list[str] = []
         doubts: list[str] = []
-        for leaf in () if is_retriever(runner) else _leaves(dataset):
+        if is_retriever(runner):
+            return changes, doubts
+        # Sorted names are in the order of the labels, whether or not folders gave those.
+        in_order = self.is_sure or self.names.classes == sorted(self.names.classes)
+        for leaf in _leaves(dataset):
             given = ClassNames.of(leaf)
-            # Sorted names are in the order of the labels, whether or not folders gave those.
-            in_order = self.is_sure or self.names.classes == sorted(self.names.classes)
             match = Match.of(self.names, given if in_order else ClassNames(given.classes))
             if not (match.moved or match.strangers):
                 continue
@@ -89,16 +91,17 @@ class Teacher:
                 )
             elif used.strangers and match.strangers_keep_their_places():
                 renamed = [label for label in used.strangers if label in match.taught]
-                doubts += [
-                    f'{used.describe(label, self.title, key_of(name))} It counts as '
-                    f'{match.taught[label]!r}, which has its number.'
-                    for label in (renamed[:1] if infos else ())
-                ]
+                if infos and renamed:
+                    doubts.append(
+                        f'{used.describe(renamed[0], self.title, key_of(name))} It counts as '
+                        f'{match.taught[renamed[0]]!r}, which has its number.'
+                    )
             elif used.moved or (infos and used.strangers):
                 doubts.append(self._refuse_or_doubt(runner, name, used, bool(infos)))
-        for wrapper in filter(pytorch.wrapped_datasets, datasets_in(dataset)) if changes else ():
-            if data_lists.keeps_metainfo(wrapper):
-                openmmlab.set_classes(wrapper, tuple(self.names.classes))
+        if changes:
+            for wrapper in filter(pytorch.wrapped_datasets, datasets_in(dataset)):
+                if data_lists.keeps_metainfo(wrapper):
+                    openmmlab.set_classes(wrapper, tuple(self.names.classes))
         return changes, doubts
 
     def _refuse_or_doubt(self, runner: Any, name: str, match: Match, has_labels: bool) -> str:

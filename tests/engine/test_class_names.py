@@ -176,9 +176,10 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
 
     cfg.load_from = str(tmp_path / 'work/epoch_1.pth')
     cfg.test_dataloader.update(num_workers=1, persistent_workers=True)
-    tester = build(cfg)
+    tester = build(cfg, watch)
     next(iter(tester.test_dataloader))  # its worker now holds the old labels
     scores = tester.test()
+    assert named_rightly(watch.samples(False))
     tester.test_dataloader.close()
     cfg.test_dataloader.update(num_workers=0, persistent_workers=False)
     cfg.test_dataloader.dataset.update(type='ImageListDataset', classes=FLOWERS)
