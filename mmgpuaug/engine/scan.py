@@ -81,10 +81,10 @@ class _Checker:
         self._map_classes = self._ignored is not None and len(leaf.metainfo.get('classes', ()))
 
     def __call__(self, info: dict) -> Scan:
-        found, results = Scan(unopened=int(self.loader is None)), dict(info)
-        given = np.ravel(info.get('gt_label', []))
-        indices = self._classes and given.dtype.kind in 'iu' and 'gt_score' not in info
-        if indices and wrong_labels(given, self._classes, allow_ignore=not self._one_hot).any():
+        found, results = Scan(unopened=self.loader is None and 'img_path' in info), dict(info)
+        given, classes = np.ravel(info.get('gt_label', [])), self._classes
+        indices = given.dtype.kind in 'iu' and 'gt_score' not in info
+        if classes and indices and wrong_labels(given, classes, not self._one_hot).any():
             found.labels.append((describe(info), f'label {given.tolist()}'))
         if self.loader is not None:
             path = str(info['img_path'])

@@ -32,7 +32,8 @@ def trimmed(image: LazyImage) -> LazyImage:
     if not isinstance(canvas, Canvas) or not canvas.pieces:
         return image
     top, left, bottom, right = _read_of_base(image)
-    pieces, stencil = [], None
+    pieces: list[tuple[LazyImage, int, int]] = []
+    stencil = None
     for number, (piece, y, x) in enumerate(canvas.pieces, 1):
         height, width = piece.size
         y0, x0 = max(top - y, 0), max(left - x, 0)
@@ -81,8 +82,8 @@ def _is_skippable(root: object) -> bool:
 
 def _read_of_base(image: LazyImage) -> tuple[int, int, int, int]:
     """The box of its base outside of which no pixel has a say in the image."""
-    sizes = [image.base.size, *(op.size for op in image.ops)]
-    box = (0, 0, *sizes.pop())
+    sizes = [image.base.size, *(op.size for op in image.ops)][:-1]
+    box = (0, 0, *image.size)
     for op, size in zip(reversed(image.ops), reversed(sizes), strict=True):
         read_by = _READ_BY.get(op.function)
         top, left, bottom, right = read_by(op, box, size) if read_by else (0, 0, *size)

@@ -62,7 +62,7 @@ def listed_misfits(results: Mapping[str, Any]) -> Iterator[Misfit]:
 
 def map_misfits(results: Mapping[str, Any]) -> Iterator[Misfit]:
     """Those in the label map of a sample, as it is loaded and before any step has moved it."""
-    shape = getattr(results.get('gt_seg_map'), 'shape', ())
+    shape: Any = getattr(results.get('gt_seg_map'), 'shape', ())
     if len(shape) < 2:  # the load steps drop an axis of length 1
         return
     name = _map_name(results)
@@ -84,7 +84,7 @@ def class_misfits(
     results: Mapping[str, Any], classes: int, ignored: int | None
 ) -> Iterator[Misfit]:
     """It reads every pixel of the label map, which is too slow for each sample of a run."""
-    labels = results.get('gt_seg_map')
+    labels: Any = results.get('gt_seg_map')
     if np.ndim(labels) != 2:
         return
     if wrong := [one for one in np.unique(labels).tolist() if one >= classes and one != ignored]:
