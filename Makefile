@@ -6,7 +6,7 @@ installed = $(if $(filter .venv/bin/python,$(PYTHON)),.venv/$(1).stamp)
 # pip compiles nothing, which saves a minute. Python compiles and keeps what is really imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-processes test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside accuracy
+.PHONY: demo test test-processes test-trained test-fast test-opencv test-zoos lint test-gpu bench bench-zoos bench-beside gpu-report accuracy
 
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
@@ -69,8 +69,8 @@ test-gpu: $(call installed,tests)
 
 # Without these, malloc returns each freed batch to the system, and page faults double some of
 # stock's times. Other flags go in ARGS: make bench ARGS='--cores 4 --only training'
-bench bench-zoos bench-beside: export MALLOC_MMAP_THRESHOLD_ = 2000000000
-bench bench-zoos bench-beside: export MALLOC_TRIM_THRESHOLD_ = 4000000000
+bench bench-zoos bench-beside gpu-report: export MALLOC_MMAP_THRESHOLD_ = 2000000000
+bench bench-zoos bench-beside gpu-report: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 bench: $(call installed,peers)
 	$(PYTHON) tools/benchmark.py '$(MMGPUAUG_DATA)' $(ARGS)
 	$(PYTHON) -m mmgpuaug.kernels.benchmark
@@ -83,6 +83,10 @@ bench-beside: $(call installed,optional) $(ZOOS)/zoos.stamp
 	$(PYTHON) -m benchmarks.beside '$(MMGPUAUG_DATA)' $(RELEASE) $(ARGS)
 	$(ZOOS)/bin/python -m benchmarks.beside '$(MMGPUAUG_DATA)' $(RELEASE) --only zoos --rounds 3
 
+# One page about this machine's card, in under 10 minutes. Without the data it makes its own images.
+gpu-report: $(call installed,tests)
+	$(PYTHON) -m benchmarks.gpu_report $(if $(wildcard $(MMGPUAUG_DATA)/flowers/train),--data '$(MMGPUAUG_DATA)') $(ARGS)
+
 accuracy: $(call installed,optional)
 	$(PYTHON) tools/compare_accuracy.py '$(MMGPUAUG_DATA)'
 
@@ -90,5 +94,6 @@ accuracy: $(call installed,optional)
 	python3 -m venv .venv
 
 .venv/%.stamp: setup.py $(wildcard requirements/*.txt) | .venv/bin/python
-	$(PYTHON) -m pip install --no-compile --editable '.[optional,$*]'
-	touch $@
+	@echo 'Installing mmgpuaug and what it needs into .venv. That takes a few minutes, once.'
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[optional,$*]'
+	@touch $@
