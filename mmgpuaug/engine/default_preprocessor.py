@@ -10,6 +10,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS, DefaultScope
 
 from ..compat.pytorch import replaced
+from ..preprocessor.building import lookup
 from . import config_tree
 
 
@@ -30,6 +31,9 @@ def chosen_preprocessor(
     Only the model's constructor knows. It is run as far as the preprocessor, or as far as
     ``BaseModel``'s own, which is before it can have a layer or a weight.
     """
+    kind = lookup(model, MODELS, scope)
+    if not (isinstance(kind, type) and issubclass(kind, BaseModel)):  # nothing would stop it
+        return None
     found: list[Choice] = []
     start = BaseModel.__init__
 

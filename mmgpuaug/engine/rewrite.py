@@ -117,7 +117,10 @@ class Rewrite:
             if chosen_preprocessor(model, named, self.scope, [ours]) is None:
                 return f'{type_name(model)} does not take its preprocessor from the config'
             self._preprocessor, self._defaults = ours, choice.arguments
-        return '' if self._preprocessor else f'{type_name(model)} chooses another preprocessor'
+        else:
+            name = next(iter(replacements.values())).__name__
+            return f'{type_name(model)} chooses another preprocessor; opt in with a {name}'
+        return ''
 
     def _stream(self, metric: Any) -> None:
         streaming = STREAMING_METRICS.get(lookup(metric, METRICS, self.scope))

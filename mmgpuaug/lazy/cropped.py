@@ -116,7 +116,7 @@ def call_watched(step: Any, results: dict, may_crop: bool = False) -> Any:
     if not may_crop and crop_of(results) is None:
         return step(results)
     before, shown = Before(step, results), LazyDict(dict.items(results))
-    shown.read = read = set()
+    shown.read = read = set[str]()
     returned = step(shown)
     shown.read = None
     results.clear()
@@ -213,5 +213,5 @@ class Before:
 
 def _content(results: dict, keys: Collection[str]) -> bytes:
     """Equal for equal annotations. A tensor's own pickle holds its address."""
-    values = (results.get(key) for key in keys)
+    values: list[Any] = [results.get(key) for key in keys]
     return pickle.dumps([v.tensor.numpy() if hasattr(v, 'tensor') else v for v in values])

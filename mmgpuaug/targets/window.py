@@ -109,14 +109,11 @@ def _moved(key: str, results: dict, window: Window, size: tuple[int, ...]) -> An
         points = np.array(value, dtype=np.float32)
         if points.size:
             points[..., :2] -= left, top
-            points[..., 2:] *= _within(points[..., :2], window)
+            within = (points[..., :2] >= 0) & (points[..., :2] <= window.size[::-1])
+            points[..., 2:] *= within.all(axis=-1, keepdims=True)
         return points
-    boxes = np.array(value, dtype=np.float32).reshape(-1, 4) - np.float32([left, top] * 2)
-    return boxes.clip(0, np.float32(window.size[::-1] * 2))
-
-
-def _within(points: np.ndarray, window: Window) -> np.ndarray:
-    return ((points >= 0) & (points <= window.size[::-1])).all(axis=-1, keepdims=True)
+    boxes = np.reshape(value, (-1, 4)) - [left, top] * 2
+    return boxes.clip(0, window.size[::-1] * 2).astype(np.float32)
 
 
 def _inside(boxes: Any, window: Window) -> np.ndarray:

@@ -27,10 +27,11 @@ from torch import nn
 
 from mmgpuaug import UsageError, offload
 from mmgpuaug.cli import main
+from mmgpuaug.targets.window import Window, cut
 from tests.support import BrightNet, Watch, bright_crop, build, log_of, our_loader, photos
 
 from . import support
-from .recipes import TWO_LINES
+from .recipes import TWO_LINES, small
 from .support import LOAD, assert_same, assert_same_batches, by_both_routes
 
 HEIGHT, WIDTH, COUNT = 192, 256, 4
@@ -352,6 +353,26 @@ def test_training_keeps_its_workers_and_its_annotations_fit(shapes, tmp_path, li
         assert (masks & shown).sum() > 0.9 * (masks | shown).sum()
 
 
+def test_mask_r_cnn_finds_what_it_finds_in_a_file_of_the_crop(collages, tmp_path):
+    crop = bright_crop(margin=12, model=dict(type='BrightNet', level=170))
+    cfg, outputs = small('Mask R-CNN', collages, tmp_path, **{'test_dataloader.dataset.indices': 2}), Outputs()  # fmt: skip
+    plain = cfg.copy()
+    plain.test_dataloader = copy.deepcopy(cfg.test_dataloader)
+    cfg.test_dataloader.dataset.pipeline.insert(1, crop)
+    cfg.gpuaug = dict(offload=False)  # so that both have stock's pixels
+    runner = build(cfg, outputs)
+    runner.test()
+    runner.model.cfg = plain
+    for sample in outputs.samples:
+        (left, top, right, bottom), found = sample.source_crop, sample.pred_instances
+        image = cv2.imread(sample.img_path)[top:bottom, left:right]
+        expected = inference_detector(runner.model, image).pred_instances
+        assert left + top > 0 and len(found) == 5 and expected.masks.any()
+        assert_same(found.bboxes, expected.bboxes + torch.tensor([left, top] * 2))
+        assert torch.equal(found.masks[:, top:bottom, left:right], expected.masks)
+        assert found.masks.shape[1:] == (96, 128) and found.masks.sum() == expected.masks.sum()
+
+
 def test_a_mixing_dataset_has_its_workers_once_the_boxes_are_known(shapes, tmp_path):
     cfg, watch = config('mmdet', shapes, tmp_path, [CROP, LABELS['mmdet']], workers=1), Watch()
     inner = cfg.train_dataloader.dataset
@@ -477,6 +498,18 @@ def test_annotations_in_any_order_are_what_mmdets_own_crop_gives(collages, seed)
     instances = [one.gt_instances for _, batch in pairs for one in batch['data_samples']]
     assert 0 < sum(map(len, instances)) < 3 * len(instances)  # some have fallen outside
     assert isinstance(instances[0].bboxes, HorizontalBoxes) == bool(boxes['box_type'])
+
+
+def test_keypoints_and_masks_in_plain_arrays_are_cut():
+    points = np.array([[[12, 22, 2], [40, 22, 2]], [[1, 1, 2], [2, 2, 2]]])
+    masks, boxes = np.arange(5000).reshape(2, 50, 50), np.array([[5, 21, 45, 25], [0, 0, 10, 9]])
+    results = dict(gt_keypoints=points, gt_masks=masks, gt_bboxes=boxes, gt_bboxes_labels=[7, 8])
+    assert cut(results, list(results), Window(10, 20, 30, 35), (50, 50)).tolist() == [True, False]
+    assert results['gt_keypoints'].tolist() == [[[2, 2, 2], [30, 2, 0]]]
+    assert results['gt_bboxes'].tolist() == [[0, 1, 20, 5]] and results['gt_bboxes_labels'] == [7]
+    assert np.array_equal(results['gt_masks'], masks[:1, 20:35, 10:30])
+    with pytest.raises(UsageError, match=r'gt_seg_map of .*a\.png.* has the size \(9, 9\)'):
+        cut(dict(img_path='a.png', gt_seg_map=np.ones((9, 9))), ['gt_seg_map'], Window(0, 0, 5, 5), (50, 50))  # fmt: skip
 
 
 def test_a_model_that_has_a_default_preprocessor_gets_ours_with_its_defaults(shapes, tmp_path):
