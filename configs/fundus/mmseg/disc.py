@@ -3,14 +3,14 @@
 custom_imports = dict(imports=['mmgpuaug'])
 runner_type = 'GpuAugRunner'
 default_scope = 'mmseg'
-gpuaug = dict(channels_last=True)
 
 model = dict(
     type='EncoderDecoder',
     data_preprocessor=dict(
         type='SegDataPreProcessor', mean=[128] * 3, std=[64] * 3, bgr_to_rgb=True, size_divisor=16
     ),
-    backbone=dict(type='UNet', base_channels=8),
+    # Exposure varies much between photographs, which BatchNorm cannot learn from batches of two.
+    backbone=dict(type='UNet', base_channels=8, norm_cfg=dict(type='IN', affine=True)),
     decode_head=dict(
         type='FCNHead',
         in_channels=8,
@@ -19,6 +19,11 @@ model = dict(
         concat_input=False,
         dropout_ratio=0,
         num_classes=2,
+        # The disc is 2% of the image. With cross-entropy alone, so short a run never predicts it.
+        loss_decode=[
+            dict(type='CrossEntropyLoss'),
+            dict(type='DiceLoss', use_sigmoid=False, ignore_index=0),
+        ],
     ),
     test_cfg=dict(mode='whole'),
 )

@@ -1,6 +1,9 @@
 # Segments the optic disc inside the crop round what the UNet of ../unet.py finds. Train that first.
 _base_ = 'disc.py'
 
+# The disc fills a quarter of the crop, so it needs no Dice loss.
+model = dict(decode_head=dict(loss_decode=[dict(type='CrossEntropyLoss')]))
+
 crop = dict(
     type='CropBySeg',
     model=dict(type='SmallUNet'),
