@@ -25,7 +25,8 @@ FILLING_FOLDER = 'the first epoch, filling cache_dir'
 FROM_FOLDER = "a new run's first epoch from cache_dir"
 PARTS = {'a hundredth of the set fits': 100, 'a tenth fits': 10, 'half fits': 2}
 ENTRIES = 1_300_000
-_BATCHES, _PLENTY = 2, 1 << 30
+_BATCHES = 6  # of 64 distinct images. The first two of a pass also keep the log's record.
+_PLENTY = 1 << 30
 
 
 class _WithRoom(StagedEpoch):
@@ -54,7 +55,9 @@ class _NewRun(NamedTuple):
 
 def cache_epochs(photographs: Path, scratch: Path, phase: str, rounds: int) -> dict[str, Result]:
     """CPU time from file to normalised batch on the light recipe, with the page cache warm."""
-    routes = config_routes(recipe('light', photographs), phase)
+    cfg = recipe('light', photographs)
+    cfg.val_dataloader.dataset.data_root = cfg.train_dataloader.dataset.data_root
+    routes = config_routes(cfg, phase)
     with contextlib.ExitStack() as stack:
 
         def epoch(route: Route) -> _WithRoom:

@@ -76,7 +76,7 @@ class NodeCache:
             except OSError as error:
                 self.warn(f'cannot be used ({error.strerror}), so this run caches in memory')
         if cache is not None:
-            cache.holds_all = room.is_guess or room.need <= cache.limit
+            cache.holds_all = room.keeps_pixels and (room.is_guess or room.need <= cache.limit)
             cache.asked_for = self.asked_for
         return cache
 
@@ -119,6 +119,7 @@ class CacheRoom:
         entries: How many images those ranks read.
         need: About what they take.
         is_guess: Whether that is only the size of whole images, of which crops will be kept.
+        keeps_pixels: False if the device decodes, so that only files' bytes are worth keeping.
         settled: Whether the guards have decided its size.
         steps: The fixed steps for which ``cache`` was opened.
         use: Since the last report: the ``images`` that could have come from it, and the ``hits``.
@@ -128,6 +129,7 @@ class CacheRoom:
     entries: int = 0
     need: int = 0
     is_guess: bool = False
+    keeps_pixels: bool = True
     settled: bool = False
     node: NodeCache | None = None
     cache: ImageCache | None = None
@@ -136,7 +138,9 @@ class CacheRoom:
 
     @property
     def share(self) -> float:
-        """The part of its set that it is expected to hold."""
+        """The part of its set that it is expected to hold decoded."""
+        if not self.keeps_pixels:
+            return 0.0
         return min(self.size / self.need, 1.0) if self.need else float(self.size > 0)
 
     @property

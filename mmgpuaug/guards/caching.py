@@ -12,7 +12,7 @@ from mmengine.dist import get_world_size, is_distributed
 from torch.utils.data import DataLoader
 
 from .. import log
-from ..cache import Folder, ImageCache, NodeCache
+from ..cache import CacheRoom, Folder, ImageCache, NodeCache
 from ..cache.disk import DiskCache
 from ..compat import openmmlab
 from ..errors import CudaInWorkerError, printable
@@ -85,7 +85,7 @@ def estimate_need(loader: Loader, measurement: Measurement, limits: Limits) -> s
     sizes = np.array(survey.in_cache)
     error = sizes.std() * max(1 / len(sizes) - 1 / survey.length, 0) ** 0.5
     room.need = ImageCache.limit_for(int((sizes.mean() + error) * room.entries))
-    room.is_guess = survey.cold
+    room.is_guess, room.keeps_pixels = survey.cold, loader.options.decode != 'device'
     return ''
 
 
@@ -112,11 +112,15 @@ def _why_no_cache(options: LoaderOptions, repeated: bool) -> str:
         return 'gpuaug.cache is False'
     if options.hindrance:
         return 'its steps run as in stock'
-    if options.decode == 'device':
+    if options.decode == 'device' and not _is_asked_for(options):
         return "decode='device' leaves the workers nothing to keep"
     if options.cache_dir is None and not (repeated and options.phase != 'test'):
         return 'each image is read once'
     return ''
+
+
+def _is_asked_for(options: LoaderOptions) -> bool:
+    return options.cache != 'auto' or options.cache_dir is not None
 
 
 def _name_of_run() -> str:
@@ -131,7 +135,7 @@ def _name_of_run() -> str:
 def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> NodeCache:
     asked = None if isinstance(options.cache, str) else options.cache
     node = NodeCache(limits.memory * limits.ranks // _SHARE_OF_MEMORY, name=run, ranks=limits.ranks)
-    node.asked_for = asked is not None or options.cache_dir is not None
+    node.asked_for = _is_asked_for(options)
     if options.cache_dir is None:
         free = room_left([], limits) * limits.ranks
         node.memory = min(asked or node.memory, free)
@@ -153,12 +157,20 @@ def _divide(node: NodeCache, loaders: list[Loader]) -> None:
     where = f'in {printable(node.folder.cache_dir)}' if node.folder else 'of memory'
     ranks = f" for the node's {node.ranks} ranks" if node.ranks > 1 else ''
     for loader in loaders:
-        room = loader.cache
-        fits = '' if room.holds_all or room.is_guess else f', so about {room.share:.0%} of it fits'
+        size = log.amount(loader.cache.size)
         loader.choices['cache'] = (
-            f'the image cache takes up to {log.amount(room.size)} {where}{ranks}; the decoded set '
-            f'needs {"at most" if room.is_guess else "about"} {log.amount(room.need)}{fits}'
+            f'the image cache takes up to {size} {where}{ranks}; {_outlook(loader.cache)}'
         )
+
+
+def _outlook(room: CacheRoom) -> str:
+    need = log.amount(room.need)
+    if not room.keeps_pixels:
+        return "with decode='device' it keeps only label maps, and files that are not local"
+    if room.is_guess:
+        return f'the decoded set needs at most {need}'
+    fits = '' if room.holds_all else f', so about {room.share:.0%} of it fits'
+    return f'the decoded set needs about {need}{fits}'
 
 
 def _distinct_images(loader: Loader, ranks: int) -> int:

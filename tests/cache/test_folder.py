@@ -18,6 +18,7 @@ from mmgpuaug.cache import folder as folders
 from mmgpuaug.cli import main
 from mmgpuaug.engine.options import Options
 
+from ..files.support import copies, listed_config, serving, trained
 from ..guards.test_workers import hook
 from ..support import Watch, build, flower_config, log_of, photo_paths
 
@@ -181,3 +182,14 @@ def test_the_option_takes_only_a_local_folder(tmp_path):
     for wrong in (True, '', 's3://bucket/cache'):
         with pytest.raises(UsageError, match=r'gpuaug\.cache_dir=.*local disk'):
             Options(cache_dir=wrong)
+
+
+@pytest.mark.usefixtures('nvimgcodec')
+def test_where_the_device_decodes_it_keeps_the_bytes_of_distant_files_alone(data, tmp_path):
+    paths, folder = copies(data, tmp_path / 'files', 4), Folder(tmp_path / 'cache')
+    with serving(tmp_path / 'files', latency=0) as server:
+        listed = [*server.urls(paths[:2]), *paths[2:]]
+        options = dict(decode='device', cache_dir=str(folder.cache_dir))
+        epochs = trained(listed_config(data, tmp_path, listed, **options))
+    assert epochs.count('fetched') == [2, 0] and epochs.count('images') == [2, 2]
+    assert 0 < folder.held - sum(path.stat().st_size for path in paths[:2]) < 40_000

@@ -53,7 +53,7 @@ def check_cache(
         print("The times are a worker's. The gain is what a full cache would give it.")
     if any(room.is_guess for room in rooms):
         print('? is not known until a network has seen the images.')
-    elif any(room.size and not room.holds_all for room in rooms):
+    elif any(room.size and room.size < room.need and room.keeps_pixels for room in rooms):
         need = sum(room.need for room in rooms)
         findings.advice.append(
             f"The image cache holds only a part. gpuaug.cache='{need // 10**6 + 1}MB' would hold "
