@@ -7,6 +7,7 @@ race, a kill or damage can do is to lose an entry.
 
 from __future__ import annotations
 
+import errno
 import os
 import struct
 from collections.abc import Callable
@@ -76,7 +77,8 @@ class Index:
         """
         for start in range(0, size, _COPIED_AT_ONCE):
             part = os.pread(self._descriptor, min(_COPIED_AT_ONCE, size), start)
-            os.pwrite(self._descriptor, part, size + start)
+            if os.pwrite(self._descriptor, part, size + start) < len(part):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def _home(key: bytes, size: int) -> int:

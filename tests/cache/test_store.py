@@ -213,6 +213,19 @@ def test_a_record_that_is_right_for_another_key_is_a_miss(tmp_path):
     assert epoch(cache, [0, 14]) == []
 
 
+@pytest.mark.parametrize('name', ['records', 'index'])
+def test_a_write_that_the_disk_cuts_short_only_ends_the_writing(tmp_path, monkeypatch, name):
+    cache, write, write_parts = on_disk(tmp_path), os.pwrite, os.pwritev
+    epoch(cache, range(40))
+    if name == 'index':
+        monkeypatch.setattr(os, 'pwrite', lambda file, data, at: write(file, data[:500], at))
+    else:
+        monkeypatch.setattr(os, 'pwritev', lambda file, data, at: write_parts(file, data[:1], at))
+    epoch(cache, range(40, 100))
+    assert 'No space' in cache.problem and not cache.has_room(1)
+    assert 40 <= len(epoch(cache, range(100))) <= 64
+
+
 def test_other_versions_of_the_pixel_code_find_nothing(tmp_path, monkeypatch):
     epoch(on_disk(tmp_path), [1])
     assert epoch(on_disk(tmp_path), [1]) == [1]
