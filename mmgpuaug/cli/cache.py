@@ -13,12 +13,15 @@ from .. import log
 from ..cache import Folder
 from ..cache.disk import DiskCache
 from ..engine import config_tree
-from ..engine.inspection import in_order, loader_names, loader_of, quiet_runner
+from ..engine.inspection import in_order, loader_names, loader_of, preprocessed, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError, printable
 from ..guards import WorkerGuardHook
+from ..guards.batches import still_paused
 from ..guards.limits import Limits
+from ..guards.memory import unwrapped
 from ..loader import Loader
+from ..networks import model_crops
 from .common import config_parser, load_config
 
 
@@ -70,8 +73,12 @@ def _fill_all(runner: Any) -> None:
     loaders = {name: _in_order(runner, name) for name in names}
     WorkerGuardHook().guard(loaders, Limits.read())
     for name, loader in loaders.items():
-        with contextlib.closing(loader):
-            print(f'{printable(name)}: {_fill(loader)}.')
+        try:
+            print(f'{printable(name)}: {_fill(loader, unwrapped(runner).data_preprocessor)}.')
+        finally:
+            loader.close()
+            for crop in model_crops(loader.steps()):
+                crop.store.save(must=True)
 
 
 def _in_order(runner: Any, name: str) -> Loader:
@@ -82,22 +89,18 @@ def _in_order(runner: Any, name: str) -> Loader:
     return loader
 
 
-def _fill(loader: Loader) -> str:
+def _fill(loader: Loader, preprocessor: Any) -> str:
     """Load each sample once, or until the folder is full. Returns what came of it."""
     room = loader.cache
     if not room.size:
         return loader.choices['cache']
-    if room.is_guess:
-        return (
-            'not filled, since its samples wait for results that are not known yet. For a crop, '
-            "set its cache='boxes.npz', and run `python -m mmgpuaug crop CONFIG` first"
-        )
-    for _ in track(loader, escape(f'{printable(loader.options.name):5}')):
+    for batch in track(loader, escape(f'{printable(loader.options.name):5}')):
+        if room.is_guess and still_paused(batch) is not None:  # a crop is kept as its box is found
+            preprocessed(preprocessor, batch, training=False)
         cache = room.cache
         if not isinstance(cache, DiskCache) or cache.problem:
             problem = cache.problem if isinstance(cache, DiskCache) else 'it cannot be opened'
             raise UsageError(f'gpuaug.cache_dir takes no more images: {problem}.')
         if cache.is_full:
             return f'its room is full; the set needs about {log.amount(room.need)}'
-    hits, images = room.use['hits'], room.use['images']
-    return f'{images - hits} images were added, and {hits} were there'
+    return f'all its images are there, {room.use["hits"]} of them from before'

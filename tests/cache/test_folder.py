@@ -20,7 +20,7 @@ from mmgpuaug.engine.options import Options
 
 from ..files.support import copies, listed_config, serving, trained
 from ..guards.test_workers import hook
-from ..support import Watch, build, flower_config, log_of, photo_paths
+from ..support import Watch, bright_crop, build, flower_config, log_of, photo_paths
 
 TRAIN, VAL = 8, 2
 
@@ -152,7 +152,7 @@ def test_the_command_fills_shows_and_clears(config, tmp_path, capsys):
     assert 'holds 0 KiB' in said('--show') and not folder.cache_dir.exists()
     assert 'train: its room is full' in said('--cfg-options', 'gpuaug.cache=1MB')
     assert 0 < folder.held <= 10**6
-    assert f'val: 0 images were added, and {VAL} were there' in said()
+    assert f'val: all its images are there, {VAL} of them from before' in said()
     assert run(config())[1] == [TRAIN, VAL]
     assert re.search(r'holds \d\.\d MiB, and this config lets it grow to', said('--show'))
     assert stat.S_IMODE(folder.path.stat().st_mode) == 0o700
@@ -162,6 +162,19 @@ def test_the_command_fills_shows_and_clears(config, tmp_path, capsys):
     assert 'has no gpuaug.cache_dir' in said('--cfg-options', 'gpuaug.cache_dir=None', code=1)
     assert 'cache is False' in said('--cfg-options', 'gpuaug.cache=False', code=1)
     assert 'cannot be used' in said('--cfg-options', f'gpuaug.cache_dir={path}', code=1)
+
+
+def test_the_command_fills_in_crops_and_their_boxes(config, tmp_path):
+    cfg = config()
+    cfg.train_dataloader.dataset.pipeline.insert(1, bright_crop(cache=str(tmp_path / 'boxes.npz')))
+    cfg.train_dataloader.batch_size = 1
+    cfg.dump(tmp_path / 'config.py')
+    assert main(['cache', str(tmp_path / 'config.py')]) == 0
+    held = Folder(tmp_path / 'cache').held
+    _, (train, val), log = run(cfg)
+    # The first samples go to the network all the same, to check the file of boxes.
+    assert train > 0 and val == VAL and re.search(r'image cache in train: 100%', log)
+    assert Folder(tmp_path / 'cache').held == held and (tmp_path / 'boxes.npz').exists()
 
 
 @pytest.mark.parametrize('cache', ['1MB', False])
