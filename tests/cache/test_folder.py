@@ -167,13 +167,14 @@ def test_the_command_fills_shows_and_clears(config, tmp_path, capsys):
 def test_the_command_fills_in_crops_and_their_boxes(config, tmp_path):
     cfg = config()
     cfg.train_dataloader.dataset.pipeline.insert(1, bright_crop(cache=str(tmp_path / 'boxes.npz')))
-    cfg.train_dataloader.batch_size = 1
     cfg.dump(tmp_path / 'config.py')
     assert main(['cache', str(tmp_path / 'config.py')]) == 0
     held = Folder(tmp_path / 'cache').held
-    _, (train, val), log = run(cfg)
-    # The first samples go to the network all the same, to check the file of boxes.
-    assert train > 0 and val == VAL and re.search(r'image cache in train: 100%', log)
+    # The first eight samples go to the network all the same, to check the file of boxes.
+    loader = cfg.train_dataloader
+    loader.dataset = dict(type='RepeatDataset', times=2, dataset=loader.dataset)
+    loader.sampler.shuffle = False
+    assert run(cfg)[1] == [TRAIN, VAL]
     assert Folder(tmp_path / 'cache').held == held and (tmp_path / 'boxes.npz').exists()
 
 

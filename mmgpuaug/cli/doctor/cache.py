@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from ... import log
 from ...cache import CacheRoom
@@ -63,7 +64,8 @@ def check_cache(
 
 def _milliseconds(loader: Loader, size: int) -> float:
     """A sample's loading in a later epoch, with a cache in memory of this size."""
-    indices = some_indices(loader.dataset, _TIMED)
+    dataset: Any = loader.dataset
+    indices = some_indices(dataset, _TIMED)
     together = loader.batch_size or 1
     times = []
     with pytorch.replaced(loader, 'cache', CacheRoom(size)):
