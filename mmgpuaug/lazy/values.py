@@ -115,7 +115,8 @@ class LazyDict(dict):
     def __deepcopy__(self, memo: dict) -> LazyDict:
         copied = memo[id(self)] = self.copy()
         for key, value in dict.items(self):
-            if type(value) not in _SCALARS:
+            kind = type(value)  # most are numbers, text and sizes, which need no copy
+            if not (kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, value)))):
                 copied[key] = copy.deepcopy(value, memo)
         return copied
 

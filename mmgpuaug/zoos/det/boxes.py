@@ -28,10 +28,12 @@ class _Quick(HorizontalBoxes):
         return _holding(cls, torch.cat([one.tensor for one in box_list], dim))
 
     def rescale_(self, scale_factor: Sequence[float]) -> None:
-        self._become(self.tensor.numpy() * np.array([*scale_factor] * 2, np.float32))
+        if any(factor != 1 for factor in scale_factor):
+            self._become(self.tensor.numpy() * np.array([*scale_factor] * 2, np.float32))
 
     def translate_(self, distances: Sequence[float]) -> None:
-        self._become(self.tensor.numpy() + np.array([*distances] * 2, np.float32))
+        if any(distances):
+            self._become(self.tensor.numpy() + np.array([*distances] * 2, np.float32))
 
     def clip_(self, img_shape: Sequence[int]) -> None:
         most = np.array([img_shape[1], img_shape[0]] * 2, np.float32)
