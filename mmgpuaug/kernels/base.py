@@ -35,6 +35,10 @@ NUDGE = 1e-3
 EPSILON = float(np.finfo(np.float32).eps)
 # The grey of OpenCV and of Pillow, as 16-bit weights of B, G and R.
 GREY_WEIGHTS = ((7470, 38470, 19596), (7471, 38470, 19595))
+# Likewise torchvision's on tensors, which is rounded down.
+TENSOR_GREY_WEIGHTS = (7471, 38470, 19589)
+# torchvision takes a float from 0 to 1 to a byte by 255.999, and not by 255.
+TO_BYTE = 255.999 / 255
 # Multipliers of the integer hash that picks noise from a palette.
 HASH = (0x21F0AAAD, 0x735A2D97)
 

@@ -29,6 +29,7 @@ from ..plan import (
     Stage,
     Tint,
     Warp,
+    Widen,
 )
 from ..plan.pixel import movable
 from .base import Kernels
@@ -86,6 +87,8 @@ class Execution:
                 self._resample_before(op, stages[position + 1 :])
             elif isinstance(op, Narrow):
                 self.images = self.images.first_channels(1)
+            elif isinstance(op, Widen):
+                self.images = self.images.widened()
             elif isinstance(op, Pick):
                 self.images = self.images.take(op.rows)
             elif isinstance(op, Rescale | Tint | Paste) or (isinstance(op, Warp) and op.resizes):

@@ -44,14 +44,21 @@ def plain_exercise(kernels: Kernels) -> torch.Tensor:
             plan.table(one[i], rng.permutation(256))
         else:
             plan.adjust(one[i], kind, 20 if kind == ColourKind.HUE else 1.5)
+    for row, kind in plan.branches([(2, ColourKind.HUE), (3, ColourKind.CONTRAST)]):
+        plan.adjust(one[row], kind, 20 if kind == ColourKind.HUE else 0.7, in_floats=True)
     for interp in plan.branches(list(Interp)[: Interp.PILLOW_LANCZOS]):
         plan.scale(one[interp], (26, 30), interp)
     for row, interp in plan.branches(enumerate(2 * list(Interp)[Interp.PILLOW_LANCZOS : -1])):
         plan.scale(one[row], (18, 22), interp)
     plan.crop(one[6], (1, 2), (18, 22))
     plan.pad(one[:, 0], (1, 0), (1, 2), (1, 2, 3))
-    plan.warp(one[0], [[0.9, 0.2, 1], [0.1, 1, -2]], Interp.CV2_BICUBIC)
-    plan.filter(one[1], 1, centre=4, factor=1.5, reflect=True)
+    warps = {0: Interp.CV2_BICUBIC, 2: Interp.PILLOW_BICUBIC, 3: Interp.CV2_BILINEAR}
+    for row, interp in plan.branches(warps.items()):
+        plan.warp(one[row], [[0.9, 0.21, 1.03], [0.11, 1, -2.03]], interp, fades=row == 3)
+    for row, falloff in plan.branches([(1, 0.0), (4, 0.7)]):
+        plan.filter(
+            one[row], 1, centre=4, factor=1.5, falloff=falloff, reflect=True, framed=row == 4
+        )
     plan.fill(one[6], (2, 3), (9, 9), palette=rng.integers(256, size=(3, PALETTE_SIZE), dtype='u1'))
     mix = Mix(np.roll(one[:, 0], 1), np.full(7, 0.7), np.tile([2, 3, 8, 9], (7, 1)), np.ones(7))
     images = replace(images, data=upload(images.data, kernels.device))

@@ -45,9 +45,9 @@ def warp_roundings(pixel: Pixel) -> np.ndarray:
         return cv2.warpAffine(taken, matrix, (32, 4), flags=interpolation)[1, 4:-4].ravel().tolist()
 
     if len(set(shifted(0.5, cv2.INTER_NEAREST))) == 1:
-        roundings[: Interp.CV2_BILINEAR] = Rounding.TO_EVEN
+        roundings[Interp.CV2_NEAREST] = Rounding.TO_EVEN
     elif shifted(0.5003, cv2.INTER_NEAREST) == shifted(0.5, cv2.INTER_NEAREST):
-        roundings[: Interp.CV2_BILINEAR] = Rounding.FIXED
+        roundings[Interp.CV2_NEAREST] = Rounding.FIXED
     filters = (Interp.CV2_BILINEAR, cv2.INTER_LINEAR), (Interp.CV2_BICUBIC, cv2.INTER_CUBIC)
     for interp, flag in filters:
         roundings[interp] = Rounding.FIXED * (shifted(0.49, flag) == shifted(0.51, flag))

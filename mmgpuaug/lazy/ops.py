@@ -1,7 +1,7 @@
 """The functions of ops. Each plans one kind of op for all the images of a batch that have it.
 
-Their tables repeat the arithmetic of mmcv and Pillow, rounding included. See ``Op`` for the order
-of the arguments.
+Their tables repeat the arithmetic of mmcv, Pillow and torchvision, rounding included. See ``Op``
+for the order of the arguments.
 """
 
 from __future__ import annotations
@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..kernels.base import GREY_WEIGHTS, NUDGE
+from ..kernels.base import GREY_WEIGHTS, NUDGE, TENSOR_GREY_WEIGHTS
 from ..kernels.opencv import blends_in_float64
-from ..plan import PALETTE_SIZE, Border, Clahe, ColourKind, Interp, Pixel, Plan
+from ..plan import PALETTE_SIZE, Border, Clahe, ColourKind, Interp, Pixel, Plan, Widen
 
 LEVELS = np.arange(256, dtype=np.uint8)
 _SWAP = ((0, 0, 1, 0.5), (0, 1, 0, 0.5), (1, 0, 0, 0.5))
@@ -71,6 +71,14 @@ def warp(
     plan.warp(index, matrix.reshape(-1, 2, 3), interp, fill, *size)
 
 
+def warp_to(
+    plan: Plan, index: Array, interp: Interp, fill: tuple, fades: bool, matrix: Array, size: Array
+) -> None:
+    """To any size. For ``fades``, see ``Warp``."""
+    resizes = (size != plan.sizes[index]).any()
+    plan.warp(index, matrix.reshape(-1, 2, 3), interp, fill, size if resizes else None, fades)
+
+
 def swap_labels(plan: Plan, index: Array, pairs: Sequence[Sequence[int]]) -> None:
     """It changes a segmentation map, and no pixel."""
     plan.label_swaps.append((np.isin(np.arange(len(plan)), index), pairs))
@@ -117,6 +125,33 @@ def hue(plan: Plan, index: Array, pillow: bool, turns: Array) -> None:
     plan.adjust(index, ColourKind.HUE, np.trunc(turns * 255), pillow)
 
 
+def tensor_contrast(plan: Plan, index: Array, factor: Array) -> None:
+    """This and the next two are torchvision's, on a tensor of bytes."""
+    plan.adjust(index, ColourKind.CONTRAST, factor, in_floats=True)
+
+
+def tensor_saturation(plan: Plan, index: Array, factor: Array) -> None:
+    # The grey is rounded down before the blend, which takes half a level from it on average.
+    grey = np.array([*TENSOR_GREY_WEIGHTS, -32768]) / 65536
+    matrix = grey + factor[:, None, None] * (np.eye(3, 4) - grey)
+    matrix[..., 3] += NUDGE
+    plan.mix_channels(index, matrix)
+
+
+def tensor_hue(plan: Plan, index: Array, turns: Array) -> None:
+    plan.adjust(index, ColourKind.HUE, turns * 256, in_floats=True)
+
+
+def desaturate(plan: Plan, index: Array, pillow: bool) -> None:
+    """Each channel becomes Pillow's grey, or else torchvision's on tensors."""
+    grey = (*GREY_WEIGHTS[True], 32768) if pillow else (*TENSOR_GREY_WEIGHTS, 0)
+    plan.mix_channels(index, np.divide(grey, 65536))
+
+
+def widen(plan: Plan, index: Array) -> None:
+    plan.convert(index, Widen(), plan.pixel._replace(channels=3))
+
+
 def swap_channels(plan: Plan, index: Array) -> None:
     """Between BGR and RGB."""
     plan.mix_channels(index, _SWAP)
@@ -137,6 +172,19 @@ def grey(plan: Plan, index: Array, weights: tuple) -> None:
 
 def sharpness(plan: Plan, index: Array, factor: Array) -> None:
     plan.filter(index, 1, centre=4, factor=factor, reflect=True)
+
+
+def framed_sharpness(plan: Plan, index: Array, factor: Array) -> None:
+    """Pillow and torchvision leave the outermost pixels as they are."""
+    plan.filter(index, 1, centre=4, factor=factor, framed=True)
+
+
+def gaussian_blur(plan: Plan, index: Array, radius: Array, sigma: Array) -> None:
+    """Across and then down, with a true Gaussian that is cut at ``radius``. Pairs are (y, x)."""
+    radius = np.minimum(radius, np.ceil(4 * sigma))  # the further taps weigh under 1e-4 together
+    for axis in (1, 0):
+        along, falloff = np.arange(2) == axis, 0.5 / np.maximum(sigma[:, axis], 0.01) ** 2
+        plan.filter(index, radius * along, falloff=falloff, reflect=True)
 
 
 def blur(plan: Plan, index: Array, sigma: Array) -> None:

@@ -25,6 +25,7 @@ from .stages import (
     Narrow,
     Rescale,
     Tint,
+    Widen,
 )
 
 __all__ = [
@@ -58,5 +59,6 @@ __all__ = [
     'Stage',
     'Tint',
     'Warp',
+    'Widen',
     'global_seed',
 ]

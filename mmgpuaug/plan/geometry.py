@@ -192,7 +192,14 @@ class Resample(Stage):
 
 
 class Warp(Stage):
-    """An affine map to ``size``. ``matrix`` is as ``cv2.warpAffine`` takes it."""
+    """An affine map to ``size``. ``matrix`` is as ``cv2.warpAffine`` takes it.
+
+    With OpenCV's filters, a tap outside the image reads ``fill``. With ``fades``, the sum of the
+    other taps is then weighed once more by their share, as torchvision does on tensors.
+
+    Pillow's filters, for 8-bit images, are those of ``Image.transform``. A position outside the
+    image shows ``fill``, a tap outside it repeats the last pixel, and the sum is rounded down.
+    """
 
     def __init__(self, n: int, pixel: Pixel = _PLAIN) -> None:
         self.active = np.zeros(n, dtype=bool)
@@ -200,7 +207,7 @@ class Warp(Stage):
         self.matrix[:] = np.eye(3)
         self.size = np.ones((n, 2), dtype=np.int64)
         self.interp = np.zeros(n, dtype=np.int64)
-        self.fill = pixel.fills(n)
+        self.fill, self.fades = pixel.fills(n), np.zeros(n, dtype=bool)
         self.resizes = False  # whether the recipe can ask for another size than the image has
 
     def matrices(self) -> np.ndarray:

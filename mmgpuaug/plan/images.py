@@ -112,6 +112,11 @@ class Images:
         pixel = Pixel(self.pixel.dtype, count)
         return Images(self.data, self.offsets, self.sizes, self.strides, pixel)
 
+    def widened(self) -> Images:
+        """A read-only view of grey images, with three equal channels."""
+        pixel = Pixel(self.pixel.dtype, 3)
+        return Images(self.data, self.offsets, self.sizes, self.strides * (1, 1, 0), pixel)
+
     def take(self, index: np.ndarray | slice) -> Images:
         """A read-only view of some of the images."""
         return Images(

@@ -182,12 +182,13 @@ class Plan(Staging):
         interp: Interp = Interp.CV2_BILINEAR,
         colour: ArrayLike = 0,
         size: ArrayLike | None = None,
+        fades: bool = False,
     ) -> None:
         """Apply 2 x 3 matrices as ``cv2.warpAffine`` does. By default it keeps the size."""
         op = self._stage(Warp, len(self), self.pixel)
         op.active[index] = True
         op.matrix[index, :2], op.size[index] = matrix, self.sizes[index]
-        op.interp[index] = interp
+        op.interp[index], op.fades[index] = interp, fades
         self._set_colour(op.fill, index, colour)
         if size is not None:
             op.size[index], op.resizes = size, True
@@ -224,12 +225,17 @@ class Plan(Staging):
             self._colour(index, ColourKind.GREY).weights[index] = weights
 
     def adjust(
-        self, index: np.ndarray, kind: ColourKind, amount: ArrayLike = 0, pillow: bool = False
+        self,
+        index: np.ndarray,
+        kind: ColourKind,
+        amount: ArrayLike = 0,
+        pillow: bool = False,
+        in_floats: bool = False,
     ) -> None:
         """Shift the hue, or apply a table that is made from the image's histogram."""
         if kind != ColourKind.HUE or self.channels > 1:
             op = self._colour(index, kind)
-            op.amount[index], op.pillow[index] = amount, pillow
+            op.amount[index], op.pillow[index], op.in_floats[index] = amount, pillow, in_floats
             op.adaptive |= bool(is_adaptive(kind))
 
     def filter(
@@ -240,13 +246,16 @@ class Plan(Staging):
         edge: ArrayLike = 1,
         centre: float = 0,
         factor: ArrayLike = 0,
+        falloff: ArrayLike = 0,
         reflect: bool = False,
+        framed: bool = False,
     ) -> None:
         """Smooth or sharpen; see :class:`Filter`."""
         self._require_plain()
         op = self._stage(Filter, len(self))
         op.active[index], op.radius[index], op.reflect[index] = True, radius, reflect
         op.edge[index], op.centre[index], op.factor[index] = edge, centre, factor
+        op.falloff[index], op.framed[index] = falloff, framed
 
     def fill(
         self,

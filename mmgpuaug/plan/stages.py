@@ -44,7 +44,8 @@ class Colour(Stage):
     """At most one pointwise operation per image.
 
     A ``matrix`` (3 x 4) gives ``floor(matrix @ (*pixel, 1))``. ``amount`` is the contrast factor
-    or the hue shift in 256ths of a turn, and ``pillow`` says whose rounding those two follow.
+    or the hue shift in 256ths of a turn, and ``pillow`` says whose rounding those two follow. With
+    ``in_floats`` they round nothing but their result, down, as torchvision does on tensors.
     ``weights`` give a grey, summed in float64 and rounded down: a tie may fall either way.
     For HSV, ``tables`` are of OpenCV's 8-bit hue (0 to 179), saturation and value.
     """
@@ -54,7 +55,7 @@ class Colour(Stage):
         self.tables = np.zeros((n, channels, 256), dtype=np.uint8)
         self.matrix = np.zeros((n, 3, 4), dtype=np.float32)
         self.amount, self.weights = np.zeros(n), np.zeros((n, 3))
-        self.pillow = np.zeros(n, dtype=bool)
+        self.pillow, self.in_floats = np.zeros((2, n), dtype=bool)
         self.adaptive = False  # whether the recipe can ask for a histogram here
         self.hsv = False  # likewise for the kind HSV
 
@@ -63,23 +64,30 @@ class Filter(Stage):
     """A box filter, then a blend: ``smooth + factor * (image - smooth)``.
 
     The box reaches ``radius`` pixels each way. Its outermost taps weigh ``edge``, its centre
-    ``1 + centre`` and the rest 1. Past the image it reflects, or else repeats the last pixel.
+    ``1 + centre`` and the rest 1, each times ``exp(-falloff * distance ** 2)``. Past the image it
+    reflects, or else repeats the last pixel. With ``framed``, the image's outermost pixels stay.
     """
 
     def __init__(self, n: int) -> None:
         self.active = np.zeros(n, dtype=bool)
         self.radius = np.zeros((n, 2), dtype=np.int64)
-        self.edge, self.centre, self.factor = np.zeros((3, n), dtype=np.float32)
-        self.reflect = np.zeros(n, dtype=bool)
+        self.edge, self.centre, self.factor, self.falloff = np.zeros((4, n), dtype=np.float32)
+        self.reflect, self.framed = np.zeros((2, n), dtype=bool)
 
     def weights(self, i: int) -> np.ndarray:
         """The normalised 2-D kernel of image ``i``. It must not be written."""
-        return _box_weights(*self.radius[i].tolist(), float(self.edge[i]), float(self.centre[i]))
+        shape = float(self.edge[i]), float(self.centre[i]), float(self.falloff[i])
+        return _box_weights(*self.radius[i].tolist(), *shape)
 
 
 @functools.lru_cache(maxsize=64)  # a blur is three passes with each kernel
-def _box_weights(y_radius: int, x_radius: int, edge: float, centre: float) -> np.ndarray:
+def _box_weights(
+    y_radius: int, x_radius: int, edge: float, centre: float, falloff: float
+) -> np.ndarray:
     kernel = np.ones((2 * y_radius + 1, 2 * x_radius + 1), dtype=np.float32)
+    if falloff:
+        y, x = np.arange(-y_radius, y_radius + 1)[:, None], np.arange(-x_radius, x_radius + 1)
+        kernel *= np.exp(-falloff * (y * y + x * x))
     if y_radius:
         kernel[:: 2 * y_radius] *= edge
     if x_radius:
@@ -110,6 +118,10 @@ class Fill(Stage):
 
 class Narrow(Stage):
     """Keep only the first channel of every image."""
+
+
+class Widen(Stage):
+    """Show the one channel of every image three times. No pixel is copied."""
 
 
 @dataclass

@@ -53,7 +53,7 @@ def _for_maps(op: Resample | Warp, stored: np.dtype, dtype: np.dtype, ignore: in
         if ignore is not None and not np.isnan(op.mask_fill[0]):
             padding = op.mask_fill[0]
     else:
-        op.interp[:] = Interp.CV2_NEAREST
+        op.interp[:], op.fades[:] = Interp.CV2_NEAREST, False
     require_room(padding, dtype)
     op.fill = Pixel().fills(len(op.size))
     op.fill[:, : stored.itemsize] = np.array([padding]).astype(stored).view(np.uint8)

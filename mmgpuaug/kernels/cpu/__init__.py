@@ -23,7 +23,7 @@ from ...plan import (
 from ..base import Kernels
 from ..memory import host_buffer
 from ..reference.local import patch
-from . import colour, finish, geometry, intensity
+from . import colour, finish, geometry, intensity, warping
 from .threads import for_each
 
 _IMAGES_AT_A_TIME = 4
@@ -65,7 +65,7 @@ class CpuKernels(Kernels):
         self._enqueue(step, [True] * len(source))
 
     def warp(self, source: Images, op: Warp, out: Images) -> None:
-        self._add(geometry.warp, source, op, out, op.active)
+        self._add(warping.warp, source, op, out, op.active)
 
     def paste(self, source: Images, op: Paste, out: Images) -> None:
         self.flush()  # a piece may be any image

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ...plan import Colour, ColourKind, Filter, Tint
-from ..base import NUDGE
+from ..base import NUDGE, TENSOR_GREY_WEIGHTS, TO_BYTE
 from ..reference.colour import adaptive_table
 
 _LEVELS = np.arange(256)
@@ -28,6 +28,8 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
         b += g
         b += r
         cv2.cvtColor(b.clip(0, 255, out=b).astype(np.uint8), cv2.COLOR_GRAY2BGR, out)
+    elif kind == ColourKind.HUE and op.in_floats[i]:
+        _shift_hue_in_floats(image, float(op.amount[i]), out)
     elif kind == ColourKind.HUE:
         _shift_hue(image, int(op.amount[i]), pillow, out)
     elif kind == ColourKind.TABLE:
@@ -36,6 +38,8 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
         hsv = cv2.cvtColor(image, cv2.COLOR_BGR2HSV)
         _look_up(hsv, op.tables[i], hsv)
         cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, out)
+    elif kind == ColourKind.CONTRAST and op.in_floats[i]:
+        _contrast_in_floats(image, float(op.amount[i]), out)
     elif kind == ColourKind.CONTRAST and pillow:
         _pillow_contrast(image, np.float32(op.amount[i]), out)
     else:
@@ -65,6 +69,8 @@ def box_filter(image: np.ndarray, op: Filter, i: int, out: np.ndarray) -> None:
     factor = float(op.factor[i])
     if factor:
         cv2.addWeighted(image, factor, out, 1 - factor, NUDGE - 0.5, out)
+    if op.framed[i]:
+        out[0], out[-1], out[:, 0], out[:, -1] = image[0], image[-1], image[:, 0], image[:, -1]
 
 
 def _look_up(image: np.ndarray, tables: np.ndarray, out: np.ndarray) -> None:
@@ -93,6 +99,21 @@ def _pillow_contrast(image: np.ndarray, factor: np.float32, out: np.ndarray) -> 
     mean = (2 * total + pixels) // (2 * pixels)
     table = mean + factor * (_LEVELS - mean).astype(np.float32)
     cv2.LUT(image, table.clip(0, 255).astype(np.uint8), out)
+
+
+def _contrast_in_floats(image: np.ndarray, factor: float, out: np.ndarray) -> None:
+    grey = image
+    if image.shape[2] == 3:
+        weights = np.array([TENSOR_GREY_WEIGHTS], dtype=np.float32) / 65536
+        grey = cv2.transform(image.astype(np.float32), weights).astype(np.uint8)
+    mean = cv2.mean(grey)[0]
+    cv2.LUT(image, (mean + factor * (_LEVELS - mean) + NUDGE).clip(0, 255).astype(np.uint8), out)
+
+
+def _shift_hue_in_floats(image: np.ndarray, shift: float, out: np.ndarray) -> None:
+    hsv = cv2.cvtColor(image * np.float32(TO_BYTE), cv2.COLOR_BGR2HSV)
+    hsv[..., 0] += np.float32(shift % 256 * 360 / 256)  # OpenCV wraps round upwards only
+    out[...] = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR, hsv)
 
 
 def _shift_hue(image: np.ndarray, shift: int, pillow: bool, out: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Resample and warp."""
+"""Resample and paste."""
 
 from __future__ import annotations
 
@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
-from ...plan import Border, Images, Interp, Paste, Pixel, Resample, Warp
-from ...plan.pixel import DTYPE_NAMES
-from ..opencv import MOST_AT_ONCE, source_position
+from ...plan import Border, Images, Interp, Paste, Pixel, Resample
+from ..opencv import MOST_AT_ONCE
 from ..reference import geometry as reference
 
-_CV2: dict[int, int] = {
+CV2_FILTERS: dict[int, int] = {
     Interp.CV2_NEAREST: cv2.INTER_NEAREST,
     Interp.CV2_BILINEAR: cv2.INTER_LINEAR,
     Interp.CV2_BICUBIC: cv2.INTER_CUBIC,
@@ -24,12 +23,12 @@ _CV2: dict[int, int] = {
     Interp.CV2_AREA_ENLARGING: cv2.INTER_AREA,
 }
 _TORCH: dict[int, str] = {Interp.PILLOW_BILINEAR: 'bilinear', Interp.PILLOW_BICUBIC: 'bicubic'}
-_PILLOW: dict[int, Image.Resampling] = {
+PILLOW_FILTERS: dict[int, Image.Resampling] = {
+    Interp.PILLOW_NEAREST: Image.Resampling.NEAREST,
     Interp.PILLOW_BILINEAR: Image.Resampling.BILINEAR,
     Interp.PILLOW_BICUBIC: Image.Resampling.BICUBIC,
     Interp.PILLOW_LANCZOS: Image.Resampling.LANCZOS,
 }
-_IDENTITY = np.eye(2)
 _GATHERED_PIXELS = 32 * 32  # in an image; up to here, a call for each costs more than its work
 _VAST_PIXELS = 1 << 22
 _BORDERS: dict[int, int] = {
@@ -159,18 +158,18 @@ def _resized(
     image: np.ndarray, size: tuple[int, int], interp: int, out: np.ndarray | None = None
 ) -> np.ndarray:
     """The image at ``size``, in ``out`` if given. One channel may come back as H x W."""
-    if _CV2.get(interp) == cv2.INTER_AREA and image.shape[2] > MOST_AT_ONCE:
+    if CV2_FILTERS.get(interp) == cv2.INTER_AREA and image.shape[2] > MOST_AT_ONCE:
         return by_rows(
-            np.dstack([_resized(image[..., k], size, interp) for k in _fours(image)]), out
+            np.dstack([_resized(image[..., k], size, interp) for k in in_fours(image)]), out
         )
-    if interp in _CV2:
-        return cv2.resize(image, size[::-1], out, interpolation=_CV2[interp])
+    if interp in CV2_FILTERS:
+        return cv2.resize(image, size[::-1], out, interpolation=CV2_FILTERS[interp])
     if image.dtype != np.uint8 or image.shape[2] not in (1, 3):
         planes = [_resized_plane(plane, size, interp) for plane in cv2.split(image)]
         return by_rows(np.dstack(planes), out)
     if interp == Interp.PILLOW_LANCZOS:
         picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-        resized = np.array(picture.resize(size[::-1], _PILLOW[interp]))
+        resized = np.array(picture.resize(size[::-1], PILLOW_FILTERS[interp]))
         return by_rows(np.atleast_3d(resized), out)
     # torch's AVX2 kernel is Pillow's filter. It reads a contiguous four-channel image in place,
     # and unpacks anything else a byte at a time.
@@ -187,44 +186,13 @@ def _resized_plane(plane: np.ndarray, size: tuple[int, int], interp: int) -> np.
     pixel = Pixel(plane.dtype.name)
     for step in ((size[1], len(plane)), size[::-1]):
         picture = Image.fromarray(plane.astype(np.float32, copy=False))
-        plane = pixel.saturated(np.asarray(picture.resize(step, _PILLOW[interp])))
+        plane = pixel.saturated(np.asarray(picture.resize(step, PILLOW_FILTERS[interp])))
     return plane
 
 
-def _fours(image: np.ndarray) -> list[slice]:
+def in_fours(image: np.ndarray) -> list[slice]:
     """Its channels in groups that every function of OpenCV takes."""
     return [slice(k, k + MOST_AT_ONCE) for k in range(0, image.shape[2], MOST_AT_ONCE)]
-
-
-def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
-    matrix, fill, channels = op.matrix[i, :2], op.fill[i], image.shape[2]
-    shift, size, cubic = matrix[:, 2], out.shape[1::-1], op.interp[i] == Interp.CV2_BICUBIC
-    if channels > MOST_AT_ONCE and (cubic or (fill != np.resize(fill[:4], channels)).any()):
-        for start in (min(k.start, channels - MOST_AT_ONCE) for k in _fours(image)):
-            k, flag = slice(start, start + MOST_AT_ONCE), _CV2[op.interp[i]]
-            out[..., k] = cv2.warpAffine(
-                image[..., k], matrix, size, None, flag, borderValue=fill[k].tolist()
-            )
-    elif cubic and not op.resizes and (matrix[:, :2] == _IDENTITY).all() and not shift.all():
-        _slide(image, int(shift[0] != 0), float(shift.sum()), fill.tolist(), out)
-    else:  # it repeats four values over more channels
-        cv2.warpAffine(image, matrix, size, out, _CV2[op.interp[i]], borderValue=fill[:4].tolist())
-
-
-def _slide(image: np.ndarray, axis: int, shift: float, fill: list[int], out: np.ndarray) -> None:
-    """A bicubic shift along one axis: four taps that all pixels share, where a warp takes 16."""
-    pixel = Pixel(DTYPE_NAMES[image.dtype], image.shape[2])
-    shift = -float(source_position(np.zeros(()), np.array(-shift), Interp.CV2_BICUBIC, pixel))
-    length, whole = image.shape[axis], int(np.floor(-shift))
-    taps = reference.filter_weight(np.arange(-1, 3) + whole + shift, Interp.CV2_BICUBIC)
-    first = min(max(whole - 1, -length - 3), length)  # the first tap of the first output pixel
-    margins = [max(-first, 0), max(first + 3, 0)]
-    top, bottom, left, right = [0, 0, *margins] if axis else [*margins, 0, 0]
-    padded = cv2.copyMakeBorder(image, top, bottom, left, right, cv2.BORDER_CONSTANT, value=fill)
-    read = slice(max(first, 0), max(first, 0) + length + 3)
-    kernel = taps.astype(np.float32).reshape((1, 4) if axis else (4, 1))
-    filtered = cv2.filter2D(padded[:, read] if axis else padded[read], -1, kernel, anchor=(0, 0))
-    out[...] = np.atleast_3d(filtered)[: out.shape[0], : out.shape[1]]
 
 
 def paste(images: list[np.ndarray], op: Paste, i: int, out: np.ndarray) -> None:

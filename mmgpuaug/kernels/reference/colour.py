@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ...plan import Colour, ColourKind, Tint
-from ..base import EPSILON, GREY_WEIGHTS, NUDGE
+from ..base import EPSILON, GREY_WEIGHTS, NUDGE, TENSOR_GREY_WEIGHTS, TO_BYTE
 from ..memory import float64_device, upload
 from ..opencv import blends_in_float64
 
@@ -23,14 +23,22 @@ def recolour(image: torch.Tensor, op: Colour, i: int) -> torch.Tensor:
     if kind == ColourKind.GREY:
         b, g, r = (image.to(precise) * upload(op.weights[i], precise)).split(1, dim=2)
         return (b + g + r).clamp(0, 255).to(torch.uint8).to(image.device).expand(image.shape)
+    if kind == ColourKind.HUE and op.in_floats[i]:
+        angle, chroma, value = _hexagon(image.float())
+        sector = angle / chroma.clamp(min=1) + amount * (6 / 256)
+        return _from_hsv(sector, chroma / value.clamp(min=1), value * TO_BYTE).to(torch.uint8)
     if kind == ColourKind.HUE:
         return _shift_hue(image, int(amount), pillow)
     if kind == ColourKind.HSV:
         return _through_hsv(image, upload(op.tables[i], image.device))
     if kind == ColourKind.TABLE:
         table = upload(op.tables[i], image.device)
+    elif kind == ColourKind.CONTRAST and op.in_floats[i]:
+        grey = _grey(image, TENSOR_GREY_WEIGHTS, 0)
+        mean, level = grey.sum() / grey.numel(), torch.arange(256, device=image.device)
+        table = (mean + amount * (level - mean) + NUDGE).clamp(0, 255).to(torch.uint8)
     else:
-        counted = _grey(image, pillow) if kind == ColourKind.CONTRAST else image
+        counted = _grey(image, GREY_WEIGHTS[pillow]) if kind == ColourKind.CONTRAST else image
         counts = _histograms(counted).to(precise)
         table = adaptive_table(counts, kind, amount, pillow).to(image.device)
     values = image.flatten(0, 1).t().long()
@@ -71,11 +79,11 @@ def _histograms(image: torch.Tensor) -> torch.Tensor:
     return values.new_zeros(len(values), 256).scatter_add_(1, values, torch.ones_like(values))
 
 
-def _grey(image: torch.Tensor, pillow: bool) -> torch.Tensor:
+def _grey(image: torch.Tensor, bgr: tuple[int, ...], bias: int = 32768) -> torch.Tensor:
     if image.shape[2] == 1:
         return image
-    weights = upload(np.array(GREY_WEIGHTS[pillow]), image.device)
-    return ((image * weights).sum(2, keepdim=True) + 32768) // 65536
+    weights = upload(np.array(bgr), image.device)
+    return ((image * weights).sum(2, keepdim=True) + bias) // 65536
 
 
 def _shift_hue(image: torch.Tensor, shift: int, pillow: bool) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 
 from ...plan import Border, Images, Interp, Paste, Pixel, Resample, Warp
 from ...plan.geometry import is_smooth_pillow
+from ..base import NUDGE
 from ..memory import upload
 from ..opencv import source_position
 
@@ -25,7 +26,17 @@ def filter_weight(distance: np.ndarray, interp: int) -> np.ndarray:
         return np.where(t < _REACH[interp], np.sinc(t) * np.sinc(t / _REACH[interp]), 0)
     if interp in (Interp.CV2_BILINEAR, Interp.PILLOW_BILINEAR):
         return np.maximum(1 - t, 0)
-    a = -0.75 if interp == Interp.CV2_BICUBIC else -0.5
+    return _cubic(t, -0.75 if interp == Interp.CV2_BICUBIC else -0.5)
+
+
+def warp_weight(distance: np.ndarray, interp: int) -> np.ndarray:
+    """Pillow warps with a sharper cubic than it resizes with."""
+    if interp == Interp.PILLOW_BICUBIC:
+        return _cubic(np.abs(distance), -1)
+    return filter_weight(distance, interp)
+
+
+def _cubic(t: np.ndarray, a: float) -> np.ndarray:
     outer = np.where(t < 2, a * (((t - 5) * t + 8) * t - 4), 0)
     return np.where(t < 1, ((a + 2) * t - (a + 3)) * t * t + 1, outer)
 
@@ -88,7 +99,7 @@ def resample(window: torch.Tensor, op: Resample, i: int) -> torch.Tensor:
 
 
 def warp(image: torch.Tensor, op: Warp, i: int, pixel: Pixel) -> torch.Tensor:
-    """``cv2.warpAffine`` with a constant border. The result is float."""
+    """See :class:`Warp`. The result is float."""
     height, width, channels = image.shape
     shape = (*op.size[i].tolist(), channels)
     y, x = np.indices(shape[:2]).reshape(2, -1)
@@ -97,20 +108,34 @@ def warp(image: torch.Tensor, op: Warp, i: int, pixel: Pixel) -> torch.Tensor:
     fill = upload(op.fill[i, None, :channels].astype('f4'), image.device)
     pixels = torch.cat([image.float().reshape(-1, channels), fill])
 
+    interp, pillow = op.interp[i], is_smooth_pillow(op.interp[i])
+
+    def inside(row: np.ndarray, column: np.ndarray) -> np.ndarray:
+        if pillow:
+            row, column = y + 0.5, x + 0.5
+        return (row >= 0) & (row < height) & (column >= 0) & (column < width)
+
     def read(row: np.ndarray, column: np.ndarray) -> torch.Tensor:
-        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        at = np.where(inside, row * width + column, height * width).astype(np.int64)
+        place = row.clip(0, height - 1) * width + column.clip(0, width - 1)
+        at = np.where(inside(row, column), place, height * width).astype(np.int64)
         return pixels.index_select(0, upload(at, image.device))
 
-    if op.interp[i] <= Interp.PILLOW_NEAREST:
+    def per_pixel(values: np.ndarray) -> torch.Tensor:
+        return upload(values.astype('f4')[:, None], image.device)
+
+    if interp <= Interp.PILLOW_NEAREST:
         return read(y, x).view(shape)
-    reach = range(-1, 3) if op.interp[i] == Interp.CV2_BICUBIC else range(2)
-    total = torch.zeros((), device=image.device)
+    reach = range(-1, 3) if interp in (Interp.CV2_BICUBIC, Interp.PILLOW_BICUBIC) else range(2)
+    total, covered = torch.zeros((), device=image.device), np.zeros(len(x))
     for row in (np.floor(y) + k for k in reach):
         for column in (np.floor(x) + k for k in reach):
-            weight = filter_weight(row - y, op.interp[i]) * filter_weight(column - x, op.interp[i])
-            total = total + read(row, column) * upload(weight.astype('f4')[:, None], image.device)
-    return rounded(total, image.dtype).view(shape)
+            weight = warp_weight(row - y, interp) * warp_weight(column - x, interp)
+            total = total + read(row, column) * per_pixel(weight)
+            covered += weight * inside(row, column)
+    if op.fades[i]:
+        outside = fill * per_pixel(1 - covered)
+        total = (total - outside) * per_pixel(covered) + outside
+    return rounded(total + (NUDGE - 0.5) if pillow else total, image.dtype).view(shape)
 
 
 def paste(source: Images, op: Paste, i: int) -> torch.Tensor:

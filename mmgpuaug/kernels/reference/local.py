@@ -23,6 +23,10 @@ def box_filter(image: torch.Tensor, op: Filter, i: int) -> torch.Tensor:
         shifted = padded.narrow(0, y, image.shape[0]).narrow(1, x, image.shape[1])
         total = total + float(weight) * shifted
     smooth = rounded(total, torch.uint8)
+    if op.framed[i]:
+        y, x = np.ogrid[: image.shape[0], : image.shape[1]]
+        frame = (y == 0) | (y == y.max()) | (x == 0) | (x == x.max())
+        smooth = torch.where(upload(frame[..., None], image.device), image, smooth)
     return (smooth + float(op.factor[i]) * (image - smooth) + NUDGE).clamp(0, 255).to(torch.uint8)
 
 

@@ -30,7 +30,7 @@ from ...plan import (
 )
 from ...plan.geometry import is_smooth_pillow
 from ...plan.stages import is_adaptive
-from ..base import GREY_WEIGHTS, Kernels
+from ..base import GREY_WEIGHTS, TENSOR_GREY_WEIGHTS, Kernels
 from ..execution import Execution
 from ..opencv import blends_in_float64, warp_roundings
 from . import colour, finish, geometry, layouts, local
@@ -133,6 +133,7 @@ class TritonKernels(Kernels):
             size=out.sizes,
             interp=op.interp,
             rounding=warp_roundings(source.pixel)[op.interp],
+            fades=op.fades,
             fill=fill,
         )[on]
         inverse = np.linalg.inv(op.matrix[on])
@@ -190,8 +191,15 @@ class TritonKernels(Kernels):
             y_radius=op.radius[:, 0],
             x_radius=op.radius[:, 1],
             reflect=op.reflect,
+            framed=op.framed,
         )
-        reals = pack(layouts.FILTER_REALS, edge=op.edge, centre=op.centre, factor=op.factor)
+        reals = pack(
+            layouts.FILTER_REALS,
+            edge=op.edge,
+            centre=op.centre,
+            factor=op.factor,
+            falloff=op.falloff,
+        )
         self.queue.add_tiled(
             local.filter_kernel,
             areas(source.sizes)[on] * source.channels,
@@ -206,6 +214,7 @@ class TritonKernels(Kernels):
         plain = np.flatnonzero((op.kind != ColourKind.NONE.value) & ~counted)
         on, channels = np.concatenate([adaptive, plain]), images.channels
         pixels, grey = areas(images.sizes), _GREY.take(op.pillow, axis=0)
+        grey[op.in_floats] = TENSOR_GREY_WEIGHTS
         grey[op.kind == ColourKind.GREY.value] = op.weights[op.kind == ColourKind.GREY.value].view(
             'i8'
         )
@@ -215,6 +224,7 @@ class TritonKernels(Kernels):
             pixels=pixels,
             kind=op.kind,
             pillow=op.pillow,
+            in_floats=op.in_floats,
             grey=grey,
             wide=op.amount.view('i8') * blends_in_float64(),
         )

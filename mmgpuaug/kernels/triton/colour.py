@@ -16,6 +16,7 @@ CONTRAST = tl.constexpr(ColourKind.CONTRAST.value)
 GREY = tl.constexpr(ColourKind.GREY.value)
 HSV = tl.constexpr(ColourKind.HSV.value)
 NUDGE = tl.constexpr(base.NUDGE)
+TO_BYTE = tl.constexpr(base.TO_BYTE)
 EPSILON = tl.constexpr(base.EPSILON)
 
 
@@ -52,7 +53,7 @@ def histogram_kernel(
                 r = tl.load(image + pixel * C + 2, mask=pixel < pixels, other=0).to(tl.int32)
                 value = value * field(row, COLOUR.grey) + g * field(row, COLOUR.grey + 1)
                 value += r * field(row, COLOUR.grey + 2)
-                value = (value + 32768) >> 16
+                value = (value + tl.where(field(row, COLOUR.in_floats) != 0, 0, 32768)) >> 16
         past_end = tl.maximum(start + BLOCK - pixels, 0)  # these were loaded as 0
         total += tl.histogram(value, 256) - tl.where(level == 0, past_end, 0)
         start += CHUNKS * BLOCK
@@ -97,7 +98,10 @@ def table_kernel(
         twice = 2 * tl.sum(count.to(tl.int64) * level, 0) + pixels
         mean = twice // both
         amount = real + COLOUR_REALS.amount
-        if field(row, COLOUR.pillow) != 0:
+        if field(row, COLOUR.in_floats) != 0:
+            exact = (twice - pixels).to(tl.float32) / both.to(tl.float32)
+            table = exact + tl.load(amount) * (level.to(tl.float32) - exact) + NUDGE
+        elif field(row, COLOUR.pillow) != 0:
             table = mean.to(tl.float32) + tl.load(amount) * (level - mean).to(tl.float32)
         else:
             even = tl.where((twice % both == 0) & (mean % 2 == 1), mean - 1, mean)
@@ -169,6 +173,14 @@ def _shift_hue(b, g, r, shift, pillow):
     return _to_bgr(sector, saturation.to(tl.float32) * (1.0 / 255.0), value.to(tl.float32), 0.5)
 
 
+@triton.jit
+def _shift_hue_in_floats(b, g, r, shift):
+    angle, chroma, value = _hexagon(b, g, r)
+    sector = angle / tl.maximum(chroma, 1.0) + shift * (6.0 / 256.0)
+    sector -= 6.0 * tl.floor(sector * (1.0 / 6.0))
+    return _to_bgr(sector, chroma / tl.maximum(value, 1.0), value * TO_BYTE, 0.0)
+
+
 @kernel
 def colour_kernel(
     data,
@@ -210,6 +222,8 @@ def colour_kernel(
             total = _weighed(b, weights) + _weighed(g, weights + 1) + _weighed(r, weights + 2)
             c0 = tl.floor(total).to(tl.float32)
             c1, c2 = c0, c0
+        elif field(row, COLOUR.in_floats) != 0:
+            c0, c1, c2 = _shift_hue_in_floats(b, g, r, tl.load(real + COLOUR_REALS.amount))
         else:
             c0, c1, c2 = _shift_hue(
                 b.to(tl.int32),

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ...plan import Border, Interp
 from ...plan.geometry import MOST_PIECES
-from .. import opencv
+from .. import base, opencv
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel, store_value
 from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PASTE, PIECE, PIXEL_PARTS, RESAMPLE, WARP
 
@@ -17,6 +17,7 @@ PILLOW_LANCZOS = tl.constexpr(Interp.PILLOW_LANCZOS.value)
 CV2_LANCZOS = tl.constexpr(Interp.CV2_LANCZOS.value)
 CV2_AREA = tl.constexpr(Interp.CV2_AREA.value)
 CV2_AREA_ENLARGING = tl.constexpr(Interp.CV2_AREA_ENLARGING.value)
+NUDGE = tl.constexpr(base.NUDGE)
 PARTS = tl.constexpr(PIXEL_PARTS)
 DEEP_PARTS = tl.constexpr(DEEP_PIXEL_PARTS)
 PIECES = tl.constexpr(MOST_PIECES)
@@ -29,9 +30,10 @@ REFLECT = tl.constexpr(Border.REFLECT.value)
 
 
 @triton.jit
-def _weight(distance, interp):
+def _weight(distance, interp, PILLOWS_CUBIC: tl.constexpr):
+    """Pillow's cubic has the parameter -0.5 in a resize, and -1 in a warp."""
     t = tl.abs(distance)
-    a = tl.where(interp == CV2_BICUBIC, -0.75, -0.5)
+    a = tl.where(interp == CV2_BICUBIC, -0.75, PILLOWS_CUBIC)
     inner = ((a + 2.0) * t - (a + 3.0)) * t * t + 1.0
     outer = tl.where(t < 2.0, a * (((t - 5.0) * t + 8.0) * t - 4.0), 0.0)
     cubic = (interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC)
@@ -106,7 +108,7 @@ def _sine(angle):
 @triton.jit
 def _tap_weight(tap, distance, length, reach, interp, RARE: tl.constexpr):
     """Pillow drops the taps outside the window; OpenCV repeats the last pixel."""
-    weight = _weight(distance, interp)
+    weight = _weight(distance, interp, -0.5)
     if RARE:
         t = tl.abs(distance)
         if interp == CV2_AREA:
@@ -253,8 +255,12 @@ def warp_kernel(
     nearest, rounding = interp <= PILLOW_NEAREST, field(row, WARP.rounding)
     exact_x = _source_position(inverse + INVERSE.x, out_x, out_y, nearest, rounding)
     exact_y = _source_position(inverse + INVERSE.y, out_x, out_y, nearest, rounding)
-    taps = tl.where(nearest, 1, tl.where(interp == CV2_BICUBIC, 4, 2))
-    lead = tl.where(interp == CV2_BICUBIC, 1, 0)
+    cubic = (interp == CV2_BICUBIC) | (interp == PILLOW_BICUBIC)
+    taps, lead = tl.where(nearest, 1, tl.where(cubic, 4, 2)), tl.where(cubic, 1, 0)
+    # Pillow takes all the taps of a position inside the image, and none of any other.
+    pillow = _is_smooth_pillow(interp)
+    shown = (exact_x >= -0.5) & (exact_x + 0.5 < width)
+    shown = shown & (exact_y >= -0.5) & (exact_y + 0.5 < height)
     left, top = tl.floor(exact_x).to(tl.int32) - lead, tl.floor(exact_y).to(tl.int32) - lead
     x, y = (exact_x - left).to(tl.float32), (exact_y - top).to(tl.float32)  # from the first tap
     image = data + tl.load(row + WARP.source)
@@ -267,13 +273,14 @@ def warp_kernel(
     j = taps * 0
     while j < taps:
         tap_y = top + j
-        y_weight, y_in = _weight(j - y, interp), valid & (tap_y >= 0) & (tap_y < height)
+        y_weight, y_in = _weight(j - y, interp, -1.0), (tap_y >= 0) & (tap_y < height)
+        line = clamp(tap_y, height) * width
         k = taps * 0
         while k < taps:
             tap_x = left + k
-            inside = y_in & (tap_x >= 0) & (tap_x < width)
-            weight = tl.where(inside, y_weight * _weight(k - x, interp), 0.0)
-            at = image + (tap_y * width + tap_x) * (C * PLANES)
+            inside = valid & tl.where(pillow, shown, y_in & (tap_x >= 0) & (tap_x < width))
+            weight = tl.where(inside, y_weight * _weight(k - x, interp, -1.0), 0.0)
+            at = image + (line + clamp(tap_x, width)) * (C * PLANES)
             c0, c1, c2, c3 = load_pixel(at, 1, inside, C)
             s0 += weight * c0
             s1 += weight * c1
@@ -284,6 +291,8 @@ def warp_kernel(
         j += 1
 
     rest = 1.0 - covered
+    if field(row, WARP.fades) != 0:
+        s0, s1, s2, s3 = s0 * covered, s1 * covered, s2 * covered, s3 * covered
     place = out + tl.load(row + WARP.out) + item * C
     if DEEP:
         fill = tl.load(fills + program // tiles * PLANES + item % PLANES)
@@ -291,12 +300,13 @@ def warp_kernel(
         within = (left >= 0) & (top >= 0) & (left + taps <= width) & (top + taps <= height)
         store_value(place, tl.where(within, s0, s0 + rest * fill), valid)
     else:
+        bias = tl.where(pillow, NUDGE, 0.5)
         store_pixel(
             place,
-            s0 + rest * field(row, WARP.fill) + 0.5,
-            s1 + rest * field(row, WARP.fill + 1) + 0.5,
-            s2 + rest * field(row, WARP.fill + 2) + 0.5,
-            s3 + rest * field(row, WARP.fill + 3) + 0.5,
+            s0 + rest * field(row, WARP.fill) + bias,
+            s1 + rest * field(row, WARP.fill + 1) + bias,
+            s2 + rest * field(row, WARP.fill + 2) + bias,
+            s3 + rest * field(row, WARP.fill + 3) + bias,
             valid,
             C,
         )

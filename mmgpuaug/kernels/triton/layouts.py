@@ -66,7 +66,9 @@ RESAMPLE = layout(
     x=AXIS.COLUMNS.value,
 )
 
-WARP = layout(np.int64, source=1, out=1, height=1, width=1, size=2, interp=1, rounding=1, fill=4)
+WARP = layout(
+    np.int64, source=1, out=1, height=1, width=1, size=2, interp=1, rounding=1, fades=1, fill=4
+)
 # Each source coordinate, as weights of the output's (x, y, 1).
 INVERSE = layout(np.float64, x=3, y=3)
 
@@ -77,13 +79,15 @@ PASTE = layout(np.int64, out=1, height=1, width=1, fill=4, pieces=MOST_PIECES * 
 TINT = layout(np.int64, source=1, out=1, pixels=1, order=3)
 TINT_REALS = layout(np.float32, shift=1, gain=1, saturation=1, hue=1, late_gain=1)
 
-FILTER = layout(np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radius=1, reflect=1)
-FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1)
+FILTER = layout(
+    np.int64, source=1, out=1, height=1, width=1, y_radius=1, x_radius=1, reflect=1, framed=1
+)
+FILTER_REALS = layout(np.float32, edge=1, centre=1, factor=1, falloff=1)
 
 # `grey` weighs B, G and R: in 16 bits for Contrast, and as the bits of a float64 for the kind GREY.
 # `wide` is the bits of `amount` as a float64 if Contrast blends in that, and else 0.
 # `complement` is 1 - amount, and `matrix` is 3 x 4.
-COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, grey=3, wide=1)
+COLOUR = layout(np.int64, image=1, pixels=1, kind=1, pillow=1, in_floats=1, grey=3, wide=1)
 COLOUR_REALS = layout(np.float32, amount=1, complement=1, matrix=12)
 
 FILL = layout(np.int64, corner=1, row_stride=1, height=1, width=1, palette=1, seed=1, colour=4)

@@ -40,7 +40,7 @@ def filter_kernel(
     image, edge = data + tl.load(row + FILTER.source), tl.load(real + FILTER_REALS.edge)
     own = tl.load(image + byte, mask=valid, other=0).to(tl.float32)
 
-    total = tl.load(real + FILTER_REALS.centre)
+    total, falloff = tl.load(real + FILTER_REALS.centre), tl.load(real + FILTER_REALS.falloff)
     weighted = own * total
     j = -y_radius
     while j <= y_radius:
@@ -49,12 +49,16 @@ def filter_kernel(
         k = -x_radius
         while k <= x_radius:
             weight = y_weight * tl.where((k != 0) & (tl.abs(k) == x_radius), edge, 1.0)
+            if falloff != 0.0:
+                weight *= tl.exp(-falloff * (j * j + k * k).to(tl.float32))
             at = image + ((line + _inside(x + k, width, mirror)) * C + byte % C)
             weighted += weight * tl.load(at, mask=valid, other=0).to(tl.float32)
             total += weight
             k += 1
         j += 1
     smooth = tl.floor(weighted / total + 0.5)
+    frame = (y == 0) | (y == height - 1) | (x == 0) | (x == width - 1)
+    smooth = tl.where(frame & (field(row, FILTER.framed) != 0), own, smooth)
     blended = smooth + tl.load(real + FILTER_REALS.factor) * (own - smooth) + NUDGE
     tl.store(data + tl.load(row + FILTER.out) + byte, truncate(blended), mask=valid)
 
