@@ -1,17 +1,23 @@
 """Moves crops, augmentation, batch mixing and targets from dataloader workers to the device.
 
-Importing the package fills the registries. It replaces no stock entry and does not start CUDA.
+Where OpenMMLab is installed, importing the package fills its registries. It replaces no stock entry
+and does not start CUDA. ``DataLoader`` and ``open_image`` serve plain PyTorch, without OpenMMLab.
 """
 
 import warnings
 from importlib.util import find_spec
 from typing import Any
 
+from .errors import UsageError
+from .plain import DataLoader
+from .plan import Border, ColourKind, Interp, Plan
+
 __version__ = '0.3.0'
 
 __all__ = [
     'Border',
     'ColourKind',
+    'DataLoader',
     'DeviceTransform',
     'GpuAugRunner',
     'GpuDataPreprocessor',
@@ -24,8 +30,7 @@ __all__ = [
     'to_source',
 ]
 
-# The kernels, with their tests and benchmark, also run where there is only torch.
-if find_spec('mmpretrain') is not None:
+if all(map(find_spec, ('mmengine', 'mmcv', 'mmpretrain'))):
     # Two warnings that the stock stack gives on import, and that nobody can act on.
     warnings.filterwarnings('ignore', 'Fail to import ``MultiScaleDeformableAttention')
     warnings.filterwarnings('ignore', 'pkg_resources is deprecated')
@@ -33,9 +38,7 @@ if find_spec('mmpretrain') is not None:
     from . import cropnet  # noqa: F401
     from .compat.openmmlab import allow_mmengine_checkpoints
     from .engine import GpuAugRunner, offload
-    from .errors import UsageError
     from .guards import memory_report
-    from .plan import Border, ColourKind, Interp, Plan
     from .preprocessor import GpuDataPreprocessor
     from .targets import to_source
     from .transforms import DeviceTransform

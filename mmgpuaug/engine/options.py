@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,6 +17,7 @@ from ..files import DEFAULT_MAX_PIXELS
 from ..files.reader import READS_IN_FLIGHT
 from ..guards import MemoryLogHook, ReserveMemoryHook, ValidationGuardHook, WorkerGuardHook
 from ..kernels import KERNEL_SETS
+from ..loader.arguments import DECODERS, cache_folder, cache_size
 from ..preprocessor import OUTPUT_DTYPES
 from .class_names import ClassNamesHook
 from .network_digests import NetworkDigestHook
@@ -31,7 +31,6 @@ _GUARDS: dict[str, type[Hook]] = {
     'match_networks': NetworkDigestHook,
 }
 _OF_PREPROCESSOR = ('kernels', 'mix_per_image', 'channels_last', 'output_dtype')
-_SIZE = re.compile(r'(\d+(?:\.\d+)?) ?([KMGT])(I?)B?')
 
 
 @dataclass(frozen=True)
@@ -77,7 +76,7 @@ class Options:
         choices: dict[str, Sequence] = dict(
             kernels=(None, *KERNEL_SETS),
             output_dtype=(None, *OUTPUT_DTYPES),
-            decode=('auto', 'worker', 'device'),
+            decode=DECODERS,
             on_bad_file=('error', 'skip'),
             **dict.fromkeys(('offload', 'streaming_metrics', 'prefetch'), (True, False)),
             **dict.fromkeys(('mix_per_image', 'channels_last'), (None, True, False)),
@@ -101,29 +100,11 @@ class Options:
 
     def cache_size(self) -> str | int:
         """``'auto'``, or the bytes that the image cache may take on one node."""
-        if self.cache is True or self.cache == 'auto':
-            return 'auto'
-        if self.cache in (False, None):
-            return 0
-        size = _SIZE.fullmatch(self.cache.strip().upper()) if isinstance(self.cache, str) else None
-        if size is None:
-            raise UsageError(
-                f"gpuaug.cache={self.cache!r} must be 'auto', False, or a size with its unit, such "
-                "as '16GB' or '512MiB'."
-            )
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** ('KMGT'.index(size[2]) + 1))
+        return cache_size('gpuaug.cache', self.cache)
 
     def cache_folder(self) -> Path | None:
         """Where the image cache lies, if it is on disk."""
-        folder = self.cache_dir
-        if folder is None:
-            return None
-        text = os.fspath(folder) if isinstance(folder, str | os.PathLike) else ''
-        if not text or '://' in text or '\0' in text:
-            raise UsageError(
-                f'gpuaug.cache_dir={folder!r} must be None, or a folder on a local disk.'
-            )
-        return Path(os.path.abspath(os.path.expanduser(text)))
+        return cache_folder('gpuaug.cache_dir', self.cache_dir)
 
     def guards(self) -> list[Hook]:
         """New hooks for the guards that are on."""

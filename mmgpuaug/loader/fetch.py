@@ -31,9 +31,8 @@ from .batch import SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
 from .head import Head
-from .names import key_of
 from .parcel import RECORDED_BATCHES, Effort, Parcel, Ticket
-from .pipeline import SAMPLE_KEYS, Fetching, Pipeline, in_worker, paused_of
+from .pipeline import SAMPLE_KEYS, Fetching, Paused, Pipeline, in_worker, paused_of
 from .ring import RingFile, one_off_buffer
 
 _HOST = torch.device('cpu')
@@ -48,7 +47,7 @@ class Fetcher:
     """Stands for the dataset in torch's DataLoader, and takes a ticket for an index.
 
     Attributes:
-        name: That of its loader.
+        name, subject: That of its loader, and what messages call that.
         run: The settings with which each batch starts.
         device: That of the model. ``pinned`` says whether a buffer for it is to be pinned.
         record: The ``record`` of the preprocessor's kernels.
@@ -57,6 +56,7 @@ class Fetcher:
     """
 
     name: str
+    subject: str
     dataset: Any
     collate: Callable[[list], Any]
     run: Run
@@ -112,7 +112,7 @@ class Fetcher:
                 return Parcel(ticket, handed_back=str(need)), None
             except Exception:  # no parcel will carry the warnings, which may hold the cause
                 for warning in sorted(filter(None, run.warnings)):
-                    log.warn_once(f'{key_of(self.name)}: {warning}')
+                    log.warn_once(f'{self.subject}: {warning}')
                 raise
             finally:
                 run.run_pipeline = None  # a cycle, which would keep the image cache after a run
@@ -143,7 +143,7 @@ class Fetcher:
                     message = self.parcel(samples, ticket, run)
                     run.raise_swallowed()
                 except NeedsTrainingProcess as need:
-                    raise UsageError(f'{key_of(self.name)}: {need}. Set num_workers=0.') from None
+                    raise UsageError(f'{self.subject}: {need}. Set num_workers=0.') from None
             yield message
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
@@ -186,6 +186,15 @@ class Fetcher:
                     'A step after a network has dropped a sample, and an iterable dataset cannot '
                     'be asked for another. Drop samples before the first network.'
                 )
+
+    def columns(self, samples: list) -> list[Column]:
+        """Those of the samples' images that would wait for the device."""
+        found = columns_of(samples) if self.knows_collate else None
+        return found[0] if found else []
+
+    def paused(self, samples: list) -> list[Paused]:
+        """What the samples wait for."""
+        return list(filter(None, map(paused_of, samples)))
 
     def head_bytes(self, sample: Any) -> int:
         """What a sample's targets add to its batch's buffer."""
@@ -253,7 +262,7 @@ class Fetcher:
             self.resume(samples, ticket, replace(run, resumed=True))
 
     def _suspend(self, samples: list, parcel: Parcel, run: Run) -> Parcel:
-        paused = list(filter(None, map(paused_of, samples)))
+        paused = self.paused(samples)
         parcel.cold, parcel.on_host = any(p.cold for p in paused), all(p.on_host for p in paused)
         for one in paused:
             if one.cold and one.image is not None:

@@ -56,6 +56,7 @@ class LoaderOptions:
         shares_plans: See ``Routing.shares``.
         send, has_head: See ``Fetcher``.
         built: The ordinary transforms that the run's loaders share.
+        in_config: Whether the user sets its options in a config, and not as arguments.
     """
 
     name: str = 'train'
@@ -77,6 +78,7 @@ class LoaderOptions:
     shares_plans: bool = False
     built: Any = None
     cache_dir: Path | None = None
+    in_config: bool = True
 
     @property
     def phase(self) -> str:
@@ -84,8 +86,16 @@ class LoaderOptions:
 
     @property
     def key(self) -> str:
-        """That of the loader in the config, which names it in messages."""
-        return key_of(self.name)
+        """What messages call the loader. If it is in a config, that is its key there."""
+        return key_of(self.name) if self.in_config else 'DataLoader'
+
+    def option(self, name: str) -> str:
+        """What messages call one of its options."""
+        return f'gpuaug.{name}' if self.in_config else name
+
+    def setting(self, text: str) -> str:
+        """How the user writes a setting such as ``decode='worker'``."""
+        return f'gpuaug = dict({text})' if self.in_config else text
 
 
 class Loader(DataLoader):
@@ -104,6 +114,8 @@ class Loader(DataLoader):
         watch: See ``Run``. It is called in whichever process runs the step.
     """
 
+    fetcher_class = Fetcher
+
     def __init__(self, stock: DataLoader, options: LoaderOptions) -> None:
         sampling = sampling_options(stock)
         super().__init__(**sampling, worker_init_fn=stock.worker_init_fn, **worker_options(stock))
@@ -117,12 +129,10 @@ class Loader(DataLoader):
         self.waited, self.routing = 0.0, Routing()
         self._examined: dict[int, tuple[Any, bool]] = {}
         self._announced: list[tuple] = []
-        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator:  # type: ignore[override]
-        started = _Pass(self)
-        self._passes.add(started)
-        return started
+        return Pass(self)
 
     def prepare(self) -> list[Recipe]:
         """Take over the pipelines as they are now, and load the networks among their steps."""
@@ -173,8 +183,9 @@ class Loader(DataLoader):
             ignore=options.ignore,
             watch=self.watch,
         )
-        return Fetcher(
+        return self.fetcher_class(
             options.name,
+            options.key,
             self.dataset,
             self.collate_fn,
             run,
@@ -277,7 +288,7 @@ class Loader(DataLoader):
         self._examined.update({k: (step, verdicts.get(k, False)) for k, step in steps.items()})
 
 
-class _Pass:
+class Pass:
     """One pass over a loader.
 
     Nothing starts before the first batch is wanted. By then the guards have set the workers, and a
@@ -287,8 +298,9 @@ class _Pass:
     def __init__(self, loader: Loader) -> None:
         self._loader, self._count, self._ended = loader, 0, False
         self._workers: StockWorkers | None = None
+        loader._passes.add(self)
 
-    def __iter__(self) -> _Pass:
+    def __iter__(self) -> Pass:
         return self
 
     def __len__(self) -> int:
@@ -299,17 +311,7 @@ class _Pass:
         if self._ended:
             raise StopIteration
         if self._workers is None:
-            self._first, workers, options = (
-                loader.keys.for_pass(),
-                loader._workers(),
-                loader.options,
-            )
-            loader.findings.record = Record()
-            # With no workers nothing is gained by loading ahead, and a hook's edit would come late.
-            batches, loader.begun = workers.start(self._first, loader.begun), None
-            self._batches = Prefetcher(batches, options.device, loader.pin_memory)
-            self._batches.ahead = bool(loader.num_workers)
-            self._workers, workers.busy = workers, True
+            self.start(loader.keys.for_pass())
         if self._count == RECORDED_BATCHES:
             loader.announce()
         asked = time.monotonic()
@@ -323,6 +325,17 @@ class _Pass:
         loader.waited += time.monotonic() - asked
         self._count += 1
         return batch
+
+    def start(self, first: Key) -> None:
+        """Set the workers going. The first batch has this key."""
+        loader = self._loader
+        self._first, workers = first, loader._workers()
+        loader.findings.record = Record()
+        batches, loader.begun = workers.start(first, loader.begun), None
+        self._batches = Prefetcher(batches, loader.options.device, loader.pin_memory)
+        # With no workers nothing is gained by loading ahead, and a hook's edit would come late.
+        self._batches.ahead = bool(loader.num_workers)
+        self._workers, workers.busy = workers, True
 
     def unstage(self) -> None:
         if self._workers is not None:

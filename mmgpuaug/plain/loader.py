@@ -1,0 +1,126 @@
+"""``mmgpuaug.DataLoader``: our loader, with the arguments and the batches of torch's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import distributed
+
+from ..compat import pytorch
+from ..errors import UsageError, require_choice
+from ..kernels import select_kernels
+from ..lazy import ReadOptions
+from ..loader.arguments import DECODERS, cache_folder, cache_size
+from ..loader.loader import Loader, LoaderOptions, Pass
+from ..plan import Key
+from .finishing import finished
+
+
+class DataLoader(Loader):
+    """torch's DataLoader, but the transforms' pixel work is done on ``device``.
+
+    It takes every argument of torch's, and yields the same batches, with their tensors on
+    ``device``. docs/pytorch.md is its manual.
+
+    Args:
+        num_workers: A number, or ``'auto'`` for as many as the cores and the memory allow.
+        device: Where the batches are made. ``'cuda'`` is the current card at the first pass.
+        cache: ``'auto'``, ``False``, or the size of the image cache, such as ``'16GB'``.
+        cache_dir: A folder on a local disk, in which that cache then lies and outlives the run.
+        decode: Who decodes JPEGs: ``'worker'``, ``'device'``, or ``'auto'`` to go by measurement.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable | None = None,
+        batch_sampler: Iterable | None = None,
+        num_workers: int | Literal['auto'] = 0,
+        *args: Any,
+        device: torch.device | str | int = 'cpu',
+        cache: str | bool | None = 'auto',
+        cache_dir: str | os.PathLike | None = None,
+        decode: str = 'auto',
+        **kwargs: Any,
+    ) -> None:
+        require_choice('decode', decode, DECODERS)
+        if isinstance(num_workers, str) and num_workers != 'auto':
+            raise UsageError(f"num_workers={num_workers!r} must be a number, or 'auto'.")
+        workers = 1 if num_workers == 'auto' else num_workers
+        stock = torch.utils.data.DataLoader(
+            dataset, batch_size, shuffle, sampler, batch_sampler, workers, *args, **kwargs
+        )
+        device = _usable(device)
+        options = LoaderOptions(
+            device=device,
+            read=ReadOptions(resamples=True),
+            cache=cache_size('cache', cache),
+            cache_dir=cache_folder('cache_dir', cache_dir),
+            decode=decode,
+            new_kernels=partial(select_kernels, 'auto', device),
+            fast_kernels=True,
+            shares_plans=device.type == 'cpu',
+            in_config=False,
+        )
+        super().__init__(stock, options)
+        # Only uploads from pinned memory can overlap the training.
+        self.pin_memory = stock.pin_memory or device.type == 'cuda'
+        self._reuses = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.options.device
+
+    def __iter__(self) -> Iterator:  # type: ignore[override]
+        """As in torch, the workers start now, and the pass takes its seed now."""
+        self.settle_device()
+        first, started = self.first_key(), _Pass(self)
+        self._reuses = first.epoch
+        started.start(first)
+        return started
+
+    def first_key(self) -> Key:
+        """The key of the first batch of a pass that would begin now. It draws nothing.
+
+        Its seed is the number that torch is about to draw for the pass's workers. So the generator
+        is used just as by torch's loader, and the same seed shuffles alike. Persistent workers get
+        no new seed, so their passes are counted.
+        """
+        generator = (self.generator or torch.default_generator).clone_state()
+        seed = torch.empty((), dtype=torch.int64, device=generator.device)
+        is_ranked = distributed.is_available() and distributed.is_initialized()
+        return Key(
+            seed=int(seed.random_(generator=generator)),
+            rank=distributed.get_rank() if is_ranked else 0,
+            epoch=0 if pytorch.kept_workers(self) is None else self._reuses + 1,
+        )
+
+    def settle_device(self) -> None:
+        """Say which card ``'cuda'`` is. A script may choose its card after it has built us."""
+        options = self.options
+        if options.device == torch.device('cuda'):
+            options.device = torch.device('cuda', torch.cuda.current_device())
+            options.new_kernels = partial(select_kernels, 'auto', options.device)
+
+
+class _Pass(Pass):
+    """Finishes each batch, which in OpenMMLab is the work of the model's preprocessor."""
+
+    def __next__(self) -> Any:
+        return finished(super().__next__(), self._loader.options)
+
+
+def _usable(given: Any) -> torch.device:
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        raise UsageError(f"device={given!r} must be a device, such as 'cuda' or 'cpu'.") from None
+    if device.type == 'cuda' and not torch.cuda.is_available():
+        raise UsageError(f"device={given!r} is not available here. Use device='cpu'.")
+    return torch.device('cpu') if device.type == 'cpu' else device
