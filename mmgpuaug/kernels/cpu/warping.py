@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from ...plan import Interp, Pixel, Warp
+from ...plan.geometry import is_smooth_pillow
 from ...plan.pixel import DTYPE_NAMES
+from ..base import NUDGE
 from ..opencv import MOST_AT_ONCE, source_position
 from ..reference import geometry as reference
-from .geometry import CV2_FILTERS, PILLOW_FILTERS, in_fours
+from .geometry import CV2_FILTERS, PILLOW_FILTERS, by_rows, in_fours
 
 _IDENTITY = np.eye(2)
 
@@ -25,30 +28,61 @@ def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
 
 
 def _pillow_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
-    inverse = np.linalg.inv(op.matrix[i])[:2]
-    inverse[:, 2] += 0.5 - 0.5 * (inverse[:, 0] + inverse[:, 1])  # Pillow's centres are halves
-    # Pillow rounds down, so a position that is whole on paper must be whole here.
-    data, channels = inverse.round(12).ravel().tolist(), image.shape[2]
-    mode = {1: 'L', 3: 'RGB', 4: 'RGBX'}[channels]
-    picture = Image.frombuffer(mode, image.shape[1::-1], image, 'raw', mode, 0, 1).transform(
-        out.shape[1::-1],
-        Image.Transform.AFFINE,
-        data,
-        PILLOW_FILTERS[op.interp[i]],
-        fillcolor=tuple(op.fill[i, :channels].tolist()),
-    )
-    out[...] = np.asarray(picture).reshape(out.shape)
+    """Pillow's smooth warps are slow, and most of those in RandAugment only slide lines along."""
+    # The sum is rounded down, so a position that is whole on paper must be whole here.
+    inverse, interp = np.linalg.inv(op.matrix[i])[:2].round(12), int(op.interp[i])
+    (a, b, c), (d, e, f) = inverse.tolist()
+    fill, slides = op.fill[i, : out.shape[2]], is_smooth_pillow(interp) and image.shape == out.shape
+    if slides and (a, d, e, f) == (1, 0, 1, 0):
+        _slide_rows(image, b * np.arange(len(image)) + c, interp, fill, out)
+    elif slides and (a, b, c, e) == (1, 0, 0, 1):
+        columns = by_rows(image.swapaxes(0, 1))
+        slid = np.empty(columns.shape, np.uint8)
+        _slide_rows(columns, d * np.arange(len(columns)) + f, interp, fill, slid)
+        by_rows(slid.swapaxes(0, 1), out)
+    else:
+        # Pillow puts pixel centres on the halves.
+        data = np.round([a, b, c + (1 - a - b) / 2, d, e, f + (1 - d - e) / 2], 12).tolist()
+        mode = {1: 'L', 3: 'RGB', 4: 'RGBX'}[len(fill)]
+        picture = Image.frombuffer(mode, image.shape[1::-1], image, 'raw', mode, 0, 1)
+        how = Image.Transform.AFFINE, data, PILLOW_FILTERS[interp]
+        picture = picture.transform(out.shape[1::-1], *how, fillcolor=tuple(fill.tolist()))
+        out[...] = np.asarray(picture).reshape(out.shape)
+
+
+def _slide_rows(
+    image: np.ndarray, shifts: np.ndarray, interp: int, fill: np.ndarray, out: np.ndarray
+) -> None:
+    """Pixel x of row y shows position ``x + shifts[y]`` of that row, so a row shares its taps."""
+    height, width, channels = image.shape
+    reach = np.arange(-1, 3) if interp == Interp.PILLOW_BICUBIC else np.arange(2)
+    shifts = shifts.clip(-width - 1, width + 1)  # further out, a row shows nothing just the same
+    whole = np.floor(shifts).astype(np.int64)
+    weights = reference.warp_weight(reach - (shifts - whole)[:, None], interp).astype(np.float32)
+    left, right = max(-whole.min() - reach[0], 0), max(whole.max() + reach[-1], 0)
+    padded = cv2.copyMakeBorder(image, 0, 0, left, right, cv2.BORDER_REPLICATE).reshape(height, -1)
+    lines = sliding_window_view(padded, (width + len(reach) - 1) * channels, axis=1)
+    lines = lines[np.arange(height), (whole + reach[0] + left) * channels].astype(np.float32)
+    taps = sliding_window_view(lines, width * channels, axis=1)[:, ::channels]
+    sums = np.einsum('yk,ykx->yx', weights, taps).reshape(image.shape)
+    slid = cv2.addWeighted(sums, 1, sums, 0, NUDGE - 0.5, dtype=cv2.CV_8U)  # it rounds and clips
+    first, x = np.ceil(-0.5 - shifts).astype(np.int32)[:, None], np.arange(width, dtype=np.int32)
+    shown = (x - first).view(np.uint32) < width
+    cv2.copyTo(slid, shown.view(np.uint8), _filled(out, fill))
 
 
 def _fading_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
     matrix, size, flag = op.matrix[i, :2], out.shape[1::-1], CV2_FILTERS[op.interp[i]]
     covered = cv2.warpAffine(np.ones(image.shape[:2], np.float32), matrix, size, None, flag)
-    fill = np.empty_like(out)
-    fill[0] = op.fill[i, : out.shape[2]]
-    fill[1:] = fill[0]  # by whole rows, which is many times quicker
-    cv2.blendLinear(
-        cv2.warpAffine(image, matrix, size, None, flag), fill, covered, 1 - covered, out
-    )
+    warped = cv2.warpAffine(image, matrix, size, None, flag)
+    fill = _filled(np.empty_like(out), op.fill[i, : out.shape[2]])
+    cv2.blendLinear(warped, fill, covered, 1 - covered, out)
+
+
+def _filled(out: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    out[0] = fill
+    out[1:] = out[0]  # by whole rows, which is many times quicker
+    return out
 
 
 def _opencv_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
