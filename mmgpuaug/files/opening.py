@@ -76,6 +76,7 @@ class Opener:
 
     Attributes:
         to_float, skippable: See ``EncodedImage``.
+        turns: Whether the decoder turns a JPEG upright by its EXIF.
     """
 
     options: LoadOptions
@@ -84,6 +85,7 @@ class Opener:
     decoder: Decoder
     to_float: bool = False
     skippable: bool = False
+    turns: bool = True
 
     def decoded(self, path: str) -> np.ndarray:
         """The image, decoded now."""
@@ -118,6 +120,9 @@ class Opener:
     def _examined(self, file: File, image: EncodedImage, defer: bool) -> np.ndarray | EncodedImage:
         """The image with its shape, which its header, the cache or else its decoding tells."""
         data, path, header = image.data, image.path, jpeg_header(image.data)
+        if header and header.orientation != 1 and not self.turns:
+            stored = header.size[::-1] if header.orientation > 4 else header.size
+            header = header._replace(size=stored, orientation=1)
         # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
         if header and self.decoder.is_opencv_colour and data.rfind(b'\xff\xd9') > header.scan:
