@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from numbers import Integral
 from typing import Any
@@ -19,6 +19,7 @@ from ..guards.loaders import held_by_loop, loaders_of
 from ..guards.memory import unwrapped
 from ..loader import key_of, phase_of
 from ..loader.datasets import datasets_in
+from . import label_code
 from .checkpoints import has_resumed, our_meta
 from .numbering import ClassNames, Match, names_in
 
@@ -30,6 +31,7 @@ _CLASS_METRICS = frozenset((
     'VOCAveragePrecision',
 ))  # fmt: skip
 _OPT_OUT = 'gpuaug = dict(match_classes=False)'
+_OPT_IN = 'gpuaug = dict(match_classes=dict(always=True))'
 
 
 def is_retriever(runner: Any) -> bool:
@@ -44,27 +46,36 @@ class Teacher:
     Attributes:
         is_sure: False for a checkpoint of stock's or of an older release. That has ``classes``
             alone, which may not be in the order of the labels, so it never stops a run.
+        users_code: The name of any code of the user's that the training's labels went through.
     """
 
     title: str
     names: ClassNames
     is_sure: bool = True
+    users_code: str = ''
 
     @classmethod
     def of_checkpoint(cls, checkpoint: Mapping) -> Teacher:
         meta, stored = checkpoint.get('meta') or {}, our_meta(checkpoint).get('class_names')
         names = ClassNames(**stored) if stored else ClassNames(names_in(meta.get('dataset_meta')))
-        return cls('the checkpoint', names, is_sure=bool(stored))
+        users_code = our_meta(checkpoint).get('label_code', '')
+        return cls('the checkpoint', names, bool(stored), users_code)
 
     @classmethod
-    def of_dataset(cls, dataset: Any) -> Teacher:
-        """Joined datasets that name their classes differently teach no names."""
-        first, *others = map(ClassNames.of, _leaves(dataset))
-        alike = all(other.classes == first.classes for other in others)
-        return cls('train_dataloader', first if alike else ClassNames())
+    def of_loaders(cls, loaders: Sequence[DataLoader]) -> Teacher:
+        """Datasets that name their classes differently teach no names."""
+        found = [ClassNames.of(leaf) for loader in loaders for leaf in _leaves(loader.dataset)]
+        alike = found and all(other.classes == found[0].classes for other in found)
+        users_code = next(filter(None, map(label_code.in_loader, loaders)), '')
+        return cls('train_dataloader', found[0] if alike else ClassNames(), True, users_code)
 
-    def teach(self, runner: Any, name: str, dataset: Any) -> tuple[list[str], list[str]]:
-        """Renumber the dataset of the loader ``name``, or raise if its scores would be wrong.
+    def teach(
+        self, runner: Any, name: str, loader: DataLoader, always: bool = False
+    ) -> tuple[list[str], list[str]]:
+        """Renumber the dataset of the loader ``name``, or raise if its scores may be wrong.
+
+        Args:
+            always: See ``ClassNamesHook``.
 
         Returns:
             A sentence for each change, and one for each doubt that remains.
@@ -75,19 +86,24 @@ class Teacher:
             return changes, doubts
         # Sorted names are in the order of the labels, whether or not folders gave those.
         in_order = self.is_sure or self.names.classes == sorted(self.names.classes)
-        for leaf in _leaves(dataset):
+        for leaf in _leaves(loader.dataset):
             given = ClassNames.of(leaf)
             match = Match.of(self.names, given if in_order else ClassNames(given.classes))
             if not (match.moved or match.strangers):
                 continue
             infos = _labelled_infos(leaf)
-            used = match.among({n for info in infos for n in _labels(info)}) if infos else match
+            labels = {label for info in infos for label in _labels(info)}
+            used = match.among(labels) if infos else match
             if infos and in_order and used.moved and not used.strangers:
+                fault = used.describe(used.moved[0], self.title, key_of(name))
+                sign = '' if always else self._sign_of_mapping(runner, name, loader, match, labels)
+                if sign:
+                    doubts.append(self._ask(fault, sign))
+                    continue
                 _renumber(leaf, infos, used, self.names)
                 changes.append(
-                    f'{used.describe(used.moved[0], self.title, key_of(name))} So its labels now '
-                    f'have the numbers that {self.title} gave their names. If code of yours '
-                    f'renumbers them too, set {_OPT_OUT}.'
+                    f'{fault} So its labels now have the numbers that {self.title} gave their '
+                    'names.'
                 )
             elif used.strangers and match.strangers_keep_their_places():
                 renamed = [label for label in used.strangers if label in match.taught]
@@ -99,10 +115,35 @@ class Teacher:
             elif used.moved or (infos and used.strangers):
                 doubts.append(self._refuse_or_doubt(runner, name, used, bool(infos)))
         if changes:
-            for wrapper in filter(pytorch.wrapped_datasets, datasets_in(dataset)):
+            for wrapper in filter(pytorch.wrapped_datasets, datasets_in(loader.dataset)):
                 if data_lists.keeps_metainfo(wrapper):
                     openmmlab.set_classes(wrapper, tuple(self.names.classes))
         return changes, doubts
+
+    def _sign_of_mapping(
+        self, runner: Any, name: str, loader: DataLoader, match: Match, labels: Collection[int]
+    ) -> str:
+        """Why the user may have matched labels and scores already, so that we would do it twice."""
+        if unnamed := sorted(match.taught.keys() & labels - match.given.keys()):
+            return f'it has the label {unnamed[0]}, for which it has no class'
+        scores = getattr(getattr(unwrapped(runner), 'head', None), 'num_classes', None)
+        if isinstance(scores, int) and scores < len(match.taught):
+            return f'the model scores only {scores} of those {len(match.taught)} classes'
+        code = (
+            label_code.in_loader(loader)
+            or self.users_code
+            or label_code.after_loader(runner, phase_of(name))
+        )
+        return code and f'labels or scores go through {code}, which is yours'
+
+    def _ask(self, fault: str, sign: str) -> str:
+        question = (
+            f'{fault} You may have allowed for that, since {sign}. If so, set {_OPT_OUT}. If not, '
+            f'the scores are wrong until you set {_OPT_IN}, which renumbers the labels.'
+        )
+        if self.is_sure:
+            raise UsageError(f'The classes are numbered in two ways: {question}')
+        return question
 
     def _refuse_or_doubt(self, runner: Any, name: str, match: Match, has_labels: bool) -> str:
         label = match.strangers[0] if has_labels and match.strangers else match.moved[0]
@@ -129,25 +170,28 @@ class ClassNamesHook(Hook):
 
     Each folder dataset numbers its own folders, so one that is missing shifts the rest. The names
     come from the training set, or else from the checkpoint, where this hook stores them.
+
+    Args:
+        always: Renumber even where the user's own code or labels may have done so.
     """
 
     priority = 'VERY_HIGH'  # before any hook loads a sample
 
-    def __init__(self) -> None:
-        self.teacher = Teacher('', ClassNames())
+    def __init__(self, always: bool = False) -> None:
+        self.always, self.teacher = always, Teacher('', ClassNames())
 
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         self.teacher = Teacher.of_checkpoint(checkpoint)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         if self.teacher.is_sure and self.teacher.names.classes:
-            our_meta(checkpoint)['class_names'] = asdict(self.teacher.names)
+            names, users_code = asdict(self.teacher.names), self.teacher.users_code
+            our_meta(checkpoint).update(class_names=names, label_code=users_code)
 
     def before_train(self, runner: Any) -> None:
         if has_resumed(runner):
             self._teach(runner, 'train')
-        loader = next(iter(loaders_of(runner, 'train').values()), None)
-        own = Teacher.of_dataset(getattr(loader, 'dataset', None))
+        own = Teacher.of_loaders(list(loaders_of(runner, 'train').values()))
         # The model of a resumed run still knows a class whose folder has gone.
         knows_more = len(self.teacher.names.classes) > len(own.names.classes)
         if not (has_resumed(runner) and self.teacher.is_sure and knows_more):
@@ -163,7 +207,7 @@ class ClassNamesHook(Hook):
     def _teach(self, runner: Any, phase: str) -> None:
         for name, loader in loaders_of(runner, phase).items():
             before = names_in(getattr(loader.dataset, 'metainfo', None))
-            changes, doubts = self.teacher.teach(runner, name, loader.dataset)
+            changes, doubts = self.teacher.teach(runner, name, loader, self.always)
             for line in dict.fromkeys(changes + doubts):
                 log.warn(line)
             if changes:

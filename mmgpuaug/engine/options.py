@@ -58,7 +58,7 @@ class Options:
     validation: bool | Mapping = True
     reserve: bool | Mapping = False
     memory_log: bool | Mapping = True
-    match_classes: bool = True
+    match_classes: bool | Mapping = True
     match_networks: bool = True
 
     @classmethod

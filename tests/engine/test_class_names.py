@@ -1,5 +1,6 @@
 """Classes are numbered by name. The oracle is stock, on a dataset that numbers them rightly."""
 
+import copy
 import csv
 import random
 from types import SimpleNamespace
@@ -7,9 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmengine.dataset import RepeatDataset
-from mmengine.registry import LOOPS
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS, LOOPS, METRICS, MODELS, TRANSFORMS
 from mmengine.runner import BaseLoop, ValLoop
-from mmpretrain.datasets import BaseDataset
+from mmpretrain.datasets import BaseDataset, CustomDataset
+from mmpretrain.evaluation import Accuracy
+from mmpretrain.models import LinearClsHead
 
 from mmgpuaug.cli import main
 from mmgpuaug.engine.class_names import Teacher
@@ -41,7 +45,8 @@ def teach(taught, dataset, is_sure=True, metric='Accuracy', **model):
     runner = SimpleNamespace(
         model=SimpleNamespace(**model), cfg=dict(val_evaluator=[dict(type=metric)])
     )
-    return Teacher('training', names, is_sure).teach(runner, 'val', dataset)
+    loader = SimpleNamespace(dataset=dataset)
+    return Teacher('training', names, is_sure).teach(runner, 'val', loader, always=True)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +170,8 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
     fewer = folders(data, tmp_path / 'fewer', FLOWERS[1:])
     for loader in (cfg.val_dataloader, cfg.test_dataloader):
         loader.dataset.update(fewer)
-    trainer = build(cfg, watch)
+    trainer = build(cfg)
+    watch.before_run(trainer)  # as a hook it would be code of the user's
     trainer.train()
     assert named_rightly(watch.samples(False))
     assert log_of(trainer).count("'dandelion' is number 1 in train_dataloader and number 0") == 1
@@ -176,7 +182,8 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
 
     cfg.load_from = str(tmp_path / 'work/epoch_1.pth')
     cfg.test_dataloader.update(num_workers=1, persistent_workers=True)
-    tester = build(cfg, watch)
+    tester = build(cfg)
+    watch.before_run(tester)
     next(iter(tester.test_dataloader))  # its worker now holds the old labels
     scores = tester.test()
     assert named_rightly(watch.samples(False))
@@ -193,6 +200,7 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
         there={**cfg.val_dataloader, 'dataset': cfg.train_dataloader.dataset},
     )
     resumed.val_cfg = dict(type='EachSiteLoop')
+    resumed.gpuaug = dict(match_classes=dict(always=True))
     build(resumed, watch).train()
     assert named_rightly(watch.samples(True)) and named_rightly(watch.samples(False))
     stored = torch.load(tmp_path / 'work/epoch_2.pth', weights_only=True)['meta']
@@ -205,6 +213,72 @@ def test_a_missing_class_folder_shifts_no_label(data, tmp_path, capsys):
     with open(tmp_path / 'out.csv') as file:
         rows = list(csv.DictReader(file))
     assert [row['class'] for row in rows] == [FLOWERS[int(row['label'])] for row in rows] != []
+
+
+@TRANSFORMS.register_module()
+class NextLabel:
+    def __call__(self, results):
+        return {**results, 'gt_label': min(results['gt_label'] + 1, 4)}
+
+
+class NextLabelDataset(CustomDataset):
+    def get_data_info(self, row):
+        return NextLabel()(super().get_data_info(row))
+
+
+@MODELS.register_module()
+class SubsetHead(LinearClsHead):
+    def forward(self, features):
+        return super().forward(features)[:, 1:]
+
+
+@METRICS.register_module()
+class SubsetAccuracy(Accuracy):
+    def process(self, batch, samples):
+        super().process(batch, [{**one, 'pred_score': one['pred_score'][1:]} for one in samples])
+
+
+@HOOKS.register_module()
+class NextLabelHook(Hook):
+    def before_test_iter(self, runner, batch_idx, data_batch):
+        for sample in data_batch['data_samples']:
+            sample.gt_label += 1
+
+
+def test_labels_that_the_user_may_have_matched_are_never_matched_twice(data, tmp_path):
+    cfg = flower_config(data, tmp_path / 'work', samples=(8, 5), val_dataloader=None, val_cfg=None, val_evaluator=None)  # fmt: skip
+    cfg.test_dataloader.dataset.update(folders(data, tmp_path / 'fewer', FLOWERS[1:]))
+    build(cfg).train()
+    cfg.load_from, listed = str(tmp_path / 'work/epoch_1.pth'), tmp_path / 'fewer/list.txt'
+    paths = sorted(listed.parent.glob('*/*.jpg'))
+    listed.write_text(''.join(f'{path} {FLOWERS.index(path.parent.name)}\n' for path in paths))
+    own, steps = 'test_dataloader.dataset', cfg.test_dataloader.dataset.pipeline
+    ways = {
+        'NextLabel,': {f'{own}.pipeline': [dict(type='NextLabel'), *steps]},
+        'NextLabelDataset': {f'{own}.type': NextLabelDataset},
+        'SubsetHead': {'model.head.type': 'SubsetHead'},
+        'SubsetAccuracy': {'test_evaluator.type': 'SubsetAccuracy'},
+        'NextLabelHook': {'custom_hooks': [dict(type='NextLabelHook')]},
+        'only 4 of those 5': {'model.head.num_classes': 4},
+        'the label 4': {f'{own}.ann_file': 'list.txt', f'{own}.classes': FLOWERS[1:]},
+    }
+    for words, changes in ways.items():
+        changed = copy.deepcopy(cfg)
+        changed.merge_from_dict(changes)
+        with pytest.raises(UsageError, match=f'{words}.*match_classes=False.*always=True'):
+            build(changed).test()
+
+    checkpoint = torch.load(cfg.load_from, weights_only=True)
+    del checkpoint['meta']['mmgpuaug']
+    torch.save(checkpoint, changed.load_from.replace('epoch_1', 'stock'))
+    changed.load_from, watch = changed.load_from.replace('epoch_1', 'stock'), Watch()
+    (tester := build(changed, watch)).test()
+    assert named_rightly(watch.samples(False)) and 'always=True' in log_of(tester)
+
+    cfg.train_dataloader.dataset.pipeline.insert(0, dict(type='NextLabel'))
+    build(cfg).train()
+    with pytest.raises(UsageError, match='go through NextLabel,'):
+        build(cfg).test()
 
 
 def test_a_class_that_was_not_learnt_stops_a_run_but_not_fine_tuning(data, tmp_path):

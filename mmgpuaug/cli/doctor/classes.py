@@ -17,18 +17,19 @@ _NAMED = 8  # classes that are shown
 
 def check_classes(runner: Any, names: list[str], loader: Callable, findings: Findings) -> None:
     """Show the classes of the loaders ``names``, and match them as the run would."""
-    teacher = next((one.teacher for one in runner.hooks if isinstance(one, ClassNamesHook)), None)
-    rows = []
+    hook = next((one for one in runner.hooks if isinstance(one, ClassNamesHook)), None)
+    rows, trains = [], []
     for name in names:
-        dataset = loader(name).dataset
-        classes = names_in(getattr(dataset, 'metainfo', None))
+        built = loader(name)
+        classes = names_in(getattr(built.dataset, 'metainfo', None))
         shown = ', '.join(classes[:_NAMED]) + ', ...' * (len(classes) > _NAMED)
         rows.append((name, len(classes), shown))
-        if teacher is not None and phase_of(name) == 'train':
-            teacher = Teacher.of_dataset(dataset)
-        elif teacher is not None:
+        if phase_of(name) == 'train':
+            trains.append(built)
+        elif hook is not None:
+            teacher = Teacher.of_loaders(trains) if trains else hook.teacher
             try:
-                changes, doubts = teacher.teach(runner, name, dataset)
+                changes, doubts = teacher.teach(runner, name, built, hook.always)
                 findings.advice += [f'In {name}, {line}' for line in changes + doubts]
             except UsageError as error:
                 findings.fail(str(error))
