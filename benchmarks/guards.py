@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 
 from mmgpuaug.bench.timing import synchronize
 from mmgpuaug.engine.inspection import quiet_runner
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 
 class Epoch(NamedTuple):

@@ -18,8 +18,8 @@ from mmgpuaug.bench.timing import Clock, Epoch, Result, compare, threads
 from mmgpuaug.bench.training import speeds
 from mmgpuaug.engine.inspection import loader_of, quiet_runner
 from mmgpuaug.guards import WorkerGuardHook
-from mmgpuaug.guards.limits import Limits
 from mmgpuaug.loader import Batch
+from mmgpuaug.tuning.limits import Limits
 
 from . import parts
 from .recipes import recipe, set_backbone

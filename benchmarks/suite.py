@@ -22,7 +22,7 @@ from mmgpuaug.bench.timing import Result, compare
 from mmgpuaug.cli.common import positive
 from mmgpuaug.errors import UsageError
 from mmgpuaug.files import nvcodec
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 from . import cache, remote
 from .crops import BOXES_ONLY, DECODING, LATER, Fundus

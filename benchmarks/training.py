@@ -12,7 +12,7 @@ from mmengine import Config
 from mmgpuaug.bench.routes import STOCK, Route, config_routes
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.training import speeds, with_model_alone
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 from . import parts, peers
 from .recipes import RECIPES, set_backbone, stock_recipe, views_recipe

@@ -27,7 +27,7 @@ from mmgpuaug.bench.routes import CACHED, ON_DEVICE, crop_steps
 from mmgpuaug.bench.stopwatch import Speed
 from mmgpuaug.bench.training import speeds
 from mmgpuaug.files import nvcodec
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 from .. import peers
 from ..recipes import RECIPES, recipe

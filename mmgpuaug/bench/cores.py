@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 import psutil
 
 from ..errors import UsageError
-from ..guards.limits import Limits
+from ..tuning.limits import Limits
 from .timing import threads
 
 

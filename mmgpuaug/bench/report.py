@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .. import log
-from ..guards.limits import Limits
+from ..tuning.limits import Limits
 from .routes import STOCK
 from .stopwatch import Speed
 from .timing import Result

@@ -15,8 +15,8 @@ from ..engine.inspection import loader_of, phases_of, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError
 from ..files import nvcodec
-from ..guards.limits import Limits
 from ..networks import ViewingStep
+from ..tuning.limits import Limits
 
 STOCK, OURS = 'stock', 'mmgpuaug, cache=False'
 CACHED, ON_DEVICE = 'mmgpuaug, a later epoch', "mmgpuaug, decode='device'"

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
-from ..guards.caching import settle
-from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..loader import Loader
 from ..networks import model_crops
+from ..tuning.caching import settle
+from ..tuning.limits import Limits
 from .routes import Route
 from .sampling import batches_of
 from .timing import Clock

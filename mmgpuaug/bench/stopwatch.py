@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from ..compat import openmmlab
-from ..guards.probe import batch_size_of
+from ..tuning.probe import batch_size_of
 from .sampling import sampler_of
 from .timing import synchronize
 

@@ -17,9 +17,9 @@ from ..compat import pytorch
 from ..engine.config_tree import detached
 from ..engine.inspection import loader_of, quiet_runner
 from ..errors import UsageError
-from ..guards.caching import settle
-from ..guards.limits import Limits
 from ..guards.memory import unwrapped
+from ..tuning.caching import settle
+from ..tuning.limits import Limits
 from .routes import STOCK, Route
 from .sampling import batches_of, sampler_of
 from .stopwatch import Speed, Stopwatch, TimeIsUp, stretch

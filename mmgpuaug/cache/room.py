@@ -30,6 +30,7 @@ class NodeCache:
         name: What the node's ranks know the run by. Empty if there are no others.
         ranks: How many there are on the node.
         asked_for: See ``ImageCache``.
+        option: What messages call the setting that names the folder.
     """
 
     memory: int
@@ -38,6 +39,7 @@ class NodeCache:
     name: str = ''
     ranks: int = 1
     asked_for: bool = False
+    option: str = 'gpuaug.cache_dir'
     _rooms: weakref.WeakSet[CacheRoom] = field(default_factory=weakref.WeakSet)
     _began: int = field(default_factory=time.time_ns)
     _has_warned: bool = False
@@ -84,7 +86,7 @@ class NodeCache:
         """A run has one warning about its folder."""
         if self.folder is not None and not self._has_warned:
             self._has_warned = True
-            log.warn(f'gpuaug.cache_dir {printable(self.folder.cache_dir)} {problem}.')
+            log.warn(f'{self.option} {printable(self.folder.cache_dir)} {problem}.')
 
     def _in_memory(
         self, room: CacheRoom, others: list[CacheRoom], headroom: int

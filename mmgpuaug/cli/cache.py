@@ -18,10 +18,10 @@ from ..engine.options import Options
 from ..errors import UsageError, printable
 from ..guards import WorkerGuardHook
 from ..guards.batches import still_paused
-from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..loader import Loader
 from ..networks import model_crops
+from ..tuning.limits import Limits
 from .common import config_parser, load_config
 
 

@@ -12,11 +12,11 @@ from rich.progress import track
 from .. import log
 from ..engine.inspection import distinct_loaders, in_order, loader_of, quiet_runner
 from ..errors import UsageError, describe
-from ..guards.limits import Limits
 from ..guards.memory import unwrapped
 from ..guards.workers import WorkerGuardHook
 from ..loader import Batch, PackedBatch
 from ..networks import ModelCrop, model_crops
+from ..tuning.limits import Limits
 from .common import config_parser, load_config, positive
 
 _OUTLYING = 3.5  # robust standard deviations

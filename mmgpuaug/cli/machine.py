@@ -10,9 +10,9 @@ from mmengine.utils import digit_version
 
 from .. import log
 from ..files import nvcodec
-from ..guards.limits import Limits
 from ..kernels.select import triton_problem
 from ..loader.upload import decodes_on
+from ..tuning.limits import Limits
 
 # The oldest and the newest of each that the tests have passed with.
 TESTED = {'OpenCV': ('4.10', '5.1'), 'torch': ('2.6', '2.14'), 'Triton': ('3.2', '3.8')}

@@ -12,8 +12,8 @@ from mmpretrain.datasets import PackInputs
 
 from ..errors import UsageError, type_name
 from ..guards import WorkerGuardHook
-from ..guards.limits import Limits
 from ..loader import phase_of
+from ..tuning.limits import Limits
 from . import config_tree
 from .inspection import in_order, loader_of
 from .network_digests import NetworkDigestHook, own_steps

@@ -24,8 +24,7 @@ from ..errors import UsageError, printable
 from ..files import LoadOptions
 from ..files.tensors import shared_bytes
 from ..guards.caching import CacheHook
-from ..guards.decoder import DecoderHook, settle_explicit
-from ..guards.limits import Limits
+from ..guards.decoder import DecoderHook
 from ..guards.loaders import our_loaders
 from ..guards.memory import device_of, unwrapped
 from ..lazy import ReadOptions
@@ -35,6 +34,8 @@ from ..preprocessor import PlanPreprocessor
 from ..preprocessor.building import build_pipeline, lookup, nested_steps, unknown_transform
 from ..preprocessor.columns import for_sending
 from ..preprocessor.moment import moment
+from ..tuning.decoder import settle_explicit
+from ..tuning.limits import Limits
 from . import checkpoints, config_tree
 from .hooks import LoopKeysHook, ModelCropHook, SkippedFilesHook
 from .options import Options

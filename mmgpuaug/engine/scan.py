@@ -15,11 +15,11 @@ from rich.progress import track
 from ..errors import describe, printable
 from ..files import BadFileError, LoadOptions
 from ..files.formats import is_hidden
-from ..guards.limits import Limits
 from ..lazy import steps_in
 from ..loader import leaf_datasets
 from ..preprocessor.labels import wrong_labels
 from ..targets.misfits import Misfit, class_misfits, listed_misfits, map_misfits
+from ..tuning.limits import Limits
 from ..zoos.mmcv import loading
 from ..zoos.pretrain import ImageListDataset
 

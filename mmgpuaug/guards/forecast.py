@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import log
-from .sizes import parts
+from ..tuning.sizes import parts
 
 _TENSOR_OVERHEAD = 500  # bytes of Python and C++ objects round each tensor
 _PEAK_FACTOR = 2  # at the end, the results are stacked into one more copy

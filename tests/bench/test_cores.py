@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmgpuaug.bench.cores import limited_cores
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 
 @pytest.mark.skipif(Limits.read().cores < 2, reason='needs two cores')

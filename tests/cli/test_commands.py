@@ -13,7 +13,7 @@ from mmengine.registry import TRANSFORMS
 from mmgpuaug import offload
 from mmgpuaug.cli import COMMANDS, browse, main
 from mmgpuaug.compat import openmmlab
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 from ..conftest import ROOT
 from ..support import (

@@ -14,12 +14,12 @@ import simplejpeg
 import torch
 
 from mmgpuaug.files import EncodedImage, nvcodec
-from mmgpuaug.guards import choice, decoder_check, pace
-from mmgpuaug.guards.decoder import DecoderHook
-from mmgpuaug.guards.pace import Feed, Outlook, Pace
 from mmgpuaug.loader.decoding import Trial
 from mmgpuaug.loader.parcel import Effort
 from mmgpuaug.loader.receiving import Receiver
+from mmgpuaug.tuning import choice, decoder_check, pace
+from mmgpuaug.tuning.decoder import settle_auto
+from mmgpuaug.tuning.pace import Feed, Outlook, Pace
 
 from ..fake_codec import KINDS, fake_codec, write_kinds
 from ..loader.support import CPU, file_loader, model_input
@@ -221,7 +221,8 @@ def test_what_is_known_of_auto_before_training(config, options, reason):
     runner = build(config(workers=0, **options))
     loaders = dict(train=runner.train_dataloader, val=runner.val_dataloader)
     with Machine().timing():
-        DecoderHook().settle(loaders)
+        for loader in loaders.values():
+            settle_auto(loader)
     assert reason in loaders['train'].choices['decode']
     assert "scores must come from stock's own pixels" in loaders['val'].choices['decode']
 

@@ -6,9 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from mmgpuaug.guards import pace
-from mmgpuaug.guards.pace import Feed, Meter, Outlook, Pace
 from mmgpuaug.loader.parcel import Effort
+from mmgpuaug.tuning import pace
+from mmgpuaug.tuning.pace import Feed, Meter, Outlook, Pace
 
 from ..fake_cuda import CUDA
 

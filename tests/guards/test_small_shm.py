@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mmgpuaug.guards.fork import WorkerInit
+from mmgpuaug.tuning.fork import WorkerInit
 
 from ..loader.support import Images, in_ring, indices, is_exact, loader_of
 from ..support import flower_config, log_of

@@ -14,9 +14,10 @@ from mmengine.hooks import Hook
 from mmengine.registry import TRANSFORMS
 
 from mmgpuaug import UsageError
-from mmgpuaug.guards import WorkerGuardHook, limits
-from mmgpuaug.guards.budget import Demand, fit, peak
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.guards import WorkerGuardHook
+from mmgpuaug.tuning import limits
+from mmgpuaug.tuning.budget import Demand, fit, peak
+from mmgpuaug.tuning.limits import Limits
 
 from ..support import BrightNet, Watch, bright_crop, build, flower_config, log_of
 

@@ -17,7 +17,7 @@ from mmgpuaug.cache import cached_bytes, memory
 from mmgpuaug.engine.options import Options
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.guards.batches import still_paused
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 
 from ..guards.test_workers import GIB, MIB, ROOMY, guarded, hook
 from ..support import (

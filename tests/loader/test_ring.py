@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 from mmgpuaug import log
 from mmgpuaug.files import shared
 from mmgpuaug.guards import WorkerGuardHook
-from mmgpuaug.guards.limits import Limits
 from mmgpuaug.loader import pinning, prefetch, ring, upload
+from mmgpuaug.tuning.limits import Limits
 
 from ..conftest import ROOT
 from ..support import build, flower_config

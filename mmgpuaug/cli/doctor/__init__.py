@@ -16,9 +16,9 @@ from ...engine.inspection import (
     trial_size,
 )
 from ...guards import memory_report
-from ...guards.limits import Limits
 from ...guards.memory import device_of, unwrapped
 from ...networks import model_crops
+from ...tuning.limits import Limits
 from ..common import config_parser, kernels_line, load_config, positive
 from ..machine import machine_table
 from .cache import check_cache

@@ -9,13 +9,13 @@ from typing import Any
 from ... import log
 from ...cache import CacheRoom
 from ...compat import pytorch
-from ...guards.caching import estimate_need
-from ...guards.limits import Limits
-from ...guards.probe import measure_all
-from ...guards.survey import some_indices
 from ...loader import Loader
 from ...loader.parcel import Ticket
 from ...plan import Key
+from ...tuning.caching import estimate_need
+from ...tuning.limits import Limits
+from ...tuning.probe import measure_all
+from ...tuning.survey import some_indices
 from .findings import Findings
 
 _TIMED = 8  # samples

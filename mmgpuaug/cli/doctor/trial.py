@@ -12,8 +12,8 @@ import torch
 from ... import log
 from ...errors import UsageError
 from ...guards.forecast import forecast, holdings
-from ...guards.limits import Limits
 from ...loader import Loader
+from ...tuning.limits import Limits
 from .findings import Findings
 
 

@@ -9,10 +9,10 @@ from ...engine.config_tree import loader_configs, loader_defaults
 from ...engine.inspection import loader_of
 from ...errors import type_name
 from ...guards import WorkerGuardHook
-from ...guards.budget import Demand, peak
-from ...guards.decoder import DecoderHook
-from ...guards.limits import Limits
 from ...loader import key_of
+from ...tuning.budget import Demand, peak
+from ...tuning.decoder import settle_auto
+from ...tuning.limits import Limits
 from .findings import Findings
 
 
@@ -39,7 +39,8 @@ def check_workers(runner: Any, names: list[str], limits: Limits, findings: Findi
         for a, b in zip(asked, allowed, strict=True)
     ]
     print(log.table(('loader', 'asked', 'fit', 'prefetch', 'a batch', 'shared memory'), rows))
-    DecoderHook().settle(loaders)
+    for loader in loaders.values():
+        settle_auto(loader)
     choices = [(name, *item) for name, one in loaders.items() for item in one.choices.items()]
     if choices:
         print(f'\n{log.table(("loader", "option", "what it comes to, and why"), choices)}')

@@ -16,11 +16,11 @@ from torch.utils.data import IterableDataset
 from ...compat import pytorch
 from ...errors import describe, type_name
 from ...guards import WorkerGuardHook
-from ...guards.limits import Limits
 from ...guards.memory import unwrapped
 from ...loader import Loader, phase_of
 from ...plan import Key, global_seed
 from ...transforms.base import Step
+from ...tuning.limits import Limits
 from .. import config_tree
 from ..inspection import loader_names, loader_of, preprocessed
 from ..snapshots import Snapshot, Snapshots

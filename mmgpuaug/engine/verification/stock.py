@@ -19,7 +19,6 @@ from mmpretrain.datasets.transforms import MultiView, RandomErasing
 
 from ...errors import type_name
 from ...files import is_packable
-from ...guards.decoder_check import MOST_ERROR
 from ...guards.memory import unwrapped
 from ...lazy import LazyImage, Run, Walker, adapter_for, peek, steps_in
 from ...lazy.cropped import call_watched
@@ -29,6 +28,7 @@ from ...loader.pipeline import CALL_STRIDE
 from ...loader.recipe import own_generators, seeded
 from ...networks import NetworkStep
 from ...plan import Key, global_seed
+from ...tuning.decoder_check import MOST_ERROR
 from ...zoos.mixed_datasets import OWN_SEEDS
 from ...zoos.mmcv.pipeline import DeferPixels
 from ...zoos.pretrain import PackRawInputs

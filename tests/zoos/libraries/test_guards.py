@@ -5,7 +5,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS
 
 from mmgpuaug.guards import WorkerGuardHook
-from mmgpuaug.guards.limits import Limits
+from mmgpuaug.tuning.limits import Limits
 from tests.loader.support import in_ring
 from tests.support import our_loader
 

@@ -7,7 +7,7 @@ import torch
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS, MODELS
 
-from mmgpuaug.guards.probe import leaves
+from mmgpuaug.tuning.probe import leaves
 from tests.support import our_loader
 
 from .support import LOAD, MASKS, PACKS, assert_same, build, dataset_config, with_stocks

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from mmengine.dist import all_gather_object
 
 from ..loader import Loader
 from ..loader.parcel import Effort
+from .ranks import Gather, together
 
 WAITS = 0.1  # training waits if it does so for this share of its time
 WORTH_IT = 1.15  # a change must make it this many times as quick
@@ -38,19 +38,19 @@ class Pace(NamedTuple):
 class Meter:
     """Measures the training loop. Its generators are to be advanced after each step.
 
-    Every rank must run them, and all get the pace of the rank that waits most. The others spend
-    that time waiting for it, inside their steps.
+    Every rank that ``gather`` asks must run them, and all get the pace of the rank that waits most.
+    The others spend that time waiting for it, inside their steps.
 
     Attributes:
         ahead: After this many steps, all batches that were on order have been used.
         steps: A window has a multiple of this many.
     """
 
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
+    def __init__(self, loader: Loader, gather: Gather = together) -> None:
+        self._loader, self._gather = loader, gather
         self._last: np.ndarray | None = None
         own = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 0) + 2
-        workers, self.ahead = np.max(all_gather_object(own), axis=0).tolist()
+        workers, self.ahead = np.max(gather(own), axis=0).tolist()
         # Starved workers deliver all at once, so a window holds whole rounds of them.
         self.steps = -(-_WINDOW_STEPS // (workers or 1)) * (workers or 1)
 
@@ -85,7 +85,7 @@ class Meter:
                 continue
             total, steps = total + self._last - before, steps + 1
             if steps % self.steps == 0:
-                paces = [Pace(*one) for one in all_gather_object((total / steps).tolist())]
+                paces = [Pace(*one) for one in self._gather((total / steps).tolist())]
                 pace = max(paces, key=lambda one: one.waited)
                 if pace.step * steps >= _WINDOW_SECONDS:
                     return pace

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from mmengine.dist import all_gather_object, is_distributed
 
 from ..files.cgroups import available_memory, cpu_quota
+from .ranks import Gather, is_distributed, likely_on_this_node, together
 
 UNLIMITED = 1 << 62
 
@@ -35,15 +35,17 @@ class Limits:
     ranks: int = 1
 
     @classmethod
-    def read(cls, root: Path = Path('/'), ranks: int | None = None) -> Limits:
-        """Measure now. Under a launcher, every rank must call it.
+    def read(
+        cls, root: Path = Path('/'), ranks: int | None = None, gather: Gather = together
+    ) -> Limits:
+        """Measure now. Under a launcher, every rank that ``gather`` asks must call it.
 
         Args:
             root: Where ``proc``, ``sys`` and ``dev`` are.
             ranks: How many will share the machine; by default, as many as do now.
         """
         allowed = _affinity()
-        ranks, rivals = _neighbours(allowed) if ranks is None else (ranks, ranks)
+        ranks, rivals = _neighbours(allowed, gather) if ranks is None else (ranks, ranks)
         cores, reason = len(allowed) / rivals, f'an affinity of {len(allowed)} CPUs'
         quota = cpu_quota(root)
         if quota is not None and quota / ranks < cores:
@@ -62,13 +64,12 @@ def _affinity() -> frozenset[int]:
     return frozenset(range(os.cpu_count() or 1))
 
 
-def _neighbours(allowed: frozenset[int]) -> tuple[int, int]:
+def _neighbours(allowed: frozenset[int], gather: Gather) -> tuple[int, int]:
     """The ranks on this node, and those of them that may run on our CPUs."""
-    if not is_distributed():
-        ranks = int(os.environ.get('LOCAL_WORLD_SIZE', 1))
-        return ranks, ranks
+    if not (gather is together and is_distributed()):
+        return (likely_on_this_node(),) * 2
     host = socket.gethostname()
-    local = [cpus for name, cpus in all_gather_object((host, allowed)) if name == host]
+    local = [cpus for name, cpus in gather((host, allowed)) if name == host]
     return len(local), sum(bool(cpus & allowed) for cpus in local)
 
 

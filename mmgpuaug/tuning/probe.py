@@ -11,26 +11,28 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
-from mmengine.structures import BaseDataElement
-from mmpretrain.structures import DataSample
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..lazy.run import NeedsTrainingProcess
 from ..loader import Loader, PackedBatch
 from ..loader.child import Child
 from ..loader.fetch import Fetcher
-from .fork import WorkerInit
+from .fork import WorkerInit, is_in_config
 from .sizes import some_indices
 from .survey import SAMPLES, Survey, each_that_loads, is_enough, take_survey, trial_sample
 
 _CHILDREN_AT_ONCE = 4
+# A library's classes of data sample: those that hold tensors as a dict does, and those of them that
+# send theirs as arrays.
+SAMPLE_CLASSES: list[type] = []
+SENT_AS_ARRAYS: list[type] = []
 
 
 def leaves(value: Any) -> Iterator[Any]:
     """Everything inside nested containers and data samples."""
     if isinstance(value, PackedBatch):
         yield value.sources.data
-    elif isinstance(value, Mapping | BaseDataElement | list | tuple):
+    elif isinstance(value, (Mapping, list, tuple, *SAMPLE_CLASSES)):
         items = value if isinstance(value, list | tuple) else value.values()
         for item in items:
             yield from leaves(item)
@@ -44,10 +46,10 @@ def size_of(value: Any) -> int:
 
 
 def _descriptors(batch: Any) -> int:
-    """Each tensor that leaves a worker is a file, but a DataSample sends its own as arrays."""
-    if type(batch) is DataSample:
+    """Each tensor that leaves a worker is a file."""
+    if type(batch) in SENT_AS_ARRAYS:
         return 0
-    if isinstance(batch, Mapping | BaseDataElement | list | tuple):
+    if isinstance(batch, (Mapping, list, tuple, *SAMPLE_CLASSES)):
         return sum(map(_descriptors, batch if isinstance(batch, list | tuple) else batch.values()))
     return isinstance(batch, torch.Tensor | PackedBatch)
 
@@ -167,7 +169,8 @@ def _has_samples_by_index(dataset: Any) -> bool:
 
 
 def _start_probe(loader: DataLoader) -> Child[Measurement]:
-    init = WorkerInit(loader.worker_init_fn, avoids_shm=True)  # room there may be what is lacking
+    # Room in /dev/shm may be what is lacking.
+    init = WorkerInit(loader.worker_init_fn, avoids_shm=True, in_config=is_in_config(loader))
     probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), None, init)
     if isinstance(loader, Loader):
         loader.prepare()

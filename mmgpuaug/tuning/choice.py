@@ -7,7 +7,7 @@ from typing import TypedDict
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, SequentialSampler
 
 from ..files import nvcodec
 from ..loader import Loader
@@ -53,7 +53,7 @@ def decoder_name(device: torch.device) -> str:
 def why_workers(loader: Loader) -> str:
     """Why ``'auto'`` means the workers, however long training waits. Its cache must be settled."""
     options = loader.options
-    if options.phase != 'train':
+    if options.phase != 'train' or not (options.in_config or _is_shuffled(loader)):
         return "scores must come from stock's own pixels"
     if not card_name(options.device):
         return f'the model is on {options.device}'
@@ -68,6 +68,12 @@ def why_workers(loader: Loader) -> str:
     if has_network(loader) or loader.cuda_steps() or options.hashes:
         return "a network must see stock's own pixels"
     return 'the image cache keeps what they decode' if loader.cache.holds_all else ''
+
+
+def _is_shuffled(loader: Loader) -> bool:
+    """All that tells a loader of training from one of validation, in the user's own loop."""
+    sampler = getattr(loader.batch_sampler, 'sampler', loader.sampler)
+    return not isinstance(sampler, SequentialSampler) and getattr(sampler, 'shuffle', True)
 
 
 def has_tickets(loader: Loader) -> bool:

@@ -8,11 +8,10 @@ import multiprocessing
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from mmengine.dist import get_rank
-from mmengine.runner import set_random_seed
 from torch import nn
 
 from ..compat import pytorch
@@ -23,6 +22,8 @@ from ..loader import Loader
 from ..loader.cuda_use import users_steps
 from ..loader.datasets import is_trusted, steps_of
 from ..networks.network import FrozenNetwork
+from ..plan.randomness import seed_globals
+from . import ranks
 from .sizes import members
 
 _MOST_MEMBERS = 100  # of one container, that are searched for a network
@@ -31,6 +32,11 @@ WORKING_CONFIG = """\
     runner_type = 'GpuAugRunner'
     # in the pipeline, round that step
     dict(type='RunInPreprocessor', transforms=[dict(type='MyStep')])"""
+
+
+def is_in_config(loader: Any) -> bool:
+    """Whether a config has made it, so that messages name the config's keys."""
+    return not isinstance(loader, Loader) or loader.options.in_config
 
 
 def worker_steps(loader: Any) -> list[Any]:
@@ -70,11 +76,13 @@ class WorkerInit:
         reseed: For workers that were meant to persist. mmengine gives a restarted worker the seed
             that it had before, which would repeat its draws every epoch.
         avoids_shm: For batches that /dev/shm has no room for.
+        in_config: See ``LoaderOptions``.
     """
 
     original: Callable[[int], None] | None
     reseed: bool = False
     avoids_shm: bool = False
+    in_config: bool = True
 
     def __call__(self, worker_id: int) -> None:
         # A collection writes to every object that it visits, and so copies the parent's pages.
@@ -83,7 +91,7 @@ class WorkerInit:
             type(multiprocessing.current_process()).__name__ == 'Process'
             and multiprocessing.get_start_method() == 'fork'
         ):
-            pytorch.on_cuda_start(_explain_cuda)
+            pytorch.on_cuda_start(partial(_explain_cuda, self.in_config))
         if self.original is not None:
             self.original(worker_id)
         if self.avoids_shm:
@@ -91,10 +99,10 @@ class WorkerInit:
             keep_tensors_out_of_shm()
         worker = torch.utils.data.get_worker_info()
         if self.reseed and worker is not None:
-            set_random_seed((worker.seed + (get_rank() << 16)) % (1 << 32))
+            seed_globals(worker.seed + (ranks.rank() << 16))
 
 
-def _explain_cuda(start: Callable[[], None]) -> None:
+def _explain_cuda(in_config: bool, start: Callable[[], None]) -> None:
     try:
         start()
     except (RuntimeError, AssertionError) as error:
@@ -102,7 +110,11 @@ def _explain_cuda(start: Callable[[], None]) -> None:
         steps = [step for step in steps_of(dataset) if step in users_steps(step)]
         names = ' or '.join(dict.fromkeys(map(type_name, steps)))
         culprit = f'The transform {names}, or the dataset,' if names else 'The dataset'
+        mend = (
+            f'Move that work to the training process with this config:\n{WORKING_CONFIG}'
+            if in_config
+            else "Set multiprocessing_context='spawn', or num_workers=0."
+        )
         raise CudaInWorkerError(
-            f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. Move '
-            f'that work to the training process with this config:\n{WORKING_CONFIG}'
+            f'{culprit} uses CUDA in a forked dataloader worker, where CUDA cannot start. {mend}'
         ) from error

@@ -29,9 +29,10 @@ def advise(loader: Loader, outlook: Outlook, limits: Limits, on_card: Feed | Non
         on_card: The feed if the card decoded, where only a setting or a package keeps it from that.
     """
     pace, remedies = outlook.pace, [more_workers(loader, outlook, limits)]
+    auto = loader.options.setting("decode='auto'")
     if on_card is not None:
         needs = [f'nvImageCodec ({nvcodec.INSTALL})'] * (nvcodec.library() is None)
-        needs += ["gpuaug = dict(decode='auto')"] * (loader.options.decode != 'auto')
+        needs += [auto] * (loader.options.decode != 'auto')
         setting = f'With {" and ".join(needs)}, the card could decode the JPEGs, which'
         remedies.append(_Remedy(outlook.gain(on_card), setting))
     waits = f'training waits for {loader.options.key} {pace.waited / pace.step:.0%} of its time.'
@@ -42,16 +43,17 @@ def advise(loader: Loader, outlook: Outlook, limits: Limits, on_card: Feed | Non
     elif loader.options.decode == 'device' and pace.decoding >= _BUSY * pace.step:
         log.info(
             f'{waits} The decoder on {loader.options.device} takes {1000 * pace.decoding:.0f} ms a '
-            "batch. gpuaug = dict(decode='auto') uses it only if the workers are slower."
+            f'batch. {auto} uses it only if the workers are slower.'
         )
 
 
 def more_workers(loader: Loader, outlook: Outlook, limits: Limits) -> _Remedy:
     """What ``num_workers='auto'`` would gain."""
     workers = loader.num_workers + _room_for_workers(loader, limits)
+    key = f'{loader.options.key}.' if loader.options.in_config else ''
     return _Remedy(
         outlook.gain(outlook.feed._replace(workers=workers)),
-        f"{loader.options.key}.num_workers='auto' ({workers} in place of {loader.num_workers})",
+        f"{key}num_workers='auto' ({workers} in place of {loader.num_workers})",
     )
 
 

@@ -1,0 +1,5 @@
+"""Fits loaders to the machine: their workers, their room in the image cache, and who decodes."""
+
+from .tuner import Tuner
+
+__all__ = ['Tuner']

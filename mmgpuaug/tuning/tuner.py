@@ -1,0 +1,51 @@
+"""Does for one loader, in a loop of the user's own, what a runner's hooks do for theirs."""
+
+from __future__ import annotations
+
+from ..loader import Loader
+from . import caching, ranks
+from .choice import has_tickets
+from .decoder import Loop, Watch, log_tally, settle_auto, settle_explicit
+from .limits import Limits
+from .workers import WorkerGuard
+
+
+class Tuner:
+    """It never waits for another rank, and draws from no global generator.
+
+    Args:
+        auto_workers: Whether the loader is to have as many workers as fit. A number that the user
+            has given is kept, as torch keeps it, with a warning if it does not fit.
+    """
+
+    def __init__(self, loader: Loader, auto_workers: bool = False) -> None:
+        self._loader, self._guard = loader, WorkerGuard('warn', 'auto' if auto_workers else None)
+        self._is_settled, self._batch = False, -1
+        self._watch: Watch | None = None
+
+    def settle(self) -> None:
+        """Measure a few samples, and set the workers, the ring, the cache and the decoder. Once."""
+        if self._is_settled:
+            return
+        loader = self._loader
+        settle_explicit(loader)
+        self._guard.guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
+        settle_auto(loader)
+        self._is_settled = True
+        if has_tickets(loader) and hasattr(loader.sampler, '__len__'):
+            self._watch = Watch(loader, Loop(lambda: self._batch, ranks.alone, end=len(loader)))
+
+    def before_pass(self) -> None:
+        self.settle()
+        loader, self._batch = self._loader, -1
+        caching.log_use(loader.options.key, loader)
+        log_tally(loader.options.key, loader, ranks.alone)
+        loader.routing.device_from = 0  # each pass numbers its batches anew
+        if self._watch is not None:
+            self._watch.meter.interrupt()
+
+    def after_batch(self) -> None:
+        """The consumer has come back for another."""
+        self._batch += 1
+        if self._watch is not None and not self._watch.step():
+            self._watch = None
