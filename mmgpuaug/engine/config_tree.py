@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from mmengine import Config, ConfigDict
 from torch import nn
 
+from ..bindings import RunInPreprocessor
 from ..compat import openmmlab
 from ..errors import type_name
 from ..loader import key_of
-from ..networks import NetworkStep, RunInPreprocessor, factories
+from ..networks import NetworkStep, factories
 from ..networks.network import module_handle
 from ..preprocessor.building import lookup
 from ..zoos import MODULES

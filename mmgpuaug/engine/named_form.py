@@ -10,10 +10,10 @@ import mmcv
 from mmpretrain.datasets import CIFAR10, MNIST, PackInputs
 from mmpretrain.datasets import transforms as stock
 
+from ..bindings import RunInPreprocessor
 from ..errors import UsageError, type_name
 from ..lazy import ADAPTERS, EightBit, adapter_for, steps_in
 from ..lazy.record import Place, Row
-from ..networks import RunInPreprocessor
 from ..preprocessor.building import nested_steps, why_not_lazy, with_from_key
 from ..preprocessor.trial import keeps_waiting
 from ..targets import TARGET_KEYS

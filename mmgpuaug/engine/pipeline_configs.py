@@ -12,10 +12,11 @@ from mmengine.registry import FUNCTIONS
 from mmpretrain import datasets
 
 from .. import log
+from ..bindings import RunInPreprocessor
 from ..errors import UsageError, type_name
 from ..lazy import ADAPTERS, PausingStep
 from ..loader.collating import STANDARD_COLLATES
-from ..networks import ApplyToBatch, ModelCrop, NetworkStep, RunInPreprocessor
+from ..networks import ApplyToBatch, ModelCrop, NetworkStep
 from ..preprocessor.building import build_step, lookup, nested_steps
 from ..preprocessor.trial import check_size_is_fixed
 from ..targets import MOVING_KEYS

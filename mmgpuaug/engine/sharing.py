@@ -10,9 +10,9 @@ from typing import Any
 
 from mmengine.hooks import Hook
 
+from ..bindings import BuiltSteps
 from ..loader import Loader
 from ..loader.cuda_use import holds_cuda, users_steps
-from ..networks import BuiltSteps
 from ..preprocessor.building import lookup, nested_steps
 from ..tuning.fork import held_network
 from . import config_tree

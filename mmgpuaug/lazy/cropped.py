@@ -2,7 +2,7 @@
 
 The crop cuts the annotations that are loaded by then. Each later step is watched, and what it loads
 is cut too, so a load step needs to know nothing of crops. ``ori_shape`` stays the source's, as load
-steps expect, and carries the record of the crop to the model; see ``networks.uncropping``.
+steps expect, and carries the record of the crop to the model; see ``bindings.uncropping``.
 """
 
 from __future__ import annotations

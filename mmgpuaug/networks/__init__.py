@@ -5,19 +5,16 @@ from .crop_by_det import CropByDet
 from .crop_by_seg import CropBySeg
 from .mask_by_seg import MaskBySeg
 from .model_crop import ModelCrop, model_crops
-from .ordinary import BuiltSteps, RunInPreprocessor
 from .step import NetworkStep
 from .viewing import ViewingStep
 
 __all__ = [
     'ApplyToBatch',
-    'BuiltSteps',
     'CropByDet',
     'CropBySeg',
     'MaskBySeg',
     'ModelCrop',
     'NetworkStep',
-    'RunInPreprocessor',
     'ViewingStep',
     'model_crops',
 ]

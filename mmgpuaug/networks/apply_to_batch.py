@@ -15,12 +15,10 @@ from ..errors import UsageError
 from ..kernels import upload
 from ..plan import Plan, global_seed
 from ..plan.pixel import movable
-from ..registry import new_transform
 from .network import FrozenNetwork, Function
 from .step import NetworkStep
 
 
-@new_transform
 class ApplyToBatch(NetworkStep):
     """Call a function or a network, such as a kornia module or a denoiser, on the batch.
 

@@ -10,7 +10,6 @@ from torchvision.ops import batched_nms, box_convert
 
 from ..errors import UsageError, require_choice
 from ..kernels import upload
-from ..registry import new_transform
 from . import outputs
 from .model_crop import ModelCrop
 from .viewing import Reduced
@@ -19,7 +18,6 @@ _NORMALIZED = 'normalized_'
 _FORMATS = [unit + name for unit in ('', _NORMALIZED) for name in ('xyxy', 'xywh', 'cxcywh')]
 
 
-@new_transform
 class CropByDet(ModelCrop):
     """Crop the full-resolution image round what a frozen detector finds.
 

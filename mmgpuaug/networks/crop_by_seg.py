@@ -8,12 +8,10 @@ from typing import Any
 import cv2
 import numpy as np
 
-from ..registry import new_transform
 from .model_crop import ModelCrop
 from .segmenting import Segmenting
 
 
-@new_transform
 class CropBySeg(Segmenting, ModelCrop):
     """Crop the full-resolution image round what a frozen segmentation network finds.
 

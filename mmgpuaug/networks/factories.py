@@ -14,13 +14,17 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from mmengine.registry import MODELS, DefaultScope
-
 from ..errors import UsageError, suggest
+from . import library
 
 
 def is_reference(name: object) -> bool:
     return isinstance(name, str) and re.fullmatch(r'.+:[A-Za-z_][\w.]*', name) is not None
+
+
+def is_config(model: Any) -> bool:
+    path = os.fspath(model) if isinstance(model, str | os.PathLike) else ''
+    return path.endswith(('.py', '.yaml', '.yml', '.json')) and not is_reference(path)
 
 
 def resolve(reference: str) -> Any:
@@ -92,25 +96,10 @@ def anchored(name: str, folder: Path) -> str:
     return f'{(folder / file).resolve()}{colon}{attribute}'
 
 
-def users_scope() -> str:
-    """The scope of the user's config. Ours is in force only where a step has named it."""
-    scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
-    return 'mmpretrain' if scope in (None, 'mmgpuaug') else scope
-
-
 def build(config: Mapping[str, Any]) -> Any:
     """Build ``dict(type=..., **arguments)``: a MODELS config, or a reference with arguments."""
     arguments = dict(config)
     if is_reference(arguments.get('type')):
         arguments.pop('_scope_', None)
         return resolve(arguments.pop('type'))(**arguments)
-    try:
-        with DefaultScope.overwrite_default_scope(users_scope()):
-            return MODELS.build(arguments)
-    except KeyError as error:
-        if 'registry' not in str(error) and 'type' in arguments:
-            raise
-        raise UsageError(
-            f'{arguments.get("type")!r} is not a registered model. Register it in MODELS and list '
-            "its module in custom_imports, or write type='package.module:name'."
-        ) from error
+    return library.current.registered_model(arguments)

@@ -20,7 +20,6 @@ from ..lazy.run import NewKernels
 from ..lazy.steps import Call
 from ..plan import Attach, Blank, Plan
 from ..plan.pixel import MOST_CHANNELS
-from ..registry import new_transform
 from ..transforms.base import checked_fill
 from .segmenting import Segmenting
 from .viewing import Look, cache_key
@@ -30,7 +29,6 @@ _MOST_BYTES = 1 << 30  # of compressed masks
 _ENTRY_BYTES = 300  # that Python adds to each
 
 
-@new_transform
 class MaskBySeg(Segmenting):
     """Fill the background of each image, as a frozen segmentation network finds it, or mark it.
 

@@ -20,8 +20,8 @@ from .. import log
 from ..compat import pytorch
 from ..errors import UsageError
 from ..plan import global_seed
-from . import factories, identity
-from .configured import ConfiguredModel, is_config
+from . import factories, identity, library
+from .factories import is_config
 from .weights import load_weights
 
 _HANDLE = '<nn.Module '
@@ -55,10 +55,8 @@ class FrozenNetwork:
         with global_seed(0, torch.device('cpu')):  # the run's own draws stay as they were
             self.module = self._build(model, checkpoint is None, functions)
         if checkpoint is not None:
-            module = self.module
-            load_weights(
-                module.model if isinstance(module, ConfiguredModel) else module, checkpoint
-            )
+            module: Any = self.module
+            load_weights(module.model if is_config(model) else module, checkpoint)
         ready = isinstance(model, nn.Module) or self.file or _LOADS_ITSELF.search(repr(model))
         if checkpoint is None and not ready and list(self.module.parameters()):
             log.warn_once(
@@ -146,7 +144,7 @@ class FrozenNetwork:
             if initialise and hasattr(module, 'init_weights') and 'init_cfg' in repr(model):
                 module.init_weights()
         elif is_config(model):
-            module = ConfiguredModel(model)
+            module = library.current.configured_model(model)
         elif isinstance(model, str) and not self.file and factories.is_reference(model):
             module = factories.resolve(model)
         elif isinstance(model, str):

@@ -15,7 +15,6 @@ from ..errors import UsageError
 from ..kernels.memory import may_be_out_of_memory
 from ..transforms import DeviceTransform
 from . import factories
-from .configured import is_config
 from .network import FrozenNetwork
 
 T = TypeVar('T')
@@ -41,7 +40,7 @@ class NetworkStep(DeviceTransform):
         self.name = name = type(self).__name__
         if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
             raise UsageError(f'{name}: chunk_size={chunk_size!r} must be a positive whole number.')
-        if is_config(model):
+        if factories.is_config(model):
             if mean is not None or np.array(std).tolist() not in (None, 255):  # those are defaults
                 raise UsageError(
                     f'{name}: model={os.fspath(model)!r} is a config, whose data_preprocessor '

@@ -26,9 +26,8 @@ from ..lazy.steps import Call
 from ..plan import Finish
 from ..plan.pixel import MOST_CHANNELS
 from ..transforms.base import Scaling, width_height
-from . import identity
+from . import identity, library
 from .step import NetworkStep
-from .uncropping import hook_dense_models
 
 # After a step has run as an ordinary transform: its Look, by the id of the array that it returned.
 _last_alone = contextvars.ContextVar[dict[int, Any]]('look')
@@ -101,7 +100,7 @@ class ViewingStep(NetworkStep, Scaling):
         self.on_empty, self.cache = on_empty, cache
         self._set_filter(interpolation, backend)
         self.counts: Counter[str] = Counter()
-        self.carries_targets = not hook_dense_models()
+        self.carries_targets = not library.current.hook_dense_models()
 
     def reduce(self, output: Any, images: int) -> Reduced:
         """What the host needs of the network's output for ``images`` images, a row for each."""

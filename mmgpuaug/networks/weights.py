@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.runner import CheckpointLoader
 from torch import nn
 
-from ..compat import openmmlab
 from ..errors import UsageError
+from . import library
 
 _WRAPPERS = ('state_dict', 'model_state_dict', 'model', 'net')
 _TRAINING_ONLY = ('aux_classifier.', 'auxiliary_head.')
@@ -58,9 +57,8 @@ def _unwrapped(state: Mapping, wanted: Mapping) -> Mapping:
 
 
 def _read(checkpoint: str) -> Any:
-    openmmlab.allow_mmengine_checkpoints()
     if '://' in checkpoint:
-        return CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu')
+        return library.current.download_checkpoint(checkpoint)
     path = Path(checkpoint).expanduser()
     if not path.is_file():
         raise UsageError(f'checkpoint={checkpoint!r} is no file (looked for {path.resolve()}).')

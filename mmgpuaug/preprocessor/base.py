@@ -14,13 +14,14 @@ from mmpretrain.structures import DataSample
 from torch.utils.data import default_collate
 
 from .. import log
+from ..bindings import BuiltSteps
 from ..compat import openmmlab, pytorch
 from ..errors import UsageError, require_choice
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
 from ..lazy import PausingStep, Run, steps_in
 from ..loader import Batch, Keys, PackedBatch
 from ..loader.collating import Uncollated, pack_uncollated, unequal_sizes
-from ..networks import BuiltSteps, ModelCrop, NetworkStep, model_crops
+from ..networks import ModelCrop, NetworkStep, model_crops
 from ..plan import Finish, Key, Mix, Pixel
 from . import explicit, targets
 from .building import build_pipeline

@@ -11,10 +11,11 @@ from mmengine.registry import TRANSFORMS as ROOT_TRANSFORMS
 from mmengine.registry import DefaultScope, Registry
 from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
 
+from ..bindings import RunInPreprocessor
 from ..errors import UsageError, suggest, type_name
 from ..lazy import ADAPTERS, LazyImage, PausingStep, adapter_for, steps_in, unpaused_in
 from ..lazy.record import Outcome
-from ..networks import ApplyToBatch, RunInPreprocessor
+from ..networks import ApplyToBatch
 from ..registry import TRANSFORMS
 from .trial import check_size_is_fixed
 

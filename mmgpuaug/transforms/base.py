@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from mmcv.transforms import BaseTransform
 
 from ..errors import UsageError
 from ..lazy import Adapter, LazyImage, register, run_alone
@@ -15,13 +14,16 @@ from ..lazy.results import SHOWN_KEYS
 from ..plan import Interp
 from ..plan.pixel import MOST_CHANNELS
 from ..plan.plan import numbers_under
-from ..registry import new_transform
 
 T = TypeVar('T', bound=type)
+OP_STEPS: list[type] = []
 
 
-class Step(BaseTransform):
+class Step:
     """A step of ours. Called on a results dict, it is an ordinary transform of one image."""
+
+    def __call__(self, results: Any) -> Any:
+        return self.transform(results)
 
     def transform(self, results: dict) -> dict | None:
         return run_alone(self, results)
@@ -67,9 +69,10 @@ class _OpAdapter(Adapter):
 
 
 def op_step(cls: T) -> T:
-    """Register an OpStep, and its adapter."""
+    """Give an OpStep its adapter, and a name in configs."""
     register(cls, type(cls.__name__, (_OpAdapter, cls), {}))
-    return new_transform(cls)
+    OP_STEPS.append(cls)
+    return cls
 
 
 def scaled(image: LazyImage, size: Sequence[int], interp: Interp, results: dict) -> LazyImage:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from mmpretrain.datasets import PackInputs
 
 from ..errors import UnlikeImagesError, UsageError, type_name
 from ..kernels import Execution
@@ -22,8 +21,6 @@ from ..lazy.steps import Call
 from ..plan import Plan, Planning, global_seed
 from ..targets import MOVING_KEYS
 from .base import Step
-
-_LABELS = ('img', 'gt_label', 'gt_score', 'mask')
 
 
 class DeviceTransform(BatchStep, Step):
@@ -68,7 +65,7 @@ class DeviceTransform(BatchStep, Step):
         following = {key for one in images if one.followers for key in one.followers.moved_keys}
         plan.planning = Planning(
             np.random.default_rng(seed),
-            _Samples(calls),
+            Samples(calls),
             [key for key in MOVING_KEYS if key in following],
             None if any(image.random for image in images) else steps_before(calls[0]),
             run.training,
@@ -148,8 +145,14 @@ def _add_step(calls: Sequence[Call], step: Any, plan: Plan, index: np.ndarray) -
     add_ops(plan, images, index.tolist())
 
 
-class _Samples(Sequence):
-    """Each call's data sample or, outside a pipeline, its results. Few steps ask for them."""
+class Samples(Sequence):
+    """Each call's data sample or, outside a pipeline, its results. Few steps ask for them.
+
+    Attributes:
+        pack: Makes a data sample of results. ``bindings`` sets it.
+    """
+
+    pack: ClassVar[Callable[[dict], Any]] = dict
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls = calls
@@ -162,11 +165,4 @@ class _Samples(Sequence):
 
     @cached_property
     def _samples(self) -> list:
-        return [_sample_of(one.results) if one.at else one.results for one in self._calls]
-
-
-def _sample_of(results: dict) -> Any:
-    if isinstance(results.get('gt_label'), dict):  # the labels of several tasks
-        return results
-    others = [key for key in results if isinstance(key, str) and key not in _LABELS]
-    return PackInputs(input_key='', meta_keys=others)(results)['data_samples']
+        return [Samples.pack(one.results) if one.at else one.results for one in self._calls]

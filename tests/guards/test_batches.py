@@ -5,8 +5,8 @@ import copy
 import numpy as np
 import torch
 
+from mmgpuaug.bindings.ordinary import RunInPreprocessor
 from mmgpuaug.guards import batches
-from mmgpuaug.networks.ordinary import RunInPreprocessor
 
 from ..support import PACK, InMemory, noise, our_loader
 

@@ -1,24 +1,29 @@
-"""An mmseg or mmdet config as a step's network. The registries of its scope build it."""
+"""A step's network from OpenMMLab: a registered model, or an mmseg or mmdet config."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from mmengine import ConfigDict
 from mmengine.registry import MODELS, DefaultScope
+from mmengine.runner import CheckpointLoader
 from mmengine.structures import BaseDataElement
 from torch import nn
 
+from ..compat import openmmlab
 from ..compat.config_files import read_config_file
 from ..errors import UsageError
-from .factories import is_reference
+from ..networks import library
+from .uncropping import hook_dense_models
 
 
-def is_config(model: Any) -> bool:
-    path = os.fspath(model) if isinstance(model, str | os.PathLike) else ''
-    return path.endswith(('.py', '.yaml', '.yml', '.json')) and not is_reference(path)
+def users_scope() -> str:
+    """The scope of the user's config. Ours is in force only where a step has named it."""
+    scope = getattr(DefaultScope.get_current_instance(), 'scope_name', None)
+    return 'mmpretrain' if scope in (None, 'mmgpuaug') else scope
 
 
 class ConfiguredModel(nn.Module):
@@ -59,3 +64,30 @@ class ConfiguredModel(nn.Module):
             raise UsageError(f'model={self.path!r} is neither a segmentor nor a detector.')
         found = (one.pred_instances for one in results)
         return [dict(boxes=one.bboxes, scores=one.scores, labels=one.labels) for one in found]
+
+
+class _OpenMMLab(library.Library):
+    def registered_model(self, config: Mapping[str, Any]) -> Any:
+        try:
+            with DefaultScope.overwrite_default_scope(users_scope()):
+                return MODELS.build(dict(config))
+        except KeyError as error:
+            if 'registry' not in str(error) and 'type' in config:
+                raise
+            raise UsageError(
+                f'{config.get("type")!r} is not a registered model. Register it in MODELS and '
+                "list its module in custom_imports, or write type='package.module:name'."
+            ) from error
+
+    def configured_model(self, path: str) -> nn.Module:
+        return ConfiguredModel(path)
+
+    def download_checkpoint(self, address: str) -> Any:
+        return CheckpointLoader.load_checkpoint(address, map_location='cpu')
+
+    def hook_dense_models(self) -> bool:
+        return hook_dense_models()
+
+
+library.current = _OpenMMLab()
+openmmlab.allow_mmengine_checkpoints()

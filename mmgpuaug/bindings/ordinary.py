@@ -22,8 +22,9 @@ from ..lazy.run import NeedsTrainingProcess
 from ..lazy.steps import AbsentStep, OrdinarySteps
 from ..loader import sending
 from ..loader.cuda_use import holds_cuda
+from ..networks import factories
 from ..registry import new_transform
-from . import factories
+from .models import users_scope
 from .uncropping import hook_dense_models
 
 
@@ -80,7 +81,7 @@ class RunInPreprocessor(OrdinarySteps, BaseTransform):
             )
         super().__init__(transforms)
         self.is_dense = hook_dense_models()
-        self.cache, self._scope = cache, factories.users_scope()
+        self.cache, self._scope = cache, users_scope()
         self._results = _CachedResults(self.__name__, self._token() if cache else None)
 
     def __repr__(self) -> str:
