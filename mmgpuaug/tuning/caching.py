@@ -128,7 +128,7 @@ def _name_of_run(loader: Loader) -> str:
         return ''
     # Ranks that were started with no launcher have the process that spawned them in common.
     parent = None if 'MASTER_PORT' in os.environ else os.getppid()
-    # A runner's ranks count alike. In the user's own loop, one may read a loader that others do not.
+    # A runner's ranks count alike. In the user's own loop, one may have loaders to itself.
     length = length_hint(loader.dataset)
     which = next(_distributed_runs) if loader.options.in_config else (loader.options.cache, length)
     return repr((*map(os.environ.get, _OF_THE_JOB), parent, which))

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torchvision
+from mmengine.registry import MODELS
 from torch import nn
 
 from mmgpuaug import log
@@ -156,7 +157,7 @@ def test_a_file_runs_once_and_is_found_beside_the_config(data, tmp_path, monkeyp
         assert importlib.import_module('legacy').factory is factories.resolve(f'{project}/legacy.py:factory')  # fmt: skip
     finally:
         sys.modules.pop('legacy', None)
-        factories.MODELS.module_dict.pop('LegacyNet', None)
+        MODELS.module_dict.pop('LegacyNet', None)
         network._networks.clear()
 
 
