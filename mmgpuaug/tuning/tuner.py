@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
+from operator import length_hint
+from typing import Any
+
 from ..loader import Loader
 from . import caching, ranks
 from .choice import has_tickets
@@ -19,7 +23,10 @@ class Tuner:
     """
 
     def __init__(self, loader: Loader, auto_workers: bool = False) -> None:
-        self._loader, self._guard = loader, WorkerGuard('warn', 'auto' if auto_workers else None)
+        # The loader holds us. A cycle would keep its workers and its ring once it is dropped.
+        self._loader: Any = weakref.ref(loader)
+        if auto_workers:
+            loader.auto_workers = True  # type: ignore[attr-defined]
         self._is_settled, self._batch = False, -1
         self._watch: Watch | None = None
 
@@ -27,17 +34,19 @@ class Tuner:
         """Measure a few samples, and set the workers, the ring, the cache and the decoder. Once."""
         if self._is_settled:
             return
-        loader = self._loader
+        loader = self._loader()
         settle_explicit(loader)
-        self._guard.guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
+        WorkerGuard('warn').guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
         settle_auto(loader)
         self._is_settled = True
-        if has_tickets(loader) and hasattr(loader.sampler, '__len__'):
-            self._watch = Watch(loader, Loop(lambda: self._batch, ranks.alone, end=len(loader)))
+        if has_tickets(loader) and length_hint(loader.batch_sampler):
+            tuner = weakref.proxy(self)
+            loop = Loop(lambda: tuner._batch, ranks.alone, end=len(loader))
+            self._watch = Watch(weakref.proxy(loader), loop)
 
     def before_pass(self) -> None:
         self.settle()
-        loader, self._batch = self._loader, -1
+        loader, self._batch = self._loader(), -1
         caching.log_use(loader.options.key, loader)
         log_tally(loader.options.key, loader, ranks.alone)
         loader.routing.device_from = 0  # each pass numbers its batches anew
