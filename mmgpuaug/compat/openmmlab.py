@@ -9,7 +9,7 @@ import importlib.util
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import mmcv
@@ -299,19 +299,6 @@ def new_samples(
 def converts_channels(preprocessor: Any) -> bool:
     """Whether an ``ImgDataPreprocessor`` turns BGR into RGB. It keeps none of its arguments."""
     return preprocessor._channel_conversion
-
-
-def with_globals(function: Any, **names: Any) -> Callable:
-    """A copy of a function that finds ``names`` among its globals. Its module is left as it is.
-
-    Stock's steps call ``mmcv.imresize`` and its like by name, and take no argument for them.
-    """
-    scope = {**function.__globals__, **names}
-    copied = FunctionType(
-        function.__code__, scope, None, function.__defaults__, function.__closure__
-    )
-    copied.__kwdefaults__ = function.__kwdefaults__
-    return copied
 
 
 def set_metainfo(sample: BaseDataElement, values: Mapping[str, Any]) -> None:

@@ -22,6 +22,13 @@ Walk = Generator[Any, None, Any]
 _PLUMBING = ('builtins', 'abc', 'torch.nn.modules.module')
 
 
+class Declined(Exception):
+    """Says why a call cannot wait, where that shows only after its step has drawn.
+
+    The library's own function then gets the pixels.
+    """
+
+
 class Adapter:
     """Comes first among an adapter's bases. Its ``transform`` gets a plain dict.
 
@@ -88,7 +95,9 @@ class Unpatched:
 
     def _methods(self) -> dict[tuple[type, str], Any]:
         members = ((one, *item) for one in self._classes for item in vars(one).items())
-        return {(one, name): member for one, name, member in members if callable(member)}
+        # While a batch is fetched, a door of plain.steps stands before some classes' __call__.
+        own = ((one, name, getattr(member, 'behind', member)) for one, name, member in members)
+        return {(one, name): member for one, name, member in own if callable(member)}
 
     def _judge(self) -> None:
         """A method may also have been replaced before we were imported."""

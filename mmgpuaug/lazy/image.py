@@ -14,6 +14,7 @@ from ..plan import Border, Interp, Pixel, Plan
 from . import making, ops
 from .bases import Base, Canvas, Op, Origin, Resident, Root, Shared, Source
 from .following import Followers
+from .forms import TensorForm
 from .reading import ReadOptions
 from .values import Lazy
 
@@ -33,6 +34,7 @@ class Stub(NamedTuple):
     source_size: tuple[int, int]
     pillow: bool | None
     origin: Origin
+    tensor: TensorForm | None = None
 
 
 class LazyImage(Lazy):
@@ -42,6 +44,8 @@ class LazyImage(Lazy):
         flat: Whether stock's array would have no channel axis.
         pillow: None while stock has an array. While it has a PIL image, whether the channels of
             that are in the reverse order of ours.
+        tensor: While torchvision's steps have a tensor, what makes that of our pixels.
+        info: That of such a PIL image, if it is not its file's.
         matrix, source_size: Where the pixels of the source, of that size, have gone.
         followers: The targets that move with it, if any do.
         at, random: The place in the recipe of the step that has it now, and whether that step or an
@@ -51,6 +55,8 @@ class LazyImage(Lazy):
 
     ops: tuple[Op, ...] = ()
     pillow: bool | None = None
+    tensor: TensorForm | None = None
+    info: dict | None = None
     matrix: Affine = IDENTITY
     followers: Followers | None = None
     at: tuple[int, ...] = ()
@@ -91,12 +97,13 @@ class LazyImage(Lazy):
     def from_stub(cls, stub: Stub, base: Resident) -> LazyImage:
         image = cls(base, stub.size, base.pixel, stub.flat)
         image.random, image.matrix, image.source_size, image.pillow = stub[2:6]
+        image.tensor = stub.tensor
         return image
 
     def stub(self, hash_pixels: bool = False) -> Stub:
         """No target may be following it."""
         known = self.random, self.matrix, self.source_size, self.pillow
-        return Stub(self.size, self.flat, *known, self.origin(hash_pixels))
+        return Stub(self.size, self.flat, *known, self.origin(hash_pixels), self.tensor)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,9 +133,13 @@ class LazyImage(Lazy):
 
     def make(self) -> Any:
         """What stock would have by now."""
+        if self.tensor is not None:
+            return self.tensor.make(making.rendered(self))
         if self.pillow is None:
             return self.array()
-        return Image.fromarray(self.array()[..., ::-1] if self.pillow else self.array())
+        mode = 'L' if self.pixel.channels == 1 else 'RGB'
+        order = 'BGR' if self.pillow and mode == 'RGB' else mode
+        return Image.frombytes(mode, self.size[::-1], self.array().data, 'raw', order)
 
     def origin(self, hash_pixels: bool = False) -> Origin:
         if self.random:

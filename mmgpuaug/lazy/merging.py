@@ -31,7 +31,7 @@ def merge(images: Sequence[LazyImage], roots: Sequence[Root], on_fixed: Any = No
     kinds = {type(image.base) for image in images}
     if Canvas in kinds:
         plan, before = _from_canvases(images, roots)
-    elif Shared in kinds:
+    elif Shared in kinds or (on_fixed and len(images) > len(roots)):
         plan, before = _from_shared(images, roots, on_fixed)
     else:
         plan, before = _from_roots(images, roots)
@@ -78,7 +78,9 @@ def _from_roots(images: Sequence[Any], roots: Sequence[Root]) -> tuple[Plan, lis
 def _from_shared(
     images: Sequence[LazyImage], roots: Sequence[Root], on_fixed: OnFixed | None
 ) -> tuple[Plan, list[Stage]]:
-    inside = [one.base.image if isinstance(one.base, Shared) else _start(one) for one in images]
+    """Views that start from one root share it too, so that the image cache can keep it."""
+    starts = {one.base: _start(one) for one in images if not isinstance(one.base, Shared)}
+    inside = [one.base.image if type(one.base) is Shared else starts[one.base] for one in images]
     rows = {image: row for row, image in enumerate(dict.fromkeys(inside))}
     inner, pick = merge(list(rows), roots, on_fixed), Pick(np.array([rows[i] for i in inside]))
     plan = Plan(inner.sizes[pick.rows], inner.pixel)

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from .. import log
 
 AFTER_THE_STEPS = 1 << 30  # the position of a line for the dataset, or for the collate function
+# In a pipeline's name, what follows this only tells it from others of that name.
+KIND = '\n'
 
 
 class Place:
@@ -129,7 +131,18 @@ class Record:
                 rows.append(Row(pipeline, line.name, Place.WORKERS, line.advice()))
             elif outcome is not Outcome.PACKED and position < AFTER_THE_STEPS:
                 rows.append(Row(pipeline, line.name, Place.WORKERS, line.why or _WHY[outcome]))
-        return rows
+        return _numbered(rows)
+
+
+def _numbered(rows: list[Row]) -> list[Row]:
+    """Of several kinds of pipeline with one name, the second is then called 'name 2'."""
+    seen: Counter[str] = Counter()
+    shown = {}
+    for pipeline in dict.fromkeys(row.pipeline for row in rows):
+        name = pipeline.partition(KIND)[0]
+        seen[name] += 1
+        shown[pipeline] = name if seen[name] == 1 else f'{name} {seen[name]}'
+    return [row._replace(pipeline=shown[row.pipeline]) for row in rows]
 
 
 _WHY = {

@@ -149,12 +149,16 @@ class Walker:
     Attributes:
         follows: Whether targets follow the ops, as in mmpretrain. If not, stock's steps move them.
         pipeline, name: The list that it walks, and what the record calls that.
+        before: It goes before each place in the recipe, if the image has been through others.
     """
 
     run: Run
     follows: bool = False
     pipeline: Sequence[Any] = ()
     name: str = ''
+    before: tuple[int, ...] = ()
+
+    takes = PACKABLE  # the images that `lift` can make lazy
 
     @classmethod
     def of(cls, run: Run, pipeline: Sequence[Any], name: str = '') -> Walker:
@@ -162,6 +166,9 @@ class Walker:
             if adapter is not None and adapter.packs:
                 return cls(run, adapter.packs_targets(), pipeline, name)
         return cls(run, False, pipeline, name)
+
+    def lift(self, results: dict, carry: bool) -> LazyImage | None:
+        return lift(results, self.run, carry)
 
     def walk_from(self, start: int, results: Any, stop: int | None = None) -> Walk:
         """The pipeline's steps from a position on, each with its line in the record."""
@@ -274,9 +281,9 @@ class Walker:
         image = results.get('img')
         carry = self.follows or adapter.carries_targets
         if carry if type(image) is LazyImage else adapter.needs_image:
-            image = lift(results, self.run, carry)
+            image = self.lift(results, carry)
         if type(image) is LazyImage:
-            image.at, image.random = at, image.random or adapter.draws
+            image.at, image.random = self.before + at, image.random or adapter.draws
             if not adapter.holds_steps:
                 image.note = None
             return adapter.declines(image)
@@ -284,7 +291,7 @@ class Walker:
             return ''
         if 'img' not in results and 'inputs' in results:
             raise _after_the_pack(step)
-        return f'its image is not {PACKABLE}'
+        return f'its image is not {self.takes}'
 
     def _declined(self, step: Any, adapter: Adapter, results: dict, why: str) -> Any:
         before = results.get('img')
@@ -297,16 +304,20 @@ class Walker:
         if self.run.line is not None:
             self.run.line.why = self.run.line.why or why
         if type(before) is LazyImage and type(results) is dict and not adapter.moves_pixels:
-            after = lift(results, self.run, carry=False)
+            after = self.lift(results, carry=False)
             if after is not None and after.size == before.size:
                 after.matrix, after.source_size = before.matrix, before.source_size
         return results
 
-    def _wait_for(self, step: BatchStep, results: dict, at: tuple[int, ...]) -> Walk:
-        image = lift(results, self.run, step.carries_targets)
+    def _image_for(self, step: BatchStep, results: dict) -> LazyImage:
+        image = self.lift(results, step.carries_targets)
         if image is None or image.pillow is not None:
             raise unpackable(results, type_name(step))
-        image.at, line = at, self.run.line
+        return image
+
+    def _wait_for(self, step: BatchStep, results: dict, at: tuple[int, ...]) -> Walk:
+        image, line = self._image_for(step, results), self.run.line
+        image.at = self.before + at
         yield Call(step, results, at, self, int(np.random.randint(1 << 62)) if step.random else 0)
         self.run.line = line
         if not self.follows:

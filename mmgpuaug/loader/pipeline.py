@@ -13,7 +13,7 @@ from ..errors import UsageError, describe, type_name
 from ..lazy import Lazy, LazyDict, LazyImage, PausingStep, Run, Walker, adapter_for, steps_in
 from ..lazy.left import leave_in, taken_up
 from ..lazy.record import Outcome
-from ..lazy.results import guarded, lift, put_down, taken_back
+from ..lazy.results import guarded, put_down, taken_back
 from ..lazy.run import NeedsTrainingProcess, active_run
 from ..lazy.together import Task, run_together, saved_state
 from ..plan.randomness import RandomState
@@ -101,7 +101,7 @@ class Fetching:
         self.calls += 1
         if layout.generators and seed is not None:
             seeded(layout.generators, seed)()  # type: ignore[misc]
-        walker = Walker.of(run, layout.steps, recipe.name)
+        walker = recipe.walker(run, layout.steps)
         own = results = taken_back(given) if type(given) is LazyDict else taken_up(given)
         if run.watch is not None:
             run.watch(None, results, ())
@@ -124,7 +124,7 @@ class Fetching:
             if type(results) is not dict:
                 break
             step, following = layout.steps[position], layout.steps[position + 1 : position + 2]
-            image = lift(results, self.run, carry=False)
+            image = walker.lift(results, carry=False)
             if isinstance(step, PausingStep) and image is not None:
                 image.at = (position,)
                 known = step.look_up(results, self.run, following)
@@ -201,7 +201,7 @@ class Paused:
         results = sending.loads(self.rest)
         if self.image is not None:
             results['img'] = self.image.but()
-        walk = Walker.of(run, steps, self.recipe.name).walk_from(self.position, results)
+        walk = self.recipe.walker(run, steps).walk_from(self.position, results)
         attach = None if self.seed is None else seeded(own_generators(steps), self.seed)
         return Task(walk, self.state, attach)
 

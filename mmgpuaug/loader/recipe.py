@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UsageError
-from ..lazy import ADAPTERS, PausingStep, adapter_for, steps_in
+from ..lazy import ADAPTERS, PausingStep, Run, Walker, adapter_for, steps_in
 from ..lazy.steps import OrdinarySteps
 from ..plan.randomness import library_seeds
 
@@ -29,14 +29,21 @@ class Recipe:
     Args:
         name: What the log calls the pipeline.
         on_cuda: The user's steps that use CUDA.
+        kind: The class that walks its steps.
 
     Attributes:
         steps: With copies of those after the first pause. Workers see no later edit of a step, and
             nor should the samples that they have paused. Networks and users' steps are not copied.
     """
 
-    def __init__(self, name: str, steps: Sequence[Any], on_cuda: Collection[Any] = ()) -> None:
-        self.name, self.token = name, uuid.uuid4().hex
+    def __init__(
+        self,
+        name: str,
+        steps: Sequence[Any],
+        on_cuda: Collection[Any] = (),
+        kind: type[Walker] = Walker,
+    ) -> None:
+        self.name, self.token, self.kind = name, uuid.uuid4().hex, kind
         self._on_cuda = {id(step): OrdinarySteps([step]) for step in on_cuda}
         self.watch(steps)
         first = min(self._layout.pauses, default=len(steps))
@@ -44,6 +51,9 @@ class Recipe:
         shared = {id(step): step for step in steps_in(later) if type(step) not in ADAPTERS}
         self.steps = [*steps[:first], *copy.deepcopy(later, shared)]
         _kept[self.token] = self
+
+    def walker(self, run: Run, steps: Sequence[Any]) -> Walker:
+        return self.kind.of(run, steps, self.name)
 
     def watch(self, steps: Sequence[Any]) -> None:
         """Note the steps as they are, so that :meth:`still_is` can tell of an edit."""
@@ -75,7 +85,7 @@ class Recipe:
         return self
 
     def __reduce__(self) -> tuple:
-        return _find, (self.name, self.token)
+        return _find, (self.name, self.token, self.kind)
 
     def require_steps(self) -> list[Any]:
         if not self.steps:
@@ -86,11 +96,11 @@ class Recipe:
         return self.steps
 
 
-def _find(name: str, token: str) -> Recipe:
+def _find(name: str, token: str, kind: type[Walker]) -> Recipe:
     """In another process than its own, a recipe has no steps."""
     recipe = _kept.get(token)
     if recipe is None:
-        recipe = Recipe(name, [])
+        recipe = Recipe(name, [], kind=kind)
         recipe.token = token
     return recipe
 

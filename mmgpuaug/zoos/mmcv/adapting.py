@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from mmcv.transforms.utils import cache_randomness
 
-from ...compat import openmmlab, repeated_draws
+from ...compat import repeated_draws
+from ...compat.functions import with_globals
 from ...lazy import Adapter, register
 from .choosing import QUICK_NUMPY
 from .functions import LAZY_MMCV
@@ -42,7 +43,7 @@ def _on_lazy_images(stock: type) -> type:
             members[name] = method = method.func
         used = method.__code__.co_names if inspect.isfunction(method) else ()
         if 'mmcv' in used:
-            members[name] = method = openmmlab.with_globals(method, mmcv=LAZY_MMCV)
+            members[name] = method = with_globals(method, mmcv=LAZY_MMCV)
         if 'choice' in used and 'np' in used:
-            members[name] = openmmlab.with_globals(method, np=QUICK_NUMPY)
+            members[name] = with_globals(method, np=QUICK_NUMPY)
     return type(stock.__name__, (stock,), members)

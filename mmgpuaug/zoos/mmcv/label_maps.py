@@ -9,7 +9,7 @@ from typing import Any
 import mmcv
 import numpy as np
 
-from ...compat import openmmlab
+from ...compat.functions import with_globals
 from ...files.backends import Address
 from ...files.reader import File, entry_key
 from ...lazy import current_run
@@ -32,7 +32,7 @@ class LoadsLabelMap(LoadsFiles):
 
 def with_cached_maps(method: Callable) -> Callable:
     """A stock method that calls ``get`` and ``mmcv.imfrombytes``, now through the cache."""
-    return openmmlab.with_globals(method, get=_opened, mmcv=SimpleNamespace(imfrombytes=_decoded))
+    return with_globals(method, get=_opened, mmcv=SimpleNamespace(imfrombytes=_decoded))
 
 
 def _address(path: Any, backend_args: dict | None) -> Address:

@@ -1,0 +1,217 @@
+"""A lazy image as a PIL image or a tensor, for code that is handed no dict.
+
+Unlike an array, both classes let a subclass make its pixels when they are first touched. So these
+stand-ins do for a dataset of plain PyTorch's what the LazyDict does for OpenMMLab's.
+"""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+
+from ..compat import vision
+from ..files import EncodedImage, is_packable
+from .bases import Source
+from .forms import TensorForm
+from .image import LazyImage
+from .values import Lazy
+
+LIFTABLE = 'an RGB or grey PIL image, or such a tensor of uint8 or float32 on the CPU'
+# What a tensor can tell with no pixels.
+_ABOUT = frozenset(
+    {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point}
+)
+
+
+class WaitingImage(Image.Image):
+    """Once it is read it is a plain ``Image.Image``, as a file's image is once it is loaded."""
+
+    def __init__(self, lazy: LazyImage) -> None:
+        vision.start_pillow_image(self, 'L' if lazy.flat else 'RGB', lazy.size[::-1])
+        del self.info
+        self.lazy = lazy
+
+    def __getattr__(self, name: str) -> Any:
+        """``info`` holds the file's EXIF, by which a step of the user's may turn the image."""
+        if name != 'info':
+            raise AttributeError(name)
+        self.info = dict(_info_of(self.lazy))
+        return self.info
+
+    def made(self) -> Image.Image:
+        image = self.lazy.make()
+        image.info = self.info
+        self.__dict__, self.__class__ = image.__dict__, Image.Image  # type: ignore[assignment]
+        return self
+
+    def load(self) -> Any:
+        return self.made().load()
+
+    @property
+    def im(self) -> Any:
+        return self.made().im
+
+    @im.setter
+    def im(self, core: Any) -> None:
+        if core is not None:
+            self.made().im = core
+
+    def copy(self) -> Image.Image:
+        return WaitingImage(self.lazy.but(info=vars(self).get('info', self.lazy.info)))
+
+    __copy__ = copy
+
+    def convert(self, mode: str | None = None, *args: Any, **kwargs: Any) -> Image.Image:
+        if mode in (None, self.mode) and not (args or kwargs):
+            return self.copy()
+        return self.made().convert(mode, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return self.made() == made(other)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.made().__reduce_ex__(protocol)
+
+
+def _info_of(image: LazyImage) -> dict:
+    file = image.base.loaded.image if type(image.base) is Source else None
+    if image.info is None and isinstance(file, EncodedImage):
+        return Image.open(io.BytesIO(file.data)).info
+    return image.info or {}
+
+
+class WaitingTensor(torch.Tensor):
+    """Whatever is done with it is done with the library's tensor, which is made then, and kept.
+
+    Attributes:
+        lazy: A LazyImage, or the result of a sample that has paused, whose shape is not known yet.
+    """
+
+    lazy: Lazy
+
+    def __new__(cls, lazy: Lazy) -> WaitingTensor:
+        shape, dtype = (0,), torch.float32
+        if type(lazy) is LazyImage and lazy.tensor is not None:
+            shape, dtype = (lazy.pixel.channels, *lazy.size), lazy.tensor.dtype  # type: ignore[assignment]
+        tensor = vision.tensor_without_data(cls, shape, dtype)
+        tensor.lazy, tensor.known = lazy, (torch.Size(shape), dtype)
+        return tensor
+
+    def made(self) -> torch.Tensor:
+        return self.lazy.value()
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.made().shape if lazy_of(self) is None else self.known[0]  # type: ignore[attr-defined]
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.made().dtype if lazy_of(self) is None else self.known[1]  # type: ignore[attr-defined]
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.shape)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ABOUT and lazy_of(args[0]) is not None:
+            shape, dtype = args[0].known
+            return func(torch.empty(shape, dtype=dtype, device='meta'), *args[1:], **kwargs or {})
+        return func(*all_made(args), **all_made(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """For the callers that pass ``__torch_function__`` by, such as TorchScript."""
+        return func(*all_made(args), **all_made(kwargs or {}))
+
+    def as_subclass(self, cls: Any) -> Any:
+        return self.made().as_subclass(cls)
+
+    def __deepcopy__(self, memo: dict) -> torch.Tensor:
+        image = lazy_of(self)
+        return self.made().clone() if image is None else type(self)(image.but())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.made().__reduce_ex__(protocol)
+
+
+class WaitingTVImage(WaitingTensor, tv_tensors.Image):  # type: ignore[misc]
+    """Stands for a ``tv_tensors.Image``."""
+
+    @classmethod
+    def wrap(cls, tensor: torch.Tensor, like: Any, **_: Any) -> torch.Tensor:
+        """``tv_tensors.wrap`` asks the class of ``like``."""
+        return tensor.as_subclass(tv_tensors.Image)
+
+
+STANDS_FOR: dict[type, type] = {
+    WaitingImage: Image.Image,
+    WaitingTensor: torch.Tensor,
+    WaitingTVImage: tv_tensors.Image,
+}
+
+
+def waiting(image: LazyImage) -> Any:
+    """The stand-in for an image whose ``pillow`` or ``tensor`` is set."""
+    if image.tensor is None:
+        return WaitingImage(image)
+    return (WaitingTVImage if image.tensor.is_tv_image else WaitingTensor)(image)
+
+
+def lazy_of(value: Any) -> LazyImage | None:
+    """That of a stand-in which nobody has read."""
+    image = value.lazy if type(value) in STANDS_FOR else None
+    return image if type(image) is LazyImage and image.made is None else None
+
+
+def made(value: Any) -> Any:
+    """What a stand-in stands for. Any other value stays as it is."""
+    return value.made() if type(value) in STANDS_FOR else value
+
+
+def all_made(values: Any) -> Any:
+    """The same structure, with no stand-in."""
+    return vision.tree_map(made, values)
+
+
+def lifted(value: Any) -> LazyImage | None:
+    """A new lazy image for a PIL image or a tensor, if it is ``LIFTABLE``.
+
+    Pixels are copied, since their owner may write to them again.
+    """
+    if (image := lazy_of(value)) is not None:
+        return image.but(info=vars(value).get('info', image.info))
+    value = made(value)
+    if isinstance(value, Image.Image) and value.mode in ('RGB', 'L') and min(value.size):
+        is_rgb, (width, height) = value.mode == 'RGB', value.size
+        array = np.frombuffer(value.tobytes('raw', 'BGR' if is_rgb else 'L'), np.uint8)
+        array = array.reshape((height, width, 3) if is_rgb else (height, width))
+        form: dict[str, Any] = dict(pillow=is_rgb, info=value.info)
+    elif _is_plain_image(value):
+        planes = list(value.as_subclass(torch.Tensor).contiguous().numpy())
+        array, is_tv_image = cv2.merge(planes[::-1]), type(value) is tv_tensors.Image
+        form = dict(
+            tensor=TensorForm.of(len(planes), value.dtype)._replace(is_tv_image=is_tv_image)
+        )
+    else:
+        return None
+    return LazyImage.of(array).but(**form) if is_packable(array) else None
+
+
+def _is_plain_image(value: Any) -> bool:
+    """A subclass of the user's may have kernels of its own."""
+    return (
+        type(value) in (torch.Tensor, tv_tensors.Image)
+        and value.ndim == 3
+        and value.shape[0] in (1, 3)
+        and value.dtype in (torch.uint8, torch.float32)
+        and value.is_cpu
+        and value.numel() > 0
+        and not value.requires_grad
+    )
