@@ -6,6 +6,7 @@ match, and what torchvision would refuse, and torchvision's own function then ge
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
@@ -19,13 +20,14 @@ from torchvision.transforms.v2 import functional as v2
 
 from ..compat import vision
 from ..lazy import LazyImage
-from ..plan import Border
+from ..plan import Border, Interp, Resample
 from . import conversions
 from .adapting import on_stand_ins
 from .conversions import require, stored_fill, unpatched
 from .pixels import PILLOW, TENSOR_V1, TENSOR_V2, Pixels
 
 _NEAREST, _BILINEAR = InterpolationMode.NEAREST, InterpolationMode.BILINEAR
+_NEAREST_FILTERS = {'nearest': Interp.CV2_NEAREST, 'nearest-exact': Interp.PILLOW_NEAREST}
 _ON_BYTES = (
     'it has kernels for bytes alone, so it would wait if it stood before the floats are made'
 )
@@ -39,6 +41,16 @@ def _filter(interpolation: Any) -> str:
     if isinstance(interpolation, int):
         interpolation = vision.interpolation_from_int(interpolation)
     return getattr(interpolation, 'value', interpolation)
+
+
+@functools.lru_cache(maxsize=4096)
+def _picks_alike(old: int, new: int, filter: str) -> bool:
+    """Whether the kernels take the pixels of a side that torch does, which counts in float32."""
+    op = Resample(np.array([[old, 1]]))
+    op.scale(slice(None), np.array([[new, 1]]), _NEAREST_FILTERS[filter])
+    places = torch.arange(old, dtype=torch.float32).view(1, 1, old, 1)
+    theirs = torch.nn.functional.interpolate(places, (new, 1), mode=filter)
+    return np.array_equal(op.nearest(0, 0), theirs.flatten().numpy())
 
 
 def _pair(value: Any) -> tuple:
@@ -139,6 +151,9 @@ class Functions:
         require(not (why := pixels.lacks(filter)), why)
         if _has_floats(image):  # which a cubic filter takes beyond 0 and 1
             require(image.pixel.is_plain and filter != 'bicubic', _ON_BYTES)
+        if image.tensor is not None and filter in _NEAREST_FILTERS:
+            alike = all(map(_picks_alike, image.size, new, (filter, filter)))
+            require(alike, 'torch rounds some nearest positions of such a size the other way')
         return pixels.resize(image, new, filter, antialias)
 
     def resized_crop(

@@ -86,7 +86,7 @@ def steps_of(T):
         (T.RandomVerticalFlip(), 0, 0),
         (T.Resize(45), 0.05, 0.3),
         (T.Resize(64, BICUBIC, max_size=70), 0.05, 0.3),
-        (T.Resize((33, 170), NEAREST), 0.05, 0.3),
+        (T.Resize((37, 173), NEAREST), 0, 0),
         (T.RandomResizedCrop(48), 0.05, 0.3),
         (T.RandomRotation(40, fill=(200,)), 0.05, 0.05),
         (T.RandomRotation(170, BILINEAR, expand=True), 0.1, 0.1),
@@ -288,6 +288,22 @@ def test_what_the_library_refuses_raises_its_error(T, steps, photos):
         transform(photos[0])
     with fetching(), pytest.raises(theirs.type):
         transform(photos[0])
+
+
+@VERSIONS
+@pytest.mark.parametrize('filter', [NEAREST, InterpolationMode.NEAREST_EXACT])
+def test_a_label_map_that_is_resized_as_an_image_keeps_the_librarys_values(T, filter):
+    rng, waited = np.random.default_rng(0), 0
+    for _ in range(25):
+        labels = torch.from_numpy(
+            rng.integers(256, size=(1, *rng.integers(20, 200, 2)), dtype='u1')
+        )
+        step = T.Resize((2 * rng.integers(10, 100, 2)).tolist(), filter)
+        for image in (labels, v1.ToPILImage()(labels)):
+            ours, theirs, rows = both(step, image)
+            waited += all_waited(rows)
+            assert not levels(ours, theirs).any()
+    assert waited > 30
 
 
 @pytest.mark.parametrize('mode', ['RGBA', 'P', 'I;16', '1'])
