@@ -118,16 +118,17 @@ def _package_of(method: Any) -> str:
 
 
 # By a step's exact class, since a subclass may do anything with its image.
-ADAPTERS: dict[type, tuple[type[Adapter], Unpatched]] = {}
+Table = dict[type, tuple[type[Adapter], Unpatched]]
+ADAPTERS: Table = {}  # of the steps that pass on a results dict
 
 
-def register(step_class: type, adapter: type[Adapter]) -> None:
-    ADAPTERS[step_class] = adapter, Unpatched(step_class)
+def register(step_class: type, adapter: type[Adapter], table: Table = ADAPTERS) -> None:
+    table[step_class] = adapter, Unpatched(step_class)
 
 
-def adapter_for(step: Any) -> Adapter | None:
+def adapter_for(step: Any, table: Table = ADAPTERS) -> Adapter | None:
     """None for a step that we do not know, or one of whose methods has been replaced."""
-    entry = ADAPTERS.get(type(step))
+    entry = table.get(type(step))
     if entry is None or not entry[1].holds_for(step):
         return None
     adapter = object.__new__(entry[0])

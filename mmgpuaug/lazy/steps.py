@@ -158,6 +158,7 @@ class Walker:
     name: str = ''
     before: tuple[int, ...] = ()
 
+    adapters = ADAPTERS
     takes = PACKABLE  # the images that `lift` can make lazy
 
     @classmethod
@@ -197,7 +198,7 @@ class Walker:
         """One step, whose place in the recipe is ``at``."""
         if type(results) is not dict:  # a user's own kind of dict is left to the steps themselves
             return step(results)
-        adapter = adapter_for(step)
+        adapter = adapter_for(step, self.adapters)
         if adapter is None:
             if isinstance(step, BatchStep):
                 return (yield from self._wait_for(step, results, at))
@@ -237,7 +238,7 @@ class Walker:
         if self.run.resumed:
             line.seconds, line.why = line.seconds + time.perf_counter() - start, why
         elif line.outcomes.get(Outcome.MADE) != made:
-            patched = 'one of its methods has been replaced' * (type(step) in ADAPTERS)
+            patched = 'one of its methods has been replaced' * (type(step) in self.adapters)
             line.culprit, line.why = type_name(step), why or patched
         return results
 

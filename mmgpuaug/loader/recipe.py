@@ -17,6 +17,7 @@ import numpy as np
 
 from ..errors import UsageError
 from ..lazy import ADAPTERS, PausingStep, Run, Walker, adapter_for, steps_in
+from ..lazy.adapters import Table
 from ..lazy.steps import OrdinarySteps
 from ..plan.randomness import library_seeds
 
@@ -48,7 +49,7 @@ class Recipe:
         self.watch(steps)
         first = min(self._layout.pauses, default=len(steps))
         later = self._layout.steps[first:]
-        shared = {id(step): step for step in steps_in(later) if type(step) not in ADAPTERS}
+        shared = {id(step): step for step in steps_in(later) if type(step) not in kind.adapters}
         self.steps = [*steps[:first], *copy.deepcopy(later, shared)]
         _kept[self.token] = self
 
@@ -57,13 +58,13 @@ class Recipe:
 
     def watch(self, steps: Sequence[Any]) -> None:
         """Note the steps as they are, so that :meth:`still_is` can tell of an edit."""
-        self._layout = Layout(steps, self._on_cuda)
+        self._layout = Layout(steps, self._on_cuda, self.kind.adapters)
         self._watched = list(steps), _settings(self._layout)
 
     def layout(self, steps: Sequence[Any]) -> Layout:
         """That of the pipeline as it is now."""
         if steps != self._layout.given:
-            self._layout = Layout(steps, self._on_cuda)
+            self._layout = Layout(steps, self._on_cuda, self.kind.adapters)
         return self._layout
 
     def still_is(self, steps: Sequence[Any]) -> bool:
@@ -76,7 +77,11 @@ class Recipe:
     def for_a_worker(self, steps: Sequence[Any]) -> list[Any]:
         """The steps for a spawned worker. One that pauses may hold what cannot be pickled."""
         away = [one for one in steps_in(self.layout(steps).steps) if isinstance(one, PausingStep)]
-        memo = {id(step): step for step in steps_in(steps) if not _is_container(step)}
+        memo = {
+            id(step): step
+            for step in steps_in(steps)
+            if not _is_container(step, self.kind.adapters)
+        }
         memo.update({id(step): step.for_a_worker() for step in away})
         memo.update({key: step.for_a_worker() for key, step in self._on_cuda.items()})
         return copy.deepcopy(list(steps), memo)
@@ -114,20 +119,23 @@ class Layout:
         packs: Whether the last step is known to return a packed sample.
     """
 
-    def __init__(self, given: Sequence[Any], on_cuda: dict[int, OrdinarySteps]) -> None:
+    def __init__(
+        self, given: Sequence[Any], on_cuda: dict[int, OrdinarySteps], adapters: Table = ADAPTERS
+    ) -> None:
+        self.adapters = adapters
         self.given, self.steps = list(given), [on_cuda.get(id(step), step) for step in given]
         self.pauses = [
             position
             for position, step in enumerate(self.steps)
             if any(isinstance(one, PausingStep) for one in steps_in([step]))
         ]
-        last = adapter_for(self.steps[-1]) if self.steps else None
+        last = adapter_for(self.steps[-1], adapters) if self.steps else None
         self.packs = last is not None and last.packs
         self.generators = own_generators(self.steps)
 
 
-def _is_container(step: Any) -> bool:
-    return type(step) in ADAPTERS and ADAPTERS[type(step)][0].holds_steps
+def _is_container(step: Any, adapters: Table) -> bool:
+    return type(step) in adapters and adapters[type(step)][0].holds_steps
 
 
 def _settings(layout: Layout) -> list:
@@ -136,7 +144,7 @@ def _settings(layout: Layout) -> list:
     watched = (
         step
         for step in later
-        if (type(step) in ADAPTERS and not ADAPTERS[type(step)][0].keeps_state)
+        if (type(step) in layout.adapters and not layout.adapters[type(step)][0].keeps_state)
         or (isinstance(step, PausingStep) and not step.keeps_state)
     )
     return [

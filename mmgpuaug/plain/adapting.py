@@ -25,11 +25,13 @@ from ..lazy import (
     register,
     waiting,
 )
-from ..lazy.adapters import Walk
+from ..lazy.adapters import Table, Walk
 from ..lazy.waiting import STANDS_FOR
 from .samples import output_of, through
 
 A = TypeVar('A', bound=type[Adapter])
+# They are kept apart from OpenMMLab's, in whose pipelines such a step is given the whole dict.
+IMAGE_STEPS: Table = {}
 
 
 class Step(Adapter):
@@ -98,7 +100,7 @@ def adapts(*classes: type) -> Callable[[A], A]:
 
     def decorate(adapter: A) -> A:
         for cls in classes:
-            register(cls, adapter)
+            register(cls, adapter, IMAGE_STEPS)
         return adapter
 
     return decorate
@@ -129,7 +131,8 @@ def adapt_own(
     members.pop('__init_subclass__', None)
     twin = type(cls.__name__, (cls,), members)
     twin = type(cls.__name__, (mixin, twin), {}) if mixin else twin
-    register(cls, type(cls.__name__, (kind,), dict(twin=twin, draws=draws, packs=packs)))
+    adapter = type(cls.__name__, (kind,), dict(twin=twin, draws=draws, packs=packs))
+    register(cls, adapter, IMAGE_STEPS)
 
 
 def _type_stood_for(value: Any) -> type:

@@ -127,7 +127,7 @@ class Functions:
         border = Border[padding_mode.upper()]
         if image.tensor is not None and np.ndim(fill):
             require(self._on_tensors is TENSOR_V2 and border == Border.CONSTANT)
-        if border in (Border.REFLECT, Border.SYMMETRIC):
+        if image.tensor is not None and border in (Border.REFLECT, Border.SYMMETRIC):
             fits = max(top, bottom) < image.size[0] and max(left, right) < image.size[1]
             require(fits, 'it mirrors more than the image has')
         stored = stored_fill(image, fill) if border == Border.CONSTANT else (0,)

@@ -26,7 +26,6 @@ from torchvision.transforms import v2
 from ..compat import vision
 from ..errors import UsageError, type_name
 from ..lazy import (
-    ADAPTERS,
     Adapter,
     BatchStep,
     LazyImage,
@@ -45,7 +44,7 @@ from ..lazy.waiting import LIFTABLE, STANDS_FOR, all_made
 from ..loader.pipeline import PartOf, Paused, paused_of
 from ..loader.recipe import Recipe
 from . import torchvision  # noqa: F401  (it fills the table of adapters)
-from .adapting import Series, Step
+from .adapting import IMAGE_STEPS, Series
 from .samples import SAMPLE, output_of, results_of, through
 
 NAME = 'transform'  # of a pipeline, in the record
@@ -57,7 +56,7 @@ _calling: contextvars.ContextVar[Any] = contextvars.ContextVar('calling', defaul
 class ValueWalker(Walker):
     """For steps that take an image and give one, where OpenMMLab's pass on a dict."""
 
-    takes = LIFTABLE
+    adapters, takes = IMAGE_STEPS, LIFTABLE
 
     def lift(self, results: dict, carry: bool) -> LazyImage | None:
         image = results.get('img')
@@ -155,9 +154,9 @@ def _door(own: Callable, is_inherited: bool) -> Callable:
     def door(step: Any, *inputs: Any, **named: Any) -> Any:
         run, calling = active_run(), _calling.get()
         is_ours = run is not None and run.run_pipeline is not None and inputs and not named
-        if not is_ours or calling is step or type(calling) in ADAPTERS:
+        if not is_ours or calling is step or type(calling) in IMAGE_STEPS:
             return own(step, *inputs, **named)
-        adapter = adapter_for(step)
+        adapter = adapter_for(step, IMAGE_STEPS)
         if adapter is None or (len(inputs) > 1 and not isinstance(step, v2.Transform)):
             return own(step, *_given_to(step, inputs))
         return _walked(step, adapter, inputs, run)  # type: ignore[arg-type]
@@ -180,9 +179,8 @@ class _Doors:
             if 'timm' in sys.modules:
                 importlib.import_module('.timm', __package__)
             # One door serves all of v2. A Sequential may be a model, and its steps have doors.
-            adapted = (cls for cls, (kind, _) in ADAPTERS.items() if issubclass(kind, Step))
-            self._classes = [v2.Transform]
-            self._classes += [c for c in adapted if not issubclass(c, v2.Transform | nn.Sequential)]
+            others = (c for c in IMAGE_STEPS if not issubclass(c, v2.Transform | nn.Sequential))
+            self._classes = [v2.Transform, *others]
             doors = [_door(cls.__call__, '__call__' not in vars(cls)) for cls in self._classes]
             for cls, door in zip(self._classes, doors, strict=True):
                 cls.__call__ = door  # type: ignore[method-assign]

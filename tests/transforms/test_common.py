@@ -70,6 +70,7 @@ def in_pillow(name, bound, to_rgb=True, to_bgr=True, **arguments):
 
 CASES = [
     in_pillow('Resize', 0.5, size=41),
+    in_pillow('Resize', 0.5, size=20, max_size=22),
     in_pillow('Resize', 0, size=(30, 70), interpolation='nearest', to_bgr=False),
     in_pillow('CenterCrop', 0, size=(25, 201), to_rgb=False),
     in_pillow('RandomCrop', 0, size=38, padding=4, padding_mode='reflect', pad_if_needed=True),
@@ -272,7 +273,6 @@ def test_lighting_wraps_round_as_stocks_does(backend):
         (dict(type='RandomGrayscale', prob=0.999), 'keep_channels=True'),
         (dict(type='GaussianBlur', radius=(1, 3), prob=1.0), 'each axis'),
         (dict(type='CenterCrop', crop_size=300, auto_pad=True, pad_cfg=dict(type='OwnPad')), 'pad_cfg'),
-        (in_pillow('Resize', 0, size=20, max_size=22).config, 'max_size'),
         (in_pillow('RandomCrop', 0, size=20, padding=-1).config, 'negative'),
         (in_pillow('RandomCrop', 0, size=20, padding=9, fill=(1, 2, 3)).config, 'fill'),
         (in_pillow('RandomRotation', 0, degrees=30).config, 'no adapter'),
