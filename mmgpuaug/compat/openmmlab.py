@@ -23,7 +23,7 @@ from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 from mmengine.registry import Registry
-from mmengine.runner import BaseLoop
+from mmengine.runner import BaseLoop, loops
 from mmengine.structures import BaseDataElement
 from mmpretrain import apis
 from mmpretrain.evaluation.metrics import retrieval
@@ -82,13 +82,16 @@ def cpu_wrapper_cfg(wrapper: dict | None, find_unused_parameters: bool) -> dict:
     return {**(default if wrapper is None else wrapper), 'device_ids': None}
 
 
-def reseed_loader(loader: DataLoader, seed: int) -> None:
-    """With ``seed=None`` the loader is built with a fresh seed before the old one is resumed."""
+def reseed_loader(loader: DataLoader, fresh: int, seed: int) -> None:
+    """With ``seed=None`` a loader is built with a fresh seed before the old one is resumed.
+
+    A sampler that was given a seed of its own keeps that.
+    """
     for sampler in (loader.sampler, getattr(loader.batch_sampler, 'sampler', None)):
-        if sampler is not None and hasattr(sampler, 'seed'):
+        if sampler is not None and getattr(sampler, 'seed', None) == fresh:
             sampler.seed = seed
     init = getattr(loader.worker_init_fn, 'original', loader.worker_init_fn)
-    if 'seed' in getattr(init, 'keywords', ()):
+    if getattr(init, 'keywords', {}).get('seed') == fresh:
         init.keywords['seed'] = seed  # type: ignore[union-attr]
 
 
@@ -183,11 +186,20 @@ def discards_batches_on_resume(loop: Any) -> bool:
 
     mmengine's does. onedl-mmengine's moves the sampler on if it can, or is told to skip nothing.
     """
-    iterator = loop.dataloader_iterator
+    iterator = getattr(loop, 'dataloader_iterator', None)
     if not hasattr(iterator, 'skip_iter'):
         return True
     moves_sampler = iterator._resolve_sampler() is not None and iterator._resolve_batch_size()
     return not (moves_sampler or loop.fast_forward_on_resume)
+
+
+def only_discards(loop: Any) -> bool:
+    """Whether it does so with stock's code. A subclass's might use them, or move other loaders."""
+    iterator = getattr(loop, 'dataloader_iterator', None)
+    is_stocks = type(iterator) is loops._InfiniteDataloaderIterator
+    return type(loop).run is loops.IterBasedTrainLoop.run and (
+        is_stocks and iterator._dataloader is loop.dataloader  # type: ignore[union-attr]
+    )
 
 
 def spare_discarded_batches(loop: Any, passes: int) -> None:

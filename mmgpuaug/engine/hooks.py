@@ -11,7 +11,7 @@ from mmengine.dist import all_gather_object
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from .. import log
 from ..compat import openmmlab
@@ -55,12 +55,15 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         loader: Any = getattr(runner.train_loop, 'dataloader', None)
-        has_length = isinstance(getattr(loader, 'dataset', None), Sized)
+        has_length = isinstance(loader, DataLoader) and isinstance(loader.dataset, Sized)
         if isinstance(runner.train_loop, IterBasedTrainLoop) and has_length:
             batch = getattr(loader.batch_sampler, 'shares', None)
             batch = sum(batch) if batch else (loader.batch_size or 1) * runner.world_size
             if self.every_n_train_iters(runner, -(-len(loader.dataset) // batch)):
                 self.after_any_epoch(runner)
+
+    def before_val(self, runner: Any) -> None:
+        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
 
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         steps = viewers_of(runner)
@@ -82,8 +85,8 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
             store.save()
         for kind, name in (('crops', crops[0].name if crops else ''), ('masks', 'MaskBySeg')):
             total: Counter[str] = sum((counts[kind] for counts, _ in gathered), Counter())
-            runner.message_hub.update_info(f'{kind}/{mode}', dict(total))
             if total['seen']:
+                runner.message_hub.update_info(f'{kind}/{mode}', dict(total))
                 (log.warn if total['empty'] else log.info)(
                     f'{name} in {mode}: {total["seen"]} images, {total["predicted"]} through the '
                     f'network, {total["empty"]} with nothing found.'
@@ -105,8 +108,7 @@ class LoopKeysHook(Hook):
         loader.keys.endless = isinstance(loop, IterBasedTrainLoop)
         if start and loader.keys.endless and openmmlab.discards_batches_on_resume(loop):
             is_stream = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
-            # A loop with a ``run`` of its own might use the batches that stock's throws away.
-            if not is_stream and type(loop).run is IterBasedTrainLoop.run:
+            if not is_stream and openmmlab.only_discards(loop):
                 passes, loader.begun = place_after(loader, start)
                 openmmlab.spare_discarded_batches(loop, passes)
             else:

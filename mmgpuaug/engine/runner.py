@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from mmengine import Config
@@ -25,7 +26,7 @@ from ..files import LoadOptions
 from ..files.tensors import shared_bytes
 from ..guards.caching import CacheHook
 from ..guards.decoder import DecoderHook
-from ..guards.loaders import our_loaders
+from ..guards.loaders import loaders_of, our_loaders
 from ..guards.memory import device_of, unwrapped
 from ..lazy import ReadOptions
 from ..lazy.run import host_kernels
@@ -47,13 +48,6 @@ _REWRITTEN = (
     'model', 'data_preprocessor', 'custom_hooks', 'val_evaluator', 'test_evaluator',
     'train_dataloader', 'val_dataloader', 'test_dataloader',
 )  # fmt: skip
-
-
-class _Seeds(NamedTuple):
-    """A sampler's seed, and whether each rank has its own."""
-
-    seed: int | None
-    differ: bool
 
 
 @RUNNERS.register_module()
@@ -116,50 +110,66 @@ class GpuAugRunner(Runner):
         return super().wrap_model(model_wrapper_cfg, model)
 
     def build_train_loop(self, loop: Any) -> Any:
-        with self._giving_our_loaders('train'):
-            return super().build_train_loop(loop)
+        return self._with_our_loaders('train', partial(super().build_train_loop, loop))
 
     def build_val_loop(self, loop: Any) -> Any:
-        with self._giving_our_loaders('val'):
-            return super().build_val_loop(loop)
+        return self._with_our_loaders('val', partial(super().build_val_loop, loop))
 
     def build_test_loop(self, loop: Any) -> Any:
-        with self._giving_our_loaders('test'):
-            return super().build_test_loop(loop)
+        return self._with_our_loaders('test', partial(super().build_test_loop, loop))
 
-    def _giving_our_loaders(self, phase: str) -> AbstractContextManager:
-        """In this block, a loop that builds one of its phase's dataloaders gets a Loader of ours.
+    def _with_our_loaders(self, phase: str, build_loop: Callable[[], Any]) -> Any:
+        """Build a loop, which gets a Loader of ours for each of its phase's dataloaders.
 
         So a loop of the user's gets its config as in stock, and may have any number of loaders.
         """
         unbuilt = config_tree.loaders_in(openmmlab.loader_config(self, phase), phase)
+        given: WeakValueDictionary[str, Loader] = WeakValueDictionary()
 
-        def build(dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False) -> Any:
+        def build(
+            dataloader: Any, seed: int | None = None, diff_rank_seed: bool = False, **others: Any
+        ) -> Any:
+            arguments = dict(seed=seed, diff_rank_seed=diff_rank_seed, **others)
             name = config_tree.take_name(unbuilt, dataloader)
             if name is None:
-                return self._build_stock_loader(dataloader, seed, diff_rank_seed)
-            return self.build_loader(dataloader, name, _Seeds(seed, diff_rank_seed))
+                return self._build_stock_loader(dataloader, **arguments)
+            loader = self.build_loader(dataloader, name, arguments)
+            if isinstance(loader, Loader):
+                given[name] = loader
+            return loader
 
-        return pytorch.replaced(self, 'build_dataloader', build)
+        with pytorch.replaced(self, 'build_dataloader', build):
+            loop = build_loop()
+        if given:  # our hooks look for them in the loop, which may keep them in objects of its own
+            vars(loop).setdefault('gpuaug_loaders', list(given.values()))
+        return loop
 
     @property
     def built_cfg(self) -> Config:
         """The config that its parts are built from: ``cfg`` with our preprocessor and metrics."""
         return self._setup.cfg if self._setup else self.cfg
 
-    def build_loader(self, config: Mapping, name: str, seeds: _Seeds | None = None) -> Loader:
-        """A dataloader of the config, as a Loader of ours. By default it is seeded as a loop's."""
+    def build_loader(self, config: Mapping, name: str, arguments: Mapping | None = None) -> Any:
+        """A dataloader of the config, as a Loader of ours, unless a subclass builds another kind.
+
+        Args:
+            arguments: Those of ``build_dataloader``. By default it is seeded as a loop's.
+        """
         if self._setup is not None and name in self._setup.faults:
             raise self._setup.faults[name]
-        seeds = seeds or _Seeds(self.seed, openmmlab.ranks_have_own_seeds(self))
+        differ = openmmlab.ranks_have_own_seeds(self)
+        arguments = arguments or dict(seed=self.seed, diff_rank_seed=differ)
         try:
-            loader = self._our_loader(dict(config), name, seeds)
+            loader = self._our_loader(dict(config), name, arguments)
         except KeyError:
             self._check_steps(config, name)
             raise
+        if not isinstance(loader, Loader):
+            log.warn(f'{key_of(name)} is a {type(loader).__name__}, so its steps run as in stock.')
+            return loader
         if not loader.prepare():  # which also makes a fault show now
             explicit = None if loader.options.hindrance else self._in_explicit_form(config, name)
-            loader = loader if explicit is None else self._our_loader(explicit, name, seeds)
+            loader = loader if explicit is None else self._our_loader(explicit, name, arguments)
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
@@ -176,7 +186,7 @@ class GpuAugRunner(Runner):
         )
         return dict(config)
 
-    def _our_loader(self, config: dict, name: str, seeds: _Seeds) -> Loader:
+    def _our_loader(self, config: dict, name: str, arguments: Mapping) -> Any:
         config['dataset'] = self._shared.put_into(config['dataset'])
         guard = self.options.workers if isinstance(self.options.workers, Mapping) else {}
         auto = 'auto' in (config.get('num_workers'), guard.get('num_workers'))
@@ -187,11 +197,17 @@ class GpuAugRunner(Runner):
         shares = self.options.batch_alloc if name == 'train' else None
         if shares:
             self._share_batches(config, shares)
-            if seeds.differ and seeds.seed is not None:  # the ranks cut up one order of samples
-                seeds = _Seeds(seeds.seed - self.rank, False)
-        stock = self._build_stock_loader(config, *seeds)
+            seed = arguments['seed']
+            if arguments['diff_rank_seed'] and seed is not None:  # the ranks cut up one order
+                arguments = {**arguments, 'seed': seed - self.rank, 'diff_rank_seed': False}
+        with warnings.catch_warnings():
+            # The guard has yet to set the number of workers. torch says this again when they start.
+            warnings.filterwarnings('ignore', 'This DataLoader will create')
+            stock = self._build_stock_loader(config, **arguments)
+            if type(stock) is not DataLoader:  # ours would leave out whatever its class adds
+                return stock
+            loader = Loader(stock, self._loader_options(name))
         openmmlab.outlast_passes(stock.sampler)
-        loader = Loader(stock, self._loader_options(name))
         if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
             pytorch.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
         if auto:
@@ -255,14 +271,15 @@ class GpuAugRunner(Runner):
             loader.close()
 
     def resume(self, *args: Any, **kwargs: Any) -> None:
+        fresh = self.seed
         super().resume(*args, **kwargs)
         self.message_hub.update_info('seed', self.seed)  # the checkpoint has rank 0's
         differ = openmmlab.ranks_have_own_seeds(self)
         if differ and not self.options.batch_alloc:
             return
-        loader = getattr(self.train_loop, 'dataloader', None)
-        if isinstance(loader, DataLoader):
-            openmmlab.reseed_loader(loader, self.seed - self.rank * differ)
+        own = self.rank * differ
+        for loader in loaders_of(self, 'train').values():
+            openmmlab.reseed_loader(loader, fresh - own, self.seed - own)
 
     def load_checkpoint(self, filename: str, *args: Any, **kwargs: Any) -> Any:
         weights = checkpoints.Weights(self.model)

@@ -87,6 +87,12 @@ class LossWeightHook(Hook):
         self.weight = 1.0
 
     def before_train(self, runner: Any) -> None:
+        loader = getattr(runner.train_loop, 'dataloader', None)
+        if not isinstance(getattr(loader, 'batch_sampler', None), UnevenBatchSampler):
+            raise UsageError(
+                'gpuaug.batch_alloc needs a training loop whose `dataloader` is built from '
+                'train_dataloader as it is written, and that must be one dataloader. Remove it.'
+            )
         wrapper = runner.optim_wrapper
         for one in wrapper.values() if hasattr(wrapper, 'optim_wrappers') else [wrapper]:
             scale = type(one).scale_loss.__get__(one)

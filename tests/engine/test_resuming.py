@@ -1,5 +1,6 @@
 """A resumed run goes to its place without loading what came before."""
 
+import itertools
 import random
 
 import pytest
@@ -42,6 +43,13 @@ class OwnRun(IterBasedTrainLoop):
         return super().run()
 
 
+@LOOPS.register_module()
+class TwoAtATime(IterBasedTrainLoop):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.dataloader_iterator = itertools.islice(self.dataloader_iterator, 1, None, 2)
+
+
 def by_iteration(data, tmp_path, monkeypatch, last, saved, **changes):
     monkeypatch.setattr('mmengine.runner.loops.time', type('Quick', (), dict(sleep=lambda _: None)))
     cfg = config(data, tmp_path, [dict(type='CountsLoads'), AUGMENT[0]], **NO_VALIDATION)
@@ -55,10 +63,11 @@ def by_iteration(data, tmp_path, monkeypatch, last, saved, **changes):
     ('saved', 'changes', 'loaded'),
     [
         (9, {'train_dataloader.sampler.type': 'InfiniteSampler'}, 4),
-        (9, {}, 4),
+        (9, {'train_dataloader.sampler.seed': 7}, 4),
         (8, {}, 5),  # the end of a pass
         (9, {'train_dataloader.batch_sampler': dict(type='DropsSomeBatches')}, 4),
         (9, {'train_cfg.type': 'OwnRun'}, 13),
+        (9, {'train_cfg.type': 'TwoAtATime'}, 26),
     ],
 )
 def test_it_loads_no_earlier_batch_and_gives_those_of_the_unstopped_run(

@@ -1,14 +1,18 @@
 """A loop of the user's may have any number of dataloaders."""
 
+import itertools
+
 import pytest
 import torch
 from mmengine.registry import LOOPS
-from mmengine.runner import BaseLoop, ValLoop
+from mmengine.runner import BaseLoop, IterBasedTrainLoop, ValLoop
+from torch.utils.data import DataLoader
 
-from mmgpuaug import cli
+from mmgpuaug import GpuAugRunner, cli
+from mmgpuaug.errors import UsageError
 from mmgpuaug.loader import Loader
 
-from ..support import Watch, build, flower_config, log_of
+from ..support import Watch, bright_crop, build, flower_config, log_of
 
 
 @LOOPS.register_module()
@@ -80,3 +84,62 @@ def test_the_commands_look_at_each(data, tmp_path, capsys):
     for command in (['doctor'], ['verify', *picture]):
         assert not cli.main([*command, str(tmp_path / 'two.py')]), capsys.readouterr().out
         assert {'val.day', 'val.night'} <= set(capsys.readouterr().out.replace(':', ' ').split())
+
+
+class InTurn:
+    """A loader of the user's, over several."""
+
+    def __init__(self, loaders):
+        self.loaders, self.dataset = loaders, loaders[0].dataset
+
+    def __len__(self):
+        return sum(map(len, self.loaders))
+
+    def __iter__(self):
+        return itertools.chain.from_iterable(zip(*self.loaders, strict=True))
+
+
+@LOOPS.register_module()
+class TwoSources(IterBasedTrainLoop):
+    def __init__(self, runner, dataloader, **options):
+        built = [runner.build_dataloader(dataloader=one, seed=runner.seed) for one in dataloader]
+        super().__init__(runner, InTurn(built), **options)
+
+
+def test_a_training_with_two_loaders_in_an_object_of_its_own(data, tmp_path):
+    steps = [bright_crop(), dict(type='Resize', scale=32)]
+    cfg = flower_config(data, tmp_path, steps, steps, samples=(8, 3), randomness=dict(seed=None))
+    other = cfg.train_dataloader.copy()
+    other.dataset = {**other.dataset, 'indices': list(range(8))}
+    cfg.train_dataloader = [cfg.train_dataloader, other]
+    cfg.train_cfg = dict(type='TwoSources', max_iters=2, val_interval=2)
+    cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=2))
+    (runner := build(cfg)).train()
+    assert 'in train: 16 images' in log_of(runner) and 'in val: 3 images' in log_of(runner)
+    (resumed := build(cfg)).resume(str(tmp_path / 'iter_2.pth'))
+    assert [one.sampler.seed for one in resumed.train_dataloader.loaders] == [runner.seed] * 2
+    cfg.gpuaug = dict(batch_alloc=[8])
+    with pytest.raises(UsageError, match='batch_alloc needs a training loop'):
+        build(cfg).train()
+
+
+class Reversed(DataLoader):
+    def __iter__(self):
+        return reversed(list(super().__iter__()))
+
+
+class OwnLoaders(GpuAugRunner):
+    def build_dataloader(self, dataloader, **options):
+        loader = super().build_dataloader(dataloader, **options)
+        is_val = not loader.sampler.shuffle
+        return Reversed(loader.dataset, 2, collate_fn=loader.collate_fn) if is_val else loader
+
+
+def test_a_runner_that_builds_its_own_loaders_keeps_them(data, tmp_path, recwarn):
+    cfg = flower_config(data, tmp_path, samples=(8, 4), **{'train_dataloader.num_workers': 999})
+    runner, watch = OwnLoaders.from_cfg(cfg), Watch()
+    assert isinstance(runner.train_dataloader, Loader)
+    assert not [one for one in recwarn if '999 worker' in str(one.message)], 'none has started'
+    runner.register_hook(watch)
+    runner.val()
+    assert [one.sample_idx for one in watch.samples(False)] == [2, 3, 0, 1]
