@@ -8,6 +8,7 @@ images, and mixes every batch. Where a peer lacks something, it does the cheaper
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,15 +25,29 @@ CLASSES = 1000
 Batches = Sequence[Sequence[str]]
 
 
-def peer_routes(batches: Batches, heavy: bool, device: torch.device) -> dict[str, Epoch]:
-    """The peers that are installed."""
+def peer_routes(
+    batches: Batches,
+    heavy: bool,
+    device: torch.device,
+    only: str | None = None,
+    threads: int | None = None,
+    mixes: bool = True,
+) -> dict[str, Epoch]:
+    """The peers that are installed, or ``only`` that one.
+
+    Args:
+        threads: DALI's, with which it runs ahead. The others have torch's.
+        mixes: Whether the heavy recipe ends with Mixup or CutMix.
+    """
     makers: dict[str, Any] = {}
     if find_spec('torchcodec'):
         makers['torchvision v2'] = _torchvision
         makers['kornia'] = find_spec('kornia') and _kornia
-    makers['DALI'] = has_dali() and _dali
+    makers['DALI'] = has_dali() and partial(_dali, threads=threads)
     return {
-        name: _route(make(batches, heavy, device), batches) for name, make in makers.items() if make
+        name: _route(make(batches, heavy, device), _mixer(heavy and mixes), batches)
+        for name, make in makers.items()
+        if make and only in (None, name)
     }
 
 
@@ -62,11 +77,11 @@ def dali_feed(
         yield dict(inputs=inputs, data_samples=samples)
 
 
-def _route(step: Callable[[Sequence[str]], torch.Tensor], batches: Batches) -> Epoch:
+def _route(step: Callable[[Sequence[str]], torch.Tensor], mix: Callable, batches: Batches) -> Epoch:
     def route(clock: Clock) -> Iterator[None]:
         for paths in batches:
             with clock.stage('all'):
-                shape = step(paths).shape
+                shape = mix(step(paths)).shape
             assert shape == (len(paths), 3, 224, 224), shape
             clock.images += len(paths)
             yield
@@ -80,11 +95,11 @@ def _decode(paths: Sequence[str], device: torch.device) -> list[torch.Tensor]:
     return list(decode([Path(path) for path in paths], device=device))
 
 
-def _mixer(heavy: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+def _mixer(mixes: bool) -> Callable[[torch.Tensor], torch.Tensor]:
     mix = v2.RandomChoice(
         [v2.MixUp(alpha=0.8, num_classes=CLASSES), v2.CutMix(num_classes=CLASSES)]
     )
-    return lambda x: mix(x, torch.randint(CLASSES, (len(x),), device=x.device))[0] if heavy else x
+    return lambda x: mix(x, torch.randint(CLASSES, (len(x),), device=x.device))[0] if mixes else x
 
 
 def _torchvision(batches: Batches, heavy: bool, device: torch.device) -> Callable:
@@ -100,8 +115,8 @@ def _torchvision(batches: Batches, heavy: bool, device: torch.device) -> Callabl
     steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
     if heavy:
         steps.append(v2.RandomErasing(0.25, (0.02, 1 / 3), value='random', inplace=True))
-    transform, mix = v2.Compose(steps), _mixer(heavy)
-    return lambda paths: mix(torch.stack([transform(image) for image in _decode(paths, device)]))
+    transform = v2.Compose(steps)
+    return lambda paths: torch.stack([transform(image) for image in _decode(paths, device)])
 
 
 def _kornia(batches: Batches, heavy: bool, device: torch.device) -> Callable:
@@ -113,20 +128,18 @@ def _kornia(batches: Batches, heavy: bool, device: torch.device) -> Callable:
     if heavy:
         steps += [K.auto.RandAugment(n=2, m=27), K.RandomErasing((0.02, 1 / 3), p=0.25)]
     rest = K.AugmentationSequential(*steps, K.Normalize(MEAN, STD)).to(device)
-    mix = _mixer(heavy)
 
     @torch.no_grad()
     def step(paths: Sequence[str]) -> torch.Tensor:
         crops = [crop(image[None] / 255) for image in _decode(paths, device)]
-        return mix(rest(torch.cat(crops).clamp_(0, 1)))
+        return rest(torch.cat(crops).clamp_(0, 1))
 
     return step
 
 
-def _dali(batches: Batches, heavy: bool, device: torch.device) -> Callable:
+def _dali(batches: Batches, heavy: bool, device: torch.device, threads: int | None) -> Callable:
     from . import dali_pipeline
 
     files = [path for paths in batches for path in paths]
-    pipeline = dali_pipeline.build(files, len(batches[0]), heavy, device, MEAN, STD)
-    mix = _mixer(heavy)
-    return lambda paths: mix(torch.from_dlpack(pipeline.run()[0].as_tensor()))
+    pipeline = dali_pipeline.build(files, len(batches[0]), heavy, device, MEAN, STD, threads)
+    return lambda paths: torch.from_dlpack(pipeline.run()[0].as_tensor())

@@ -54,20 +54,20 @@ class Stopwatch(openmmlab.AfterEachIter):
         skipped, timed = stretch(self.batches, loader.num_workers, loader.prefetch_factor)
         if self.steps == skipped:
             synchronize()
-            self.workers_start = _children_cpu()
+            self.workers_start = children_cpu()
             self.process_start, self.start = time.process_time(), time.perf_counter()
         elif self.steps == skipped + timed:
             synchronize()
             wall = time.perf_counter() - self.start
             process = time.process_time() - self.process_start
-            workers = _children_cpu() - self.workers_start
+            workers = children_cpu() - self.workers_start
             rate = timed * batch_size_of(loader) / wall
             raise TimeIsUp(
                 Speed(rate, 1e3 * process / timed, 1e3 * workers / timed, loader.num_workers)
             )
 
 
-def _children_cpu() -> float:
+def children_cpu() -> float:
     """CPU seconds of all this process's descendants, running or ended."""
     process = psutil.Process()
     own = process.cpu_times()
