@@ -5,6 +5,7 @@ Pairs are (y, x), and colours are in the image's own channel order.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
@@ -14,6 +15,7 @@ from .pixel import Pixel
 from .stage import Stage
 
 MOST_PIECES = 4
+WHOLE = 1 << 16  # the weight of all the pieces of a blend
 _PLAIN = Pixel()
 
 
@@ -241,6 +243,8 @@ class Paste(Stage):
         stencils: For some of the present images, a bit for each pixel, packed along each row. Such
             a piece hides the earlier ones where its bits are set, and does not show elsewhere. It
             must be the last of its result.
+        blends: For some results, a weight for each piece and then a number to add, in parts of
+            WHOLE. Their pieces lie exactly on each other, and give that sum, rounded down.
     """
 
     size: np.ndarray
@@ -248,6 +252,7 @@ class Paste(Stage):
     pieces: np.ndarray
     corners: np.ndarray
     stencils: dict[int, np.ndarray] = field(default_factory=dict)
+    blends: dict[int, Sequence[int]] = field(default_factory=dict)
 
     def of(self, i: int) -> list[list[int]]:
         """Image, top and left of each piece of result ``i``."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import cv2
 import numpy as np
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from ...plan import Border, Images, Interp, Paste, Pixel, Resample
+from ...plan.geometry import WHOLE
 from ..opencv import MOST_AT_ONCE
 from ..reference import geometry as reference
 
@@ -199,11 +200,26 @@ def paste(images: list[np.ndarray], op: Paste, i: int, out: np.ndarray) -> None:
     placed = [
         (k, np.s_[y : y + len(images[k]), x : x + images[k].shape[1]]) for k, y, x in op.of(i)
     ]
-    _average([(images[k], at) for k, at in placed if k not in op.stencils], op.fill[i], out)
+    if i in op.blends:
+        _blend([(images[k], at) for k, at in placed], op.blends[i], op.fill[i], out)
+    else:
+        _average([(images[k], at) for k, at in placed if k not in op.stencils], op.fill[i], out)
     for k, at in placed:
         if k in op.stencils:
             shows = np.unpackbits(op.stencils[k], axis=1, count=images[k].shape[1])
             cv2.copyTo(images[k], shows, out[at])
+
+
+def _blend(
+    pieces: list[tuple[np.ndarray, tuple]], blend: Sequence[int], fill: np.ndarray, out: np.ndarray
+) -> None:
+    (*weights, bias), (first, at) = blend, pieces[0]
+    total = np.full(first.shape, bias, np.int32)
+    for (image, _), weight in zip(pieces, weights, strict=False):
+        total += np.multiply(image, weight, dtype=np.int32)
+    if first.shape != out.shape:
+        out[...] = fill[: out.shape[2]]
+    out[at] = np.clip(total // WHOLE, 0, 255)
 
 
 def _average(pieces: list[tuple[np.ndarray, tuple]], fill: np.ndarray, out: np.ndarray) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ...plan import Border, Images, Interp, Paste, Pixel, Resample, Warp
-from ...plan.geometry import is_smooth_pillow
+from ...plan.geometry import WHOLE, is_smooth_pillow
 from ..base import NUDGE
 from ..memory import upload
 from ..opencv import source_position
@@ -142,7 +142,8 @@ def paste(source: Images, op: Paste, i: int) -> torch.Tensor:
     """Result ``i``, as integers."""
     shape, device = (*op.size[i].tolist(), source.channels), source.data.device
     total, count = torch.zeros((2, *shape), dtype=torch.int32, device=device)
-    for piece, top, left in op.of(i):
+    *weights, bias = op.blends.get(i, (1,) * len(op.of(i)) + (0,))
+    for (piece, top, left), weight in zip(op.of(i), weights, strict=False):
         image = source.tensor(piece)
         sums, counts = (
             one.narrow(0, top, image.shape[0]).narrow(1, left, image.shape[1])
@@ -154,7 +155,10 @@ def paste(source: Images, op: Paste, i: int) -> torch.Tensor:
             sums.copy_(torch.where(shows, image, sums))
             counts.masked_fill_(shows, 1)
         else:
-            sums.add_(image)
+            sums.add_(image, alpha=weight)
             counts.add_(1)
     fill = upload(op.fill[i, : source.channels], device)
-    return torch.where(count > 0, total // count.clamp(min=1), fill)
+    value = (
+        ((total + bias) // WHOLE).clamp(0, 255) if i in op.blends else total // count.clamp(min=1)
+    )
+    return torch.where(count > 0, value, fill)

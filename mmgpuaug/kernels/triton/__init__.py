@@ -150,6 +150,9 @@ class TritonKernels(Kernels):
         stencils = [np.zeros(1, dtype=np.uint8), *(bits.ravel() for bits in op.stencils.values())]
         starts = np.full(len(source), -1)
         starts[list(op.stencils)] = np.cumsum(list(map(len, stencils)))[:-1]
+        weights, biases = np.ones(op.pieces.shape, np.int64), np.zeros(len(out), np.int64)
+        for i, (*shares, bias) in op.blends.items():
+            weights[i, : len(shares)], biases[i] = shares, bias
         pieces = pack(
             layouts.PIECE,
             source=source.offsets[used],
@@ -158,6 +161,7 @@ class TritonKernels(Kernels):
             height=source.sizes[used, 0] * (used >= 0),
             width=source.sizes[used, 1],
             stencil=starts[used],
+            weight=weights.ravel(),
         )
         rows = pack(
             layouts.PASTE,
@@ -165,6 +169,8 @@ class TritonKernels(Kernels):
             height=op.size[:, 0],
             width=op.size[:, 1],
             fill=op.fill,
+            blends=np.isin(np.arange(len(out)), list(op.blends)),
+            bias=biases,
             pieces=pieces.reshape(len(out), -1),
         )
         arguments = source.data, out.data, rows, np.concatenate(stencils)

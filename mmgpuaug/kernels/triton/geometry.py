@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...plan import Border, Interp
-from ...plan.geometry import MOST_PIECES
+from ...plan.geometry import MOST_PIECES, WHOLE
 from .. import base, opencv
 from .common import clamp, field, kernel, load_pixel, reflect, store_pixel, store_value
 from .layouts import AXIS, DEEP_PIXEL_PARTS, INVERSE, PASTE, PIECE, PIXEL_PARTS, RESAMPLE, WARP
@@ -21,6 +21,7 @@ NUDGE = tl.constexpr(base.NUDGE)
 PARTS = tl.constexpr(PIXEL_PARTS)
 DEEP_PARTS = tl.constexpr(DEEP_PIXEL_PARTS)
 PIECES = tl.constexpr(MOST_PIECES)
+WHOLE_WEIGHT = tl.constexpr(WHOLE)
 FIXED = tl.constexpr(opencv.Rounding.FIXED.value)
 TO_EVEN = tl.constexpr(opencv.Rounding.TO_EVEN.value)
 FIXED_POINT = tl.constexpr(opencv.FIXED_POINT)
@@ -336,8 +337,10 @@ def paste_kernel(
         bits = tl.load(byte, mask=inside & (stencil >= 0), other=0).to(tl.int32)
         hides = ((bits >> (7 - column % 8)) & 1) > 0
         shows = hides | (inside & (stencil < 0))
-        total = tl.where(hides, 0, total) + tl.load(at, mask=shows, other=0).to(tl.int32)
+        weighed = tl.load(at, mask=shows, other=0).to(tl.int32) * field(piece, PIECE.weight)
+        total = tl.where(hides, 0, total) + weighed
         count = tl.where(hides, 0, count) + shows.to(tl.int32)
     fill = tl.load(row + PASTE.fill + item % C).to(tl.int32)
-    value = tl.where(count > 0, total // tl.maximum(count, 1), fill)
+    parts = tl.where(field(row, PASTE.blends) != 0, WHOLE_WEIGHT, tl.maximum(count, 1))
+    value = tl.where(count > 0, clamp((total + field(row, PASTE.bias)) // parts, 256), fill)
     tl.store(out + tl.load(row + PASTE.out) + item, value.to(tl.uint8), mask=valid)

@@ -73,8 +73,17 @@ WARP = layout(
 INVERSE = layout(np.float64, x=3, y=3)
 
 # A piece that is not there has a height of 0. `stencil` is where its bits start, or -1.
-PIECE = layout(np.int64, source=1, top=1, left=1, height=1, width=1, stencil=1)
-PASTE = layout(np.int64, out=1, height=1, width=1, fill=4, pieces=MOST_PIECES * PIECE.COLUMNS.value)
+PIECE = layout(np.int64, source=1, top=1, left=1, height=1, width=1, stencil=1, weight=1)
+PASTE = layout(
+    np.int64,
+    out=1,
+    height=1,
+    width=1,
+    fill=4,
+    blends=1,
+    bias=1,
+    pieces=MOST_PIECES * PIECE.COLUMNS.value,
+)
 
 TINT = layout(np.int64, source=1, out=1, pixels=1, order=3)
 TINT_REALS = layout(np.float32, shift=1, gain=1, saturation=1, hue=1, late_gain=1)
