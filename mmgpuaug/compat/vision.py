@@ -25,7 +25,7 @@ apply_augmentation = _apply_op
 
 def tensor_without_data(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
     """A tensor of a subclass whose ``__torch_dispatch__`` serves every use of it."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device='cpu')  # type: ignore[attr-defined]
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device('cpu'))
 
 
 def start_pillow_image(image: Image.Image, mode: str, size: tuple[int, ...]) -> None:

@@ -59,12 +59,8 @@ class TensorForm(NamedTuple):
     def scaled(self, gain: ArrayLike, bias: ArrayLike, dtype: torch.dtype) -> TensorForm:
         """After ``tensor * gain + bias``. Each is one number, or one for each channel."""
         gain, bias = np.asarray(gain, dtype=float), np.asarray(bias, dtype=float)
-        patches = tuple(
-            one._replace(
-                values=np.float32(one.values * gain.reshape(-1, 1, 1) + bias.reshape(-1, 1, 1))
-            )
-            for one in self.patches
-        )
+        by, plus = gain.astype('f4').reshape(-1, 1, 1), bias.astype('f4').reshape(-1, 1, 1)
+        patches = tuple(one._replace(values=one.values * by + plus) for one in self.patches)
         gains, biases = (gain * self.gain).tolist(), (gain * self.bias + bias).tolist()
         return TensorForm(dtype, tuple(gains), tuple(biases), patches, self.is_tv_image)
 

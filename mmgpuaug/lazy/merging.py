@@ -79,7 +79,7 @@ def _from_shared(
     images: Sequence[LazyImage], roots: Sequence[Root], on_fixed: OnFixed | None
 ) -> tuple[Plan, list[Stage]]:
     """Views that start from one root share it too, so that the image cache can keep it."""
-    starts = {one.base: _start(one) for one in images if not isinstance(one.base, Shared)}
+    starts: dict = {one.base: _start(one) for one in images if not isinstance(one.base, Shared)}
     inside = [one.base.image if type(one.base) is Shared else starts[one.base] for one in images]
     rows = {image: row for row, image in enumerate(dict.fromkeys(inside))}
     inner, pick = merge(list(rows), roots, on_fixed), Pick(np.array([rows[i] for i in inside]))

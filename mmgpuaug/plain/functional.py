@@ -7,7 +7,6 @@ match, and what torchvision would refuse, and torchvision's own function then ge
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -144,7 +143,7 @@ class Functions:
         size = [size] if isinstance(size, int) else size
         require(size is None or len(size) == 1 or (len(size) == 2 and max_size is None))
         new = vision.resized_size(image.size, size, max_size, self._on_tensors is TENSOR_V2)
-        require(all(isinstance(side, numbers.Integral) and side > 0 for side in new))
+        require(all(isinstance(side, int | np.integer) and side > 0 for side in new))
         if tuple(new) == tuple(image.size):
             return image
         pixels, filter = self._pixels(image), _filter(interpolation)

@@ -84,11 +84,8 @@ class ValueWalker(Walker):
         return ''
 
     def _call(self, step: Any, shown: dict, results: dict) -> Any:
-        token = _calling.set(step)
-        try:
-            return through(step, _given_to(step, output_of(results)), results)
-        finally:
-            _calling.reset(token)
+        value = _given_to(step, output_of(results))
+        return through(lambda *inputs: _as_it_is(step, inputs), value, results)
 
     def _declined(self, step: Any, adapter: Adapter, results: dict, why: str) -> Any:
         if self.run.line is not None:
@@ -128,6 +125,8 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
         return output_of(results) if paused is None else WaitingTensor(PartOf(paused, 'img'))
     is_series = isinstance(adapter, Series) and not vision.has_hooks(step)
     steps = list(adapter.steps()) if is_series else [step]
+    if steps and getattr(steps[0], 'inplace', False):  # its caller may count on that, and no more
+        return _as_it_is(step, all_made(inputs))
     # An image's second transform comes after its first. Each view's first has the same place.
     earlier = getattr(results.get('img'), 'at', ())
     before = (earlier[0] + 1 if earlier else 0,)
@@ -139,6 +138,15 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
         return output_of(walker.at_once(walker.walk_from(0, results)))
     finally:
         run.line = line
+
+
+def _as_it_is(step: Any, inputs: Sequence[Any]) -> Any:
+    """Call a step past its door, and past those of its own steps if it is a library's container."""
+    token = _calling.set(step)
+    try:
+        return step(*inputs)
+    finally:
+        _calling.reset(token)
 
 
 def _name_of(steps: Sequence[Any], depth: int = 0) -> str:

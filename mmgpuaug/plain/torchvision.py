@@ -48,9 +48,8 @@ def _no_kernel(*_: Any, **__: Any) -> None:
 
 class _Pure:
     def transform(self, value: Any, params: dict) -> Any:
-        return attempt(
-            conversions.to_pure_tensor, lambda one: super(_Pure, self).transform(one, params), value
-        )  # type: ignore[misc]
+        own = functools.partial(super().transform, params=params)  # type: ignore[misc]
+        return attempt(conversions.to_pure_tensor, own, value)
 
 
 class _Sequential(Series):

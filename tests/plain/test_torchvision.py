@@ -351,6 +351,17 @@ def test_a_wrapper_of_views_has_both_wait_on_one_source(photos):
         assert levels(*pair, 1 / 255 / max(STD)).mean() < 1
 
 
+@VERSIONS
+def test_a_step_that_works_in_place_changes_its_callers_tensor(T, photos):
+    def transform(photo):
+        image = v1.ToTensor()(photo)
+        T.Normalize(MEAN, STD, inplace=True)(image)
+        return image
+
+    ours, theirs, _ = both(transform, photos[0])
+    assert theirs.min() < 0 and not levels(ours, theirs).any()
+
+
 def test_the_doors_are_gone_afterwards_and_let_no_other_caller_in(photos):
     classes = v1.Compose, v1.Resize, v2.Transform
     before = [dict(vars(cls)) for cls in classes]
