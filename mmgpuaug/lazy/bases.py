@@ -153,12 +153,14 @@ class Canvas:
     Attributes:
         stencil: For the last piece, a bool for each pixel. That piece then hides the others where
             it is true, and does not show elsewhere.
+        blend: If the pieces lie on each other with unequal weights, those; see ``Paste.blends``.
     """
 
     pieces: Sequence[tuple[LazyImage, int, int]]
     fill: Any
     size: tuple[int, int]
     stencil: np.ndarray | None = None
+    blend: Sequence[int] | None = None
 
     def origin(self, hash_pixels: bool) -> Origin:
         return Origin()

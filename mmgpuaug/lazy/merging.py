@@ -105,6 +105,8 @@ def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[
         for number, (piece, top, left) in enumerate(base.pieces):
             op.pieces[row, number], op.corners[row, number] = len(pieces), (top, left)
             pieces.append(piece)
+        if base.blend is not None:
+            op.blends[row] = base.blend
         if base.stencil is not None:
             op.stencils[len(pieces) - 1] = np.packbits(base.stencil, axis=1)
     inner = merge(pieces, roots)
