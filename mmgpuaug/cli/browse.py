@@ -11,11 +11,11 @@ from typing import Any
 from mmengine import Config
 
 from ..engine.inspection import loader_of, preprocessed, quiet_runner, trial_size
-from ..engine.snapshots import Snapshot, Snapshots
 from ..engine.verification.stock import Stock
 from ..errors import UsageError
 from ..guards.memory import unwrapped
 from ..networks import ViewingStep
+from ..verification.snapshots import Snapshot, Snapshots
 from .common import config_parser, load_config, positive
 from .pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
 

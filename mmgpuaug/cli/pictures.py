@@ -20,13 +20,13 @@ from matplotlib.patches import Rectangle
 from mmengine.model import ImgDataPreprocessor
 
 from ..compat import openmmlab
-from ..engine.snapshots import Snapshot
-from ..engine.verification.differences import normalisation
 from ..errors import UsageError, printable
 from ..lazy import LazyImage
 from ..lazy.run import NewKernels
 from ..networks import ModelCrop, ViewingStep
 from ..networks.segmenting import Segmenting
+from ..verification.differences import normalisation
+from ..verification.snapshots import Snapshot
 
 _LONGEST_SIDE = 480  # of a cell's bitmap
 _TARGET_AXES = dict(gt_seg_map=2, gt_masks=3, gt_bboxes=2, gt_keypoints=3)

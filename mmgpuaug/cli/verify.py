@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from mmengine import Config
 
-from .. import log
 from ..engine import config_tree
 from ..engine.inspection import distinct_loaders, loader_names, quiet_runner
-from ..engine.verification import Report, verify
-from ..engine.verification.differences import Difference, Kind
-from ..engine.verification.samples import Reach, Verdict
-from ..errors import UsageError, printable
+from ..engine.verification import verify
+from ..errors import UsageError
 from ..guards.memory import unwrapped
 from ..loader import phase_of
+from ..verification.report import Report, text_of
 from .common import config_parser, kernels_line, load_config, positive
 from .pictures import (
     Cell,
@@ -28,8 +25,6 @@ from .pictures import (
     model_input,
     step_cell,
 )
-
-_FAULTS = 4  # that are shown for one step
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -56,12 +51,12 @@ def main(arguments: Sequence[str]) -> int:
     with quiet_runner(cfg, level='ERROR') as runner:
         print(kernels_line(runner), flush=True)
         reports = verify(runner, names, args.number)
-        print('\n'.join(map(printable, _lines(reports))))
+        print(text_of(reports))
         rows = _worst_pair(reports, unwrapped(runner).data_preprocessor)
     if rows:
         contact_sheet(rows, args.out)
         print(f'The worst pair is in {args.out}.')
-    return int(any(report.departures or report.is_empty for report in reports))
+    return int(not all(report.passes for report in reports))
 
 
 def _use_tta(cfg: Config) -> None:
@@ -71,67 +66,6 @@ def _use_tta(cfg: Config) -> None:
         raise UsageError('--tta needs a tta_pipeline, and a test_dataloader that has a pipeline.')
     for site in sites:
         site.holder[site.key] = cfg.tta_pipeline
-
-
-def _lines(reports: Sequence[Report]) -> Iterator[str]:
-    yield from (f'{one.name}: {"; ".join(one.settings)}.' for one in reports if one.settings)
-    yield ''
-    header = ('worst difference', 'samples compared', *(kind.value for kind in Kind))
-    yield from log.table(header, list(map(_row, reports))).split('\n')
-    gaps = [line for report in reports for line in _gaps(report)]
-    yield from ['', 'Not compared:', *gaps] if gaps else ()
-    yield ''
-    for report in reports:
-        yield from _departures(report)
-        if report.is_empty:
-            yield f'FAIL: nothing of {report.name} could be compared, for the reasons above.'
-    if not any(report.departures or report.is_empty for report in reports):
-        yield f'PASS: {"all that was compared" if gaps else "every sample"} is within the bounds.'
-
-
-def _row(report: Report) -> list[str]:
-    reached, total = Counter(one.reach for one in report.verdicts), len(report.verdicts)
-    count = f'{reached[Reach.MODEL_INPUT]} of {total}'
-    if reached[Reach.SOME_STEPS]:
-        count += f', and {reached[Reach.SOME_STEPS]} in part'
-    found: dict[Kind, list[Difference]] = {kind: [] for kind in Kind}
-    for difference in (one for verdict in report.verdicts for one in verdict.differences):
-        found[difference.kind].append(difference)
-    return [report.name, count, *map(_worst, found.values())]
-
-
-def _worst(differences: list[Difference]) -> str:
-    if not differences:
-        return '-'
-    worst = max(differences, key=lambda one: (one.is_past, one.amount, one.bound))
-    if worst.kind in (Kind.LABELS, Kind.METAINFO) or not np.isfinite(worst.amount):
-        return 'DIFFER' if worst.is_past else 'equal'
-    if worst.kind is Kind.MASKS:
-        return f'{100 * worst.amount:.2g}% DIFFER' if worst.is_past else 'equal'
-    unit = 'levels' if worst.kind is Kind.PIXELS else 'px'
-    past = ', PAST its' if worst.is_past else ','
-    bound = f'{past} bound {worst.bound:.2g}' if worst.amount else ''
-    return f'{worst.amount:.3f} {unit}{bound}'
-
-
-def _gaps(report: Report) -> Iterator[str]:
-    counts = Counter(gap for verdict in report.verdicts for gap in sorted(verdict.gaps))
-    yield from (f'- {report.name}: {gap}.' for gap in report.gaps)
-    total = len(report.verdicts)
-    yield from (f'- {report.name}, {n} of {total} samples: {gap}.' for gap, n in counts.items())
-
-
-def _departures(report: Report) -> Iterator[str]:
-    by_step: dict[str, list[Verdict]] = defaultdict(list)
-    for verdict in report.departures:
-        by_step[verdict.departs_at].append(verdict)
-    for step, verdicts in by_step.items():
-        worst = max(verdicts, key=lambda one: one.badness)
-        yield (
-            f'FAIL: in {report.name}, {len(verdicts)} of {len(report.verdicts)} samples first '
-            f'depart from stock at {step}. In {worst.name}:'
-        )
-        yield from (f'  {fault}' for fault in worst.faults[:_FAULTS])
 
 
 def _worst_pair(reports: Sequence[Report], preprocessor: Any) -> list[list[Cell]]:
@@ -145,7 +79,7 @@ def _worst_pair(reports: Sequence[Report], preprocessor: Any) -> list[list[Cell]
         pairs.append([step_cell(f'after {one.name}', one) for one in verdict.steps])
     if verdict.inputs:
         pairs.append([])
-        for pixels, sample, view in verdict.inputs:
+        for pixels, sample, view, _ in verdict.inputs:
             pairs[-1].append(model_input('model input', pixels, sample, preprocessor, (), view))
             add_annotations(pairs[-1][-1], sample, (), at_source_size=phase != 'train')
     for ours, theirs in pairs:

@@ -6,9 +6,9 @@ from mmengine.dataset import pseudo_collate
 from mmpretrain.models.selfsup import BaseSelfSupervisor
 from mmpretrain.registry import MODELS
 
-from mmgpuaug.engine.verification.bounds import step_error
 from mmgpuaug.lazy import steps_in
 from mmgpuaug.plan import Fill
+from mmgpuaug.verification.bounds import step_error
 
 from ..support import InMemory, our_loader, photo_paths, photos, stock_samples
 from ..transforms.support import assert_same_fields, mend_stocks_hue

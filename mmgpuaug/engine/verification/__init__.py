@@ -1,5 +1,5 @@
 """Checks that a config's loaders give stock's samples from the same seeds; see docs/verify.md."""
 
-from .loaders import Report, verify
+from .loaders import verify
 
-__all__ = ['Report', 'verify']
+__all__ = ['verify']

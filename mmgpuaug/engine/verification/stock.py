@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from mmcv.transforms import TestTimeAug, TransformBroadcaster
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS
@@ -29,76 +27,14 @@ from ...loader.recipe import own_generators, seeded
 from ...networks import NetworkStep
 from ...plan import Key, global_seed
 from ...tuning.decoder_check import MOST_ERROR
+from ...verification.bounds import step_error
+from ...verification.fetched import HOST, Fetched, Turn
+from ...verification.snapshots import Snapshot
 from ...zoos.mixed_datasets import OWN_SEEDS
 from ...zoos.mmcv.pipeline import DeferPixels
 from ...zoos.pretrain import PackRawInputs
 from .. import config_tree
-from ..snapshots import Snapshot
-from .bounds import step_error
 from .targets import with_targets
-
-HOST = torch.device('cpu')
-# A step's name, and how often a step of that name has run for the sample before.
-Turn = tuple[str, int]
-
-
-def by_turn(snapshots: Iterable[Snapshot]) -> dict[Turn, Snapshot]:
-    """Our snapshots of one sample, under the keys that stock's have."""
-    turns, found = Counter[str](), {}
-    for snapshot in (one for one in snapshots if one.step is not None):
-        found[snapshot.name, turns[snapshot.name]] = snapshot
-        turns[snapshot.name] += 1
-    return found
-
-
-@dataclass
-class Seen:
-    """Stock's sample after one step.
-
-    Attributes:
-        label: Names the step in a message, with the containers round it.
-        bound: How far our image may be from this one.
-        noise: H x W x 1: where the step has put per-pixel noise, if it has.
-        unknown: The keys of the targets whose right value stock cannot tell from here on.
-    """
-
-    snapshot: Snapshot
-    label: str
-    bound: float
-    noise: np.ndarray | None
-    unknown: frozenset[str]
-
-
-@dataclass
-class Fetched:
-    """One call of stock's dataset.
-
-    Attributes:
-        given: Our snapshots. If there are any, each step goes on from our image of the one before.
-        running: The label of the step that was called last.
-        bound: How far our image may be from the one that the next step gets.
-        calls: How many pipelines have been called.
-        left_behind: For each target that stock cannot move as we do, the step at fault.
-    """
-
-    seed: int
-    given: Mapping[Turn, Snapshot]
-    sample: Any = None
-    error: Exception | None = None
-    seen: dict[Turn, Seen] = field(default_factory=dict)
-    running: str = 'the dataset'
-    bound: float = 0.0
-    calls: int = 0
-    left_behind: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def widest_bound(self) -> float:
-        return max((one.bound for one in self.seen.values()), default=self.bound)
-
-    def require(self) -> Any:
-        if self.error is not None:
-            raise self.error
-        return self.sample
 
 
 class Stock:
@@ -107,11 +43,7 @@ class Stock:
     An explicit form is undone: its steps are put back in the dataset's pipeline.
 
     Attributes:
-        steps: Its steps at any depth, less the containers that we adapt.
         decoder_error: How far from stock's the pixels of our decoder may be.
-        is_trusted: Whether no code of the user's runs round its pipelines.
-        repeats: Whether a sample can be fetched twice: none of stock's steps remembers others.
-        unsteady: The labels of the steps that have given several results from one seed.
     """
 
     def __init__(self, runner: Any, loader: Loader) -> None:
@@ -217,10 +149,7 @@ class Stock:
                 noise = _rectangle(np.any(before != snapshot.image, axis=2))
         elif fetched.seen and np.array_equal(before, last := _last_image(fetched)):  # type: ignore[arg-type]
             snapshot.image = last if last.dtype == before.dtype else before  # type: ignore[union-attr]
-        turn = snapshot.name, sum(name == snapshot.name for name, _ in fetched.seen)
-        unknown = frozenset(fetched.left_behind)
-        fetched.seen[turn] = Seen(snapshot, watched.label, fetched.bound, noise, unknown)
-        ours, image = getattr(fetched.given.get(turn), 'image', None), peek(results, 'img')
+        ours, image = fetched.keep(snapshot, watched.label, noise), peek(results, 'img')
         if isinstance(image, np.ndarray) and ours is not None and ours.size == image.size:
             with contextlib.suppress(TypeError):
                 results['img'] = ours.astype(image.dtype, casting='no').reshape(image.shape)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...errors import type_name
-from ...targets import TARGET_KEYS
-from ..snapshots import flattened
+from ..errors import type_name
+from ..targets import TARGET_KEYS
 from . import bounds
+from .snapshots import flattened
 
 _SAMPLES_OF_FRAMES = ('TrackDataSample', 'ReIDDataSample')
 
@@ -51,11 +51,13 @@ class ModelInput(NamedTuple):
 
     Attributes:
         view: Its number among the views that share one data sample, if there are several.
+        level: One grey level in its pixels, where no preprocessor can tell that.
     """
 
     pixels: torch.Tensor
     sample: Any
     view: int | None
+    level: float | None = None
 
 
 def model_inputs(results: list[Any], count: int) -> list[list[ModelInput]]:
@@ -126,8 +128,8 @@ def of_inputs(
     if ignored is not None:
         rows, columns, _ = np.nonzero(ignored[: gaps.shape[1], : gaps.shape[2]])
         gaps[:, rows, columns] = 0
-    if image is None:
-        return _of_pixels(gaps.mean(dtype=np.float64), bound)
+    if image is None or theirs.level:
+        return _of_pixels(gaps.mean(dtype=np.float64) / (theirs.level or 1), bound)
     area = min(np.prod(image.shape[:2]), gaps[0].size)
     return _of_pixels(gaps.sum(dtype=np.float64) / len(gaps) / area / grey_level(image), bound)
 

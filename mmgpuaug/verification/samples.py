@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ...lazy import BatchStep, adapter_for
-from ...lazy.record import Outcome
-from ..snapshots import Snapshot, flattened
+from ..lazy import BatchStep, adapter_for
+from ..lazy.record import Outcome
 from .differences import Difference, Kind, ModelInput, of_fields, of_images, of_inputs, of_samples
-from .stock import Fetched, Seen, Stock, Turn, by_turn
+from .fetched import Fetched, Seen, Stock, Turn, by_turn
+from .snapshots import Snapshot, flattened
 
 _RERUNS = 32  # of stock, to see whether a step of the user's gives one result from one seed
 # Our steps write these in the results only when they run one image at a time.

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from mmengine.structures import BaseDataElement
 from PIL import Image
 
 from ..errors import type_name
@@ -53,7 +52,7 @@ class Snapshot:
             named.update(image.followers.moved)
         fields = flattened({k: v for k, v in named.items() if k not in _NO_FIELDS})
         if isinstance(image, LazyImage):
-            pixels = _made(image)[..., :: -1 if image.pillow else 1]
+            pixels = made_as_in_a_batch(image)[..., :: -1 if image.pillow else 1]
             return cls(step, depth, pixels, fields, image.pixel.masks, image.pillow)
         is_image = isinstance(image, Image.Image) or (
             isinstance(image, np.ndarray) and image.ndim in (2, 3)
@@ -62,7 +61,7 @@ class Snapshot:
 
 
 @torch.no_grad()
-def _made(image: LazyImage) -> np.ndarray:
+def made_as_in_a_batch(image: LazyImage) -> np.ndarray:
     run = current_run()
     packing = Packing([Column([image])], run.read)
     (packed,) = packing.packed(run.new_kernels(False).device)
@@ -74,15 +73,16 @@ class Snapshots:
 
     Args:
         deepest: It leaves out the steps whose depth is more.
+        take_one: Makes a snapshot, as ``Snapshot.of`` does.
     """
 
-    def __init__(self, deepest: float = np.inf) -> None:
-        self._deepest = deepest
+    def __init__(self, deepest: float = np.inf, take_one: Callable = Snapshot.of) -> None:
+        self._deepest, self._take_one = deepest, take_one
         self._rows: dict[int, list[Snapshot]] = defaultdict(list)
 
     def __call__(self, step: Any, results: Any, at: tuple) -> None:
         if isinstance(results, dict) and 'inputs' not in results and len(at) <= self._deepest:
-            self._rows[current_run().row].append(Snapshot.of(step, results, len(at)))
+            self._rows[current_run().row].append(self._take_one(step, results, len(at)))
 
     def take(self, count: int) -> list[list[Snapshot]]:
         """Those of each sample of the batch that has just been preprocessed."""
@@ -99,15 +99,16 @@ def flattened(value: Any) -> dict[str, Any]:
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, BaseDataElement | Mapping):
-        members = value.all_items() if isinstance(value, BaseDataElement) else _items(value)
+    is_data_sample = hasattr(type(value), 'all_items')  # mmengine's
+    if is_data_sample or isinstance(value, Mapping):
+        members = value.all_items() if is_data_sample else _items(value)
         for key, member in members:
             if not str(key).startswith('_'):
                 yield from _leaves(member, f'{path}.{key}')
     elif isinstance(value, torch.Tensor):
         held = value.detach().cpu()
         yield path, (held.float() if held.dtype == torch.bfloat16 else held).numpy().copy()
-    elif _is_numbers(value):
+    elif _is_numbers(value) or isinstance(value, Image.Image):
         yield path, np.array(value)
     elif isinstance(value, list | tuple):
         for number, member in enumerate(value):

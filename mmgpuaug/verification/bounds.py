@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...errors import type_name
-from ...lazy import BatchStep, steps_in
+from ..errors import type_name
+from ..lazy import BatchStep, steps_in
 
 COORDINATES = 0.01  # pixels, for a box or a keypoint
 NUMBERS = 1e-5  # for a float among the labels or the metainfo

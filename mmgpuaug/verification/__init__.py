@@ -1,0 +1,1 @@
+"""Compares a loader's samples with stock's from the same seeds, whichever library that is."""
