@@ -6,17 +6,19 @@ finished on the device, in one pass.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torchvision import tv_tensors
 
 from ..kernels import Execution, upload
 from ..plan import Finish
+
+Numbers = float | tuple[float, ...]  # one for all channels, or one for each
 
 
 class Patch(NamedTuple):
@@ -27,6 +29,10 @@ class Patch(NamedTuple):
     height: int
     width: int
     values: np.ndarray
+
+    def scaled(self, gain: Numbers, bias: Numbers) -> Patch:
+        by, plus = (np.array(one, np.float32).reshape(-1, 1, 1) for one in (gain, bias))
+        return self._replace(values=self.values * by + plus)
 
     def write(self, image: torch.Tensor, values: torch.Tensor) -> None:
         image[:, self.top : self.top + self.height, self.left : self.left + self.width] = values
@@ -56,13 +62,11 @@ class TensorForm(NamedTuple):
         """What the images of one call of :func:`stacked` must agree in."""
         return self[:3]
 
-    def scaled(self, gain: ArrayLike, bias: ArrayLike, dtype: torch.dtype) -> TensorForm:
-        """After ``tensor * gain + bias``. Each is one number, or one for each channel."""
-        gain, bias = np.asarray(gain, dtype=float), np.asarray(bias, dtype=float)
-        by, plus = gain.astype('f4').reshape(-1, 1, 1), bias.astype('f4').reshape(-1, 1, 1)
-        patches = tuple(one._replace(values=one.values * by + plus) for one in self.patches)
-        gains, biases = (gain * self.gain).tolist(), (gain * self.bias + bias).tolist()
-        return TensorForm(dtype, tuple(gains), tuple(biases), patches, self.is_tv_image)
+    def scaled(self, gain: Numbers, bias: Numbers, dtype: torch.dtype) -> TensorForm:
+        """After ``tensor * gain + bias``."""
+        patches = tuple(one.scaled(gain, bias) for one in self.patches)
+        gains, biases = _composed(self.gain, self.bias, gain, bias)
+        return TensorForm(dtype, gains, biases, patches, self.is_tv_image)
 
     def erased(self, patch: Patch) -> TensorForm:
         return self._replace(patches=(*self.patches, patch))
@@ -76,6 +80,11 @@ class TensorForm(NamedTuple):
         for patch in self.patches:
             patch.write(image, torch.from_numpy(patch.values))
         return tv_tensors.Image(image) if self.is_tv_image else image
+
+
+@functools.lru_cache(maxsize=64)
+def _composed(gain: Numbers, bias: Numbers, by: Numbers, plus: Numbers) -> tuple[tuple, tuple]:
+    return tuple(np.multiply(gain, by).tolist()), tuple((np.multiply(bias, by) + plus).tolist())
 
 
 def _scaled_plane(plane: np.ndarray, gain: float, bias: float) -> np.ndarray:

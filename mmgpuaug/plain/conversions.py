@@ -5,6 +5,7 @@ Most change only the image's TensorForm, so its pixels stay bytes. See ``functio
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -103,10 +104,26 @@ def to_dtype(
 
 
 def normalize(image: LazyImage, mean: Any, std: Any, inplace: bool = False) -> LazyImage:
-    form, mean, std = _form(image), np.asarray(mean, float), np.asarray(std, float)
-    for_each_channel = {mean.shape, std.shape} <= {(), (1,), (image.pixel.channels,)}
-    require(form.dtype != torch.uint8 and for_each_channel and std.all())
-    return image.but(tensor=form.scaled(1 / std, -mean / std, form.dtype))
+    form = _form(image)
+    require(form.dtype != torch.uint8)
+    gain, bias = _normalising(_numbers(mean), _numbers(std), image.pixel.channels)
+    return image.but(tensor=form.scaled(gain, bias, form.dtype))
+
+
+def _numbers(values: Any) -> tuple[float, ...]:
+    if not isinstance(values, list | tuple):
+        require(np.ndim(values) <= 1, 'it has a mean or a deviation for each pixel')
+        values = np.ravel(np.asarray(values))
+    try:
+        return tuple(map(float, values))
+    except (TypeError, ValueError):
+        raise Declined('it has a mean or a deviation for each pixel') from None
+
+
+@functools.lru_cache(maxsize=64)
+def _normalising(mean: tuple, std: tuple, channels: int) -> tuple[tuple, tuple]:
+    require({len(mean), len(std)} <= {1, channels} and all(std))
+    return tuple(np.divide(1, std).tolist()), tuple((-np.divide(mean, std)).tolist())
 
 
 def erase(
