@@ -125,7 +125,8 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
         return output_of(results) if paused is None else WaitingTensor(PartOf(paused, 'img'))
     is_series = isinstance(adapter, Series) and not vision.has_hooks(step)
     steps = list(adapter.steps()) if is_series else [step]
-    if steps and getattr(steps[0], 'inplace', False):  # its caller may count on that, and no more
+    # The caller of a step that works in place may pass over what it returns.
+    if steps and getattr(adapter_for(steps[0], IMAGE_STEPS), 'inplace', False):
         return _as_it_is(step, all_made(inputs))
     # An image's second transform comes after its first. Each view's first has the same place.
     earlier = getattr(results.get('img'), 'at', ())
