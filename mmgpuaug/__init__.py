@@ -5,18 +5,23 @@ and does not start CUDA. ``DataLoader`` and ``open_image`` serve plain PyTorch, 
 """
 
 import warnings
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import UsageError
-from .plain import DataLoader
 from .plan import Border, ColourKind, Interp, Plan
+
+if TYPE_CHECKING:
+    from .networks import CropBySeg
+    from .plain import DataLoader, open_image
 
 __version__ = '0.3.0'
 
 __all__ = [
     'Border',
     'ColourKind',
+    'CropBySeg',
     'DataLoader',
     'DeviceTransform',
     'GpuAugRunner',
@@ -27,8 +32,12 @@ __all__ = [
     'UsageError',
     'memory_report',
     'offload',
+    'open_image',
     'to_source',
 ]
+
+# These are imported on first use, so that the kernels also run where there is only torch.
+_ROOMS = {'CropBySeg': 'networks', 'DataLoader': 'plain', 'open_image': 'plain'}
 
 if all(map(find_spec, ('mmengine', 'mmcv', 'mmpretrain'))):
     # Two warnings that the stock stack gives on import, and that nobody can act on.
@@ -45,9 +54,12 @@ if all(map(find_spec, ('mmengine', 'mmcv', 'mmpretrain'))):
     from .zoos.pretrain import PackRawInputs
 
     allow_mmengine_checkpoints()
-else:
 
-    def __getattr__(name: str) -> Any:
-        if name in __all__:
-            raise ImportError(f'mmgpuaug.{name} needs mmpretrain: pip install mmpretrain mmcv-lite')
-        raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+
+def __getattr__(name: str) -> Any:
+    if name in _ROOMS:
+        globals()[name] = getattr(import_module(f'.{_ROOMS[name]}', __name__), name)
+        return globals()[name]
+    if name in __all__:
+        raise ImportError(f'mmgpuaug.{name} needs mmpretrain: pip install mmpretrain mmcv-lite')
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

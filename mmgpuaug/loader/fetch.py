@@ -27,7 +27,7 @@ from ..plan import Key, Plan, Sources, global_seed
 from ..plan.randomness import seed_globals
 from . import sending
 from .ahead import ReadAhead
-from .batch import SentSample
+from .batch import PackedBatch, SentSample
 from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
 from .head import Head
@@ -130,28 +130,34 @@ class Fetcher:
 
     def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
         """The batches of an iterable dataset. It has no index to fetch again or to seed by."""
-        source = iter(self.dataset)
-        for number in itertools.count():
-            ticket = Ticket((), Key(), recorded=number < RECORDED_BATCHES)
+        source, numbers, ended = iter(self.dataset), itertools.count(), False
+
+        def take() -> tuple[Parcel, Any] | None:
+            """It is no generator, since a pass may go on after an error."""
+            nonlocal ended
+            ticket = Ticket((), Key(), recorded=next(numbers) < RECORDED_BATCHES)
             run = self.new_run(ticket)
             run.run_pipeline = Fetching(run, trusted=False)
             with run.active():
                 try:
-                    samples = list(itertools.islice(source, size))
-                    if not samples or (drop_last and len(samples) < size):
-                        return
+                    # As in torch, the iterator gets no ``iter``, and no ``next`` after its end.
+                    samples = [] if ended else list(map(next, [source] * size))
+                    ended = len(samples) < size
+                    if not samples or (drop_last and ended):
+                        return None
                     message = self.parcel(samples, ticket, run)
                     run.raise_swallowed()
+                    return message
                 except NeedsTrainingProcess as need:
                     raise UsageError(f'{self.subject}: {need}. Set num_workers=0.') from None
-            yield message
+
+        return iter(take, None)
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
         """Collate. Pixels go on waiting only for a collate function whose work we know."""
-        parcel = Parcel(ticket, cache_use=run.read.use, tally=run.tally, warnings=run.warnings)
-        parcel.record, known = run.record, self.knows_collate
+        parcel, known = Parcel.of(ticket, run), self.knows_collate
         if known and any(map(paused_of, samples)) and all(isinstance(s, dict) for s in samples):
-            return self._suspend(samples, parcel, run), None
+            return self._suspend(samples, list(samples[0]), parcel, run), None
         if not known:
             self._resume_in_place(samples, ticket, run)
         try:
@@ -188,8 +194,8 @@ class Fetcher:
                 )
 
     def columns(self, samples: list) -> list[Column]:
-        """Those of the samples' images that would wait for the device."""
-        found = columns_of(samples) if self.knows_collate else None
+        """Those of the samples' images that would wait, if the collate function lets them."""
+        found = columns_of(samples)
         return found[0] if found else []
 
     def paused(self, samples: list) -> list[Paused]:
@@ -261,7 +267,8 @@ class Fetcher:
         if not run.hands_back and any(map(paused_of, samples)):
             self.resume(samples, ticket, replace(run, resumed=True))
 
-    def _suspend(self, samples: list, parcel: Parcel, run: Run) -> Parcel:
+    def _suspend(self, samples: list, keys: list, parcel: Parcel, run: Run) -> Parcel:
+        """Send samples of which some have paused. Their batch will have these ``keys``."""
         paused = self.paused(samples)
         parcel.cold, parcel.on_host = any(p.cold for p in paused), all(p.on_host for p in paused)
         for one in paused:
@@ -281,7 +288,7 @@ class Fetcher:
         except UnlikeImagesError:
             content = [SentSample(sending.dumps(sample), 0) for sample in samples]
         parcel.shared = run.shared
-        parcel.paused = content, list(samples[0])
+        parcel.paused = content, keys
         return parcel
 
     def _pack(
@@ -299,11 +306,14 @@ class Fetcher:
             run.warnings.add(
                 '' if batch.listed or batch.plan.views else unequal_sizes(batch.plan.sizes)
             )
-            if in_worker() and parcel.sources is not None:
-                batch.recording = self.record(batch.plan, parcel.sources)
-            if batch.recording is not None:
-                batch.plan.fold()
+            self._prepare_launches(batch, parcel)
         return parcel
+
+    def _prepare_launches(self, batch: PackedBatch, parcel: Parcel) -> None:
+        if in_worker() and parcel.sources is not None:
+            batch.recording = self.record(batch.plan, parcel.sources)
+        if batch.recording is not None:
+            batch.plan.fold()
 
     def _write(self, packing: Packing, parcel: Parcel, head: Head | None = None) -> None:
         place, reading = parcel.ticket.place, packing.planned.reading

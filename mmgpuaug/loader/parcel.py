@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ..lazy import Run
 from ..lazy.record import Record
 from ..plan import Key, Sources
 from .batch import PackedBatch, SentSample
@@ -46,7 +47,8 @@ class Parcel:
     Attributes:
         sources: Their buffer is None if it is the ticket's slot. None if no pixels wait.
         batches, samples: The images over those sources, and the data samples. There are several of
-            each under test-time augmentation, and only then is ``tta`` true.
+            each under test-time augmentation, and only then is ``tta`` true. Plain PyTorch has no
+            data samples.
         paused: If samples have paused, all the samples as bytes, and their keys.
         on_host: Whether the steps that they wait for want the pixels there.
         cold: Whether it waits for results, such as boxes, that later epochs will know.
@@ -73,6 +75,12 @@ class Parcel:
     record: Record | None = None
     made_at: float = 0.0
     effort: Effort = field(default_factory=Effort)
+
+    @classmethod
+    def of(cls, ticket: Ticket, run: Run) -> Parcel:
+        """An empty one, which will carry whatever ``run`` finds."""
+        found: dict[str, Any] = dict(tally=run.tally, warnings=run.warnings, record=run.record)
+        return cls(ticket, cache_use=run.read.use, **found)
 
     def pin_memory(self) -> Parcel:
         sources = self.sources

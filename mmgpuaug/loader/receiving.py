@@ -122,6 +122,8 @@ class Receiver:
             images = inputs[0] if inputs else None
             suspended = Suspended(parcel.paused[0], images, parcel.on_host, resume)
             batch = Batch({name: SuspendedPart(suspended, name) for name in parcel.paused[1]})
+        elif inputs and not parcel.samples:
+            batch = Batch(inputs=inputs[0], **rest)
         elif inputs:
             samples = [_opened(one, sources) for one in parcel.samples]
             for packed, own in zip(inputs, samples, strict=True):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..lazy import LazyDict, LazyImage
+from ..lazy import LazyDict, LazyImage, WaitingTensor
 from ..lazy.values import unguarded
 
 _WORTH_NARROWING = 1 << 12  # values
@@ -77,6 +77,8 @@ class _Pickler(pickle.Pickler):
             return _left_out, (len(self.images) - 1,)
         if type(value) is LazyDict:
             return LazyDict, (unguarded(value),)
+        if isinstance(value, WaitingTensor) and value.lazy.made is None:
+            return type(value), (value.lazy,)
         if id(value) in self.numbers:
             return _left_out, (self.numbers[id(value)],)
         if not is_plain(value):

@@ -13,11 +13,16 @@ from torch import distributed
 from ..compat import pytorch
 from ..errors import UsageError, require_choice
 from ..kernels import select_kernels
-from ..lazy import ReadOptions
+from ..lazy import ReadOptions, steps_in
 from ..loader.arguments import DECODERS, cache_folder, cache_size
+from ..loader.fetch import Fetcher
 from ..loader.loader import Loader, LoaderOptions, Pass
+from ..loader.recipe import Recipe
 from ..plan import Key
-from .finishing import finished
+from ..tuning import Tuner
+from .fetch import PlainFetcher
+from .finishing import finished, placed
+from .steps import adopt
 
 
 class DataLoader(Loader):
@@ -33,6 +38,8 @@ class DataLoader(Loader):
         cache_dir: A folder on a local disk, in which that cache then lies and outlives the run.
         decode: Who decodes JPEGs: ``'worker'``, ``'device'``, or ``'auto'`` to go by measurement.
     """
+
+    fetcher_class = PlainFetcher
 
     def __init__(
         self,
@@ -68,10 +75,22 @@ class DataLoader(Loader):
             shares_plans=device.type == 'cpu',
             in_config=False,
         )
+        self._begin(stock, options, num_workers == 'auto')
+
+    def _begin(self, stock: Any, options: LoaderOptions, auto_workers: bool) -> None:
         super().__init__(stock, options)
         # Only uploads from pinned memory can overlap the training.
-        self.pin_memory = stock.pin_memory or device.type == 'cuda'
-        self._reuses = 0
+        self.pin_memory = stock.pin_memory or options.device.type == 'cuda'
+        self._reuses, self._composes = 0, list[Any]()
+        self.tuner = Tuner(self, auto_workers)
+        self._given = stock, options, auto_workers
+
+    def __getstate__(self) -> tuple:
+        """A copy, such as one for a spawned rank, has its own workers and cache."""
+        return self._given
+
+    def __setstate__(self, given: tuple) -> None:
+        self._begin(*given)
 
     @property
     def device(self) -> torch.device:
@@ -80,10 +99,26 @@ class DataLoader(Loader):
     def __iter__(self) -> Iterator:  # type: ignore[override]
         """As in torch, the workers start now, and the pass takes its seed now."""
         self.settle_device()
+        self.tuner.before_pass()
         first, started = self.first_key(), _Pass(self)
         self._reuses = first.epoch
         started.start(first)
         return started
+
+    def prepare(self) -> list[Recipe]:
+        """Find the Composes in which samples can pause, and load their networks."""
+        self._composes = adopt(self.dataset)
+        return [*super().prepare(), *(compose.recipe for compose in self._composes)]
+
+    def fetcher(self) -> Fetcher:
+        fetcher: Any = super().fetcher()
+        fetcher.composes = self._composes
+        return fetcher
+
+    def steps(self) -> list[Any]:
+        """Those of these Composes. Any other transform is met only when it is called."""
+        found = (step for compose in self._composes for step in steps_in(compose.transforms))
+        return [*super().steps(), *{id(step): step for step in found}.values()]
 
     def first_key(self) -> Key:
         """The key of the first batch of a pass that would begin now. It draws nothing.
@@ -112,8 +147,16 @@ class DataLoader(Loader):
 class _Pass(Pass):
     """Finishes each batch, which in OpenMMLab is the work of the model's preprocessor."""
 
+    _loader: DataLoader
+
     def __next__(self) -> Any:
-        return finished(super().__next__(), self._loader.options)
+        loader = self._loader
+        if self._count and not self._ended:
+            loader.tuner.after_batch()
+        batch = super().__next__()
+        if loader.batch_sampler is not None:  # with no batch size, a sample is loaded as in torch
+            batch = finished(batch, loader.options)
+        return placed(batch, loader.options.device, loader.pin_memory)
 
 
 def _usable(given: Any) -> torch.device:

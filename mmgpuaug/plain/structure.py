@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
+from torch.nn.utils.rnn import PackedSequence
+
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
@@ -39,6 +41,8 @@ def leaves(value: Any) -> list[Any]:
 
 
 def _members(value: Any) -> Mapping | None:
+    if isinstance(value, PackedSequence):  # a tuple, of which a part must stay on the host
+        return None
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     if isinstance(value, Mapping):

@@ -15,13 +15,11 @@ import numpy as np
 
 from ..cache import ImageCache, Meter
 from ..errors import CudaInWorkerError
-from ..lazy import ReadOptions
 from ..lazy.run import DecodeFailed
 from ..loader import Loader
-from ..loader.collating import Column, Packing, columns_of
+from ..loader.collating import Column, Packing
 from ..loader.fetch import Fetcher
 from ..loader.parcel import Ticket
-from ..loader.pipeline import paused_of
 from ..plan import Key
 from .sizes import some_indices
 
@@ -95,21 +93,22 @@ class Survey:
         spread = np.std(sizes) * (n + unseen * n * n / len(sizes)) ** 0.5
         return int(np.mean(sizes) * n + _DEVIATIONS * spread)
 
-    def add_waiting(self, fetched: list[_Fetched], read: ReadOptions) -> None:
+    def add_waiting(self, fetcher: Fetcher, fetched: list[_Fetched]) -> None:
         """Plan these samples together, which takes far less time than a plan for each."""
         groups = collections.defaultdict(list)
         for one in fetched:
-            paused = paused_of(one.sample)
-            groups[bool(paused), bool(paused and paused.cold)].append(one)
+            paused = fetcher.paused([one.sample])
+            groups[bool(paused), any(pause.cold for pause in paused)].append(one)
         for (_, cold), group in groups.items():
             try:
-                self._add_alike(group, cold, read)
+                self._add_alike(fetcher, group, cold)
             except Exception:  # they differ in type, or one is bad, which is left out
                 for one in group if len(group) > 1 else ():
-                    self.add_waiting([one], read)
+                    self.add_waiting(fetcher, [one])
 
-    def _add_alike(self, group: list[_Fetched], cold: bool, read: ReadOptions) -> None:
-        columns = _columns([one.sample for one in group])
+    def _add_alike(self, fetcher: Fetcher, group: list[_Fetched], cold: bool) -> None:
+        columns = _columns(fetcher, [one.sample for one in group])
+        read = replace(fetcher.run.read, finishes=False)
         from_file = Packing(columns, replace(read, cache=None), cacheable=False)
         pieces = _Meter(group[0].meter.asked_for)  # planning a mosaic may shrink its large pieces
         cached = Packing(columns, replace(read, device_kinds=False, cache=pieces), not cold)
@@ -130,11 +129,11 @@ class Survey:
         self.cold |= cold
 
 
-def _columns(samples: list) -> list[Column]:
+def _columns(fetcher: Fetcher, samples: list) -> list[Column]:
     """The images that wait. Either all the samples have paused, or none has."""
-    paused = list(filter(None, map(paused_of, samples)))
+    paused = fetcher.paused(samples)
     if not paused:
-        return (columns_of(samples) or [[]])[0]
+        return fetcher.columns(samples)
     images = [one.image for one in paused if one.image is not None]
     return [Column(images, hashed=[False] * len(images))] if images else []
 
@@ -155,7 +154,7 @@ def _finished_lengths(columns: list[Column], count: int) -> list[int]:
 def _fetch(fetcher: Fetcher, cache_asked_for: bool, index: int) -> _Fetched:
     meter = _Meter(cache_asked_for)
     with trial_sample(fetcher, index, meter) as sample:
-        roots = _roots(_columns([sample]))
+        roots = _roots(_columns(fetcher, [sample]))
         if roots and fetcher.knows_collate:
             sources = sum(math.prod(root.size) * root.pixel.nbytes for root in roots)
             return _Fetched(sample, meter, max(sources, meter.nbytes), fetcher.head_bytes(sample))
@@ -202,7 +201,7 @@ def each_that_loads(load: Callable[[int], T], indices: Iterable[int]) -> Iterato
 
 def take_survey(fetcher: Fetcher, cache_asked_for: bool = False) -> Survey:
     """For ``cache_asked_for``, see ``ImageCache.asked_for``."""
-    survey, read = Survey(len(fetcher.dataset)), replace(fetcher.run.read, finishes=False)
+    survey = Survey(len(fetcher.dataset))
     sizes, unplanned = list[int](), list[_Fetched]()
     deadline = time.monotonic() + _HEADER_SECONDS
     count = min(max(survey.length // _ONE_IN, _FEWEST_HEADERS), _MOST_HEADERS)
@@ -215,9 +214,9 @@ def take_survey(fetcher: Fetcher, cache_asked_for: bool = False) -> Survey:
             unplanned.append(fetched)
         # To plan large images may decode them, which must count towards the deadline.
         if sum(one.source_bytes for one in unplanned) > _ENOUGH_BYTES:
-            survey.add_waiting(unplanned, read)
+            survey.add_waiting(fetcher, unplanned)
             unplanned = []
         if is_enough(sizes) and (time.monotonic() > deadline or not (unplanned or survey.in_batch)):
             break
-    survey.add_waiting(unplanned, read)
+    survey.add_waiting(fetcher, unplanned)
     return survey

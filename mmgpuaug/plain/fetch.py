@@ -1,0 +1,179 @@
+"""A worker's job where samples have any structure, and images may wait anywhere in them.
+
+The collate function runs as written, on stand-ins. Those that it has not read then go into one
+plan, and all else travels as in torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import pickle
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import default_collate
+
+from ..errors import UnlikeImagesError, UsageError, type_name
+from ..lazy import Run
+from ..lazy.run import DecodeFailed
+from ..lazy.together import run_together
+from ..lazy.waiting import made
+from ..loader.collating import Column, Packing
+from ..loader.fetch import Fetcher
+from ..loader.parcel import Parcel, Ticket
+from ..loader.pipeline import Paused, in_worker
+from ..plan import global_seed
+from .datasets import opening_lazily
+from .finishing import COLLATED, Collated, Rows
+from .samples import output_of
+from .stacking import Stack, StackingWaits, waiting_in
+from .steps import paused_in, taken_over
+from .structure import leaves, mapped
+
+_HOLD_NO_IMAGE = (torch.Tensor, np.ndarray, np.generic, Image.Image)
+
+
+@contextlib.contextmanager
+def _adapted() -> Iterator[None]:
+    with taken_over(), opening_lazily():
+        yield
+
+
+@dataclass(repr=False)
+class PlainFetcher(Fetcher):
+    """Its batches have a Collated, and a plan if any pixels wait.
+
+    Attributes:
+        composes: The dataset's Composes in which samples can pause.
+    """
+
+    composes: Sequence[Any] = ()
+
+    def start_worker(self) -> None:
+        super().start_worker()
+        for compose in self.composes:
+            compose.recipe.watch(compose.transforms)
+
+    @property
+    def knows_collate(self) -> bool:
+        """Pixels can wait through any."""
+        return True
+
+    @_adapted()
+    def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
+        return super().samples(ticket, run, rows, pausing)
+
+    def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
+        batches = super().stream(size, drop_last)
+        return iter(_adapted()(lambda: next(batches)), None)
+
+    def columns(self, samples: list) -> list[Column]:
+        views = [[one for one in leaves(sample) if waiting_in(one)] for sample in samples]
+        by_view = [one for view in zip(*views, strict=False) for one in view]
+        images = [image for one in _planned(by_view) for image in waiting_in(one)]
+        return [_column(images, len(samples))] if images else []
+
+    def paused(self, samples: list) -> list[Paused]:
+        return list(dict.fromkeys(filter(None, map(paused_in, leaves(samples)))))
+
+    def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        parcel = Parcel.of(ticket, run)
+        if self.paused(samples):
+            return self._suspend(samples, ['inputs'], parcel, run), None
+        line = self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
+        line.calls += len(samples) - 1  # what it costs is told for an image
+        is_torchs = self.collate is default_collate
+        with _adapted(), contextlib.nullcontext() if is_torchs else StackingWaits():
+            batch = self.collate(samples)
+        found = {id(leaf): leaf for leaf in leaves(batch)}
+        if in_worker():
+            _make_hidden([leaf for leaf in found.values() if not isinstance(leaf, _HOLD_NO_IMAGE)])
+        try:
+            rows = self._pack_waiting(list(found.values()), len(samples), parcel, run)
+        except UnlikeImagesError as reason:
+            rows, line.why = {}, str(reason)
+        batch = mapped(lambda leaf: rows.get(id(leaf)) or made(leaf), batch)
+        return parcel, {COLLATED: Collated(batch)}
+
+    @_adapted()
+    def resume(self, samples: list, ticket: Ticket, run: Run, first: int = 0) -> None:
+        paused = [(row, one) for row, s in enumerate(samples) for one in self.paused([s])]
+        tasks = [one.task(run)._replace(row=row) for row, one in paused]
+        ends = dict(zip(paused, run_together(tasks, run, self.device), strict=True))
+        failed = {row: end for (row, _), end in ends.items() if not isinstance(end, dict)}
+        outputs = {one: output_of(end) for (row, one), end in ends.items() if row not in failed}
+        samples[:] = mapped(lambda leaf: outputs.get(paused_in(leaf), leaf), samples)
+        for row, error in failed.items():  # the dataset may have its own way with a bad sample
+            if not ticket.indices:
+                raise error or UsageError('A step after a network has returned no image.')
+            again = self.new_run(ticket._replace(recorded=False))
+            with global_seed(0, torch.device('cpu')), again.active():
+                (samples[row],) = self.samples(ticket, again, [first + row], pausing=False)
+
+    def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        """After a bad file all the samples are fetched again: collating may have edited them."""
+        rows = range(len(ticket.indices))
+        with contextlib.suppress(DecodeFailed):
+            return self._collated(self.samples(ticket, run, rows), ticket, run)
+        run.defers = False
+        return self._collated(self.samples(ticket, run, rows), ticket, run)
+
+    def _collated(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        run.seed = None
+        return self.parcel(samples, ticket, run)
+
+    def _pack_waiting(self, found: list, count: int, parcel: Parcel, run: Run) -> dict[int, Rows]:
+        """Plan the tensors that wait, and read their sources. Gives their rows, by their ids."""
+        rows, images = {}, list[Any]()
+        for leaf in _planned(found):
+            rows[id(leaf)] = Rows(len(images), waiting_in(leaf), type(leaf.lazy) is Stack)
+            images += waiting_in(leaf)
+        if images:
+            self._write(Packing([_column(images, count)], run.read), parcel)
+            self._prepare_launches(parcel.batches[0], parcel)
+        return rows
+
+
+def _planned(found: list) -> list:
+    """Those waiting tensors that go into the plan.
+
+    A plan has one kind of pixel. Of several, such as photographs and grey masks, the kind that has
+    the most bytes is taken.
+    """
+    kinds: dict[tuple, list] = {}
+    for leaf in found:
+        for image in waiting_in(leaf)[:1]:
+            kinds.setdefault((image.roots()[0].pixel, image.pixel), []).append(leaf)
+
+    def size(alike: list) -> int:
+        images = (image for leaf in alike for image in waiting_in(leaf))
+        return sum(math.prod(image.size) * image.pixel.nbytes for image in images)
+
+    return max(kinds.values(), key=size) if len(kinds) > 1 else next(iter(kinds.values()), [])
+
+
+def _column(images: list, count: int) -> Column:
+    """Several images for each of ``count`` samples are taken for views, which share a source."""
+    views, odd = divmod(len(images), count)
+    return Column(images, views if views > 1 and not odd else 0)
+
+
+def _make_hidden(objects: list) -> None:
+    """Make the stand-ins inside objects of the user's own classes, which only pickle can find.
+
+    torch pickles a batch on another thread, where an error would leave the loader waiting for ever.
+    """
+    if objects:
+        with contextlib.suppress(AttributeError, TypeError, pickle.PicklingError):
+            _Finder(io.BytesIO()).dump(objects)
+
+
+class _Finder(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        return 0 if isinstance(made(value), _HOLD_NO_IMAGE) else None
