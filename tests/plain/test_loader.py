@@ -139,7 +139,7 @@ SAMPLES = {
     'asks the shape': (lambda image, i: (x := FIXED(image), x.shape[-1], image.size), 8),
     'reads the result': (lambda image, i: (x := FIXED(image), x.mean(), np.asarray(x).max(), x.numpy()[0]), 0),
     'edits the result': (in_place, 0),
-    'edits some': (lambda image, i: FIXED(image) if i % 2 else in_place(image, i), 0),
+    'edits some': (lambda image, i: FIXED(image) if i == 3 else in_place(image, i), 0),
     'stacks views': (lambda image, i: torch.stack([FIXED(image), FIXED(image)]), 0),
     'reads the image': (lambda image, i: (np.asarray(image)[:2, :2].copy(), FIXED(image.rotate(180))), 8),
     'no image': (lambda image, i: (torch.tensor([i, i]), 'text'), 0),
