@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import cv2
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -33,7 +35,9 @@ def _pillow_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
     inverse, interp = np.linalg.inv(op.matrix[i])[:2].round(12), int(op.interp[i])
     (a, b, c), (d, e, f) = inverse.tolist()
     fill, slides = op.fill[i, : out.shape[2]], is_smooth_pillow(interp) and image.shape == out.shape
-    if slides and (a, d, e, f) == (1, 0, 1, 0):
+    if slides and (a, b, d, e) == (1, 0, 0, 1) and not (c and f):
+        _shift(image, int(c != 0), c + f, interp, fill, out)
+    elif slides and (a, d, e, f) == (1, 0, 1, 0):
         _slide_rows(image, b * np.arange(len(image)) + c, interp, fill, out)
     elif slides and (a, b, c, e) == (1, 0, 0, 1):
         columns = by_rows(image.swapaxes(0, 1))
@@ -48,6 +52,23 @@ def _pillow_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
         how = Image.Transform.AFFINE, data, PILLOW_FILTERS[interp]
         picture = picture.transform(out.shape[1::-1], *how, fillcolor=tuple(fill.tolist()))
         out[...] = np.asarray(picture).reshape(out.shape)
+
+
+def _shift(
+    image: np.ndarray, axis: int, shift: float, interp: int, fill: np.ndarray, out: np.ndarray
+) -> None:
+    """Along that axis, pixel x shows position ``x + shift``, so all pixels share their taps."""
+    length, nearest = image.shape[axis], math.floor(shift + 0.5)
+    start, stop = max(-nearest, 0), min(length - nearest, length)
+    _filled(out, fill)
+    if start < stop:
+        taps = reference.warp_weight(np.arange(-2, 3) - (shift - nearest), interp)
+        kernel = taps.astype(np.float32).reshape((1, 5) if axis else (5, 1))
+        filtered = cv2.filter2D(
+            image, -1, kernel, delta=NUDGE - 0.5, borderType=cv2.BORDER_REPLICATE
+        )
+        lines = filtered.reshape(image.shape).swapaxes(0, axis)
+        out.swapaxes(0, axis)[start:stop] = lines[start + nearest : stop + nearest]
 
 
 def _slide_rows(
