@@ -23,7 +23,8 @@ from mmengine.hooks import Hook
 from mmengine.logging import HistoryBuffer
 from mmengine.optim import OneCycleParamScheduler
 from mmengine.registry import Registry
-from mmengine.runner import BaseLoop, loops
+from mmengine.runner import BaseLoop
+from mmengine.runner.loops import _InfiniteDataloaderIterator
 from mmengine.structures import BaseDataElement
 from mmpretrain import apis
 from mmpretrain.evaluation.metrics import retrieval
@@ -193,13 +194,10 @@ def discards_batches_on_resume(loop: Any) -> bool:
     return not (moves_sampler or loop.fast_forward_on_resume)
 
 
-def only_discards(loop: Any) -> bool:
-    """Whether it does so with stock's code. A subclass's might use them, or move other loaders."""
-    iterator = getattr(loop, 'dataloader_iterator', None)
-    is_stocks = type(iterator) is loops._InfiniteDataloaderIterator
-    return type(loop).run is loops.IterBasedTrainLoop.run and (
-        is_stocks and iterator._dataloader is loop.dataloader  # type: ignore[union-attr]
-    )
+def iterated_loader(loop: Any) -> DataLoader | None:
+    """The loader that an iteration-based loop reads, unless it has an iterator of its own."""
+    iterator: Any = getattr(loop, 'dataloader_iterator', None)
+    return iterator._dataloader if type(iterator) is _InfiniteDataloaderIterator else None
 
 
 def spare_discarded_batches(loop: Any, passes: int) -> None:

@@ -108,7 +108,9 @@ class LoopKeysHook(Hook):
         loader.keys.endless = isinstance(loop, IterBasedTrainLoop)
         if start and loader.keys.endless and openmmlab.discards_batches_on_resume(loop):
             is_stream = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None
-            if not is_stream and openmmlab.only_discards(loop):
+            # A loop's own code might use the batches that stock's throws away, or other loaders'.
+            runs_as_stock = type(loop).run is IterBasedTrainLoop.run
+            if not is_stream and runs_as_stock and openmmlab.iterated_loader(loop) is loader:
                 passes, loader.begun = place_after(loader, start)
                 openmmlab.spare_discarded_batches(loop, passes)
             else:
