@@ -96,15 +96,15 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
 
 
 class LoopKeysHook(Hook):
-    """Tells the training's loader which pass is the loop's own, and where it begins."""
+    """Tells each of the training's loaders which pass is the loop's own, and where it begins."""
 
     priority = 'LOWEST'  # a pass that another hook makes before the epoch is not the loop's
 
     def before_train_epoch(self, runner: Any) -> None:
-        loop, start = runner.train_loop, runner.iter
-        loader = getattr(loop, 'dataloader', None)
-        if not isinstance(loader, Loader):
-            return
+        for loader in our_loaders(runner, 'train').values():
+            self._place(loader, runner.train_loop, runner.iter)
+
+    def _place(self, loader: Loader, loop: Any, start: int) -> None:
         loader.keys.endless = isinstance(loop, IterBasedTrainLoop)
         if start and loader.keys.endless and openmmlab.discards_batches_on_resume(loop):
             is_stream = isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None

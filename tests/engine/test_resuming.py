@@ -7,7 +7,7 @@ import pytest
 import torch
 from mmcv.transforms import BaseTransform
 from mmengine.registry import DATA_SAMPLERS, LOOPS, TRANSFORMS
-from mmengine.runner import IterBasedTrainLoop
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import BatchSampler
 
 from ..support import Watch, build
@@ -48,6 +48,16 @@ class TwoAtATime(IterBasedTrainLoop):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.dataloader_iterator = itertools.islice(self.dataloader_iterator, 1, None, 2)
+
+
+@LOOPS.register_module()
+class WithASecondLoader(EpochBasedTrainLoop):
+    def __init__(self, runner, dataloader, **options):
+        super().__init__(runner, dataloader[0], **options)
+        self.second = runner.build_dataloader(dataloader[1], seed=runner.seed)
+
+    def run_iter(self, idx, data_batch):
+        super().run_iter(idx, next(iter(self.second)))
 
 
 def by_iteration(data, tmp_path, monkeypatch, last, saved, **changes):
@@ -97,6 +107,15 @@ def test_far_into_a_run_the_samples_are_those_that_the_sampler_has_there(
     stock.sampler.set_epoch(passes)
     expected = next(one for number, one in enumerate(stock.batch_sampler) if number == place)
     assert [one.sample_idx for one in watch.samples(True)] == expected and CountsLoads.count == 4
+
+
+def test_a_loops_second_loader_repeats_too(data, tmp_path):
+    cfg = config(data, tmp_path, AUGMENT[:1], **NO_VALIDATION)
+    cfg.train_dataloader = [cfg.train_dataloader] * 2
+    cfg.train_cfg = dict(type='WithASecondLoader', max_epochs=2)
+    whole = batches(cfg)
+    cfg.resume, cfg.load_from = True, str(tmp_path / 'epoch_1.pth')
+    assert_equal(whole[2:], batches(cfg))
 
 
 def test_a_checkpoint_from_the_middle_of_an_epoch_starts_that_epoch_again_as_in_stock(

@@ -17,7 +17,7 @@ from ..support import Watch, bright_crop, build, flower_config, log_of
 
 @LOOPS.register_module()
 class LoopOfLoops(BaseLoop):
-    """Has no `dataloader` of its own."""
+    """Has no `dataloader` of its own until it runs, when stock's timer needs one."""
 
     def __init__(self, runner, dataloader, evaluator):
         self._runner = runner
@@ -28,7 +28,10 @@ class LoopOfLoops(BaseLoop):
         return [loop.dataloader for loop in self.loops.values()]
 
     def run(self):
-        self.scores = {name: loop.run() for name, loop in self.loops.items()}
+        self.scores = {}
+        for name, loop in self.loops.items():
+            self.dataloader = loop.dataloader
+            self.scores[name] = loop.run()
         return self.scores
 
 
