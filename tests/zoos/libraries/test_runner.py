@@ -15,6 +15,7 @@ from mmseg.apis import MMSegInferencer
 from mmgpuaug import offload
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.loader import Batch, PackedBatch
+from mmgpuaug.loader.routing import Routing
 from tests.support import Watch, bright_crop, build, log_of
 
 from .recipes import fundus_unet, small
@@ -110,7 +111,9 @@ def test_persistent_workers_and_the_hooks_that_switch_pipelines(collages, tmp_pa
         offload(cfg).dump(tmp_path / 'explicit.py')
         cfg = Config.fromfile(tmp_path / 'explicit.py')
         assert offload(cfg).to_dict() == cfg.to_dict()
-    runner, _, sources = trained(cfg, stock_runner=explicit)
+    # A worker with time to spare would run the plan, and send no pieces to count.
+    with mock.patch.object(Routing, 'shares', mock.PropertyMock(return_value=False)):
+        runner, _, sources = trained(cfg, stock_runner=explicit)
     assert None not in sources and 'every step' not in log_of(runner)
     assert (max(sources[:2]) > 1) == (name in ('YOLOX', 'RTMDet')) and max(sources[2:]) <= 1
 
