@@ -50,6 +50,7 @@ class LazyImage(Lazy):
         followers: The targets that move with it, if any do.
         at, random: The place in the recipe of the step that has it now, and whether that step or an
             earlier one draws. They are set for each step, and go into the positions of its ops.
+        wide: Whether stock's array would hold these bytes as int64.
         note: What the step that made it has left for the very next one.
     """
 
@@ -60,7 +61,7 @@ class LazyImage(Lazy):
     matrix: Affine = IDENTITY
     followers: Followers | None = None
     at: tuple[int, ...] = ()
-    random = False
+    random = wide = False
     note: Any = None
 
     def __init__(self, base: Base, size: Any, pixel: Pixel, flat: bool = False) -> None:
@@ -135,6 +136,8 @@ class LazyImage(Lazy):
         """What stock would have by now."""
         if self.tensor is not None:
             return self.tensor.make(making.rendered(self))
+        if self.wide and self.pixel.dtype == 'uint8':
+            return self.array().astype(np.int64)
         if self.pillow is None:
             return self.array()
         mode = 'L' if self.pixel.channels == 1 else 'RGB'

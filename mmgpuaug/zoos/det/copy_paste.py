@@ -17,7 +17,7 @@ from .runs import Patch
 
 @adapts(stock.CopyPaste)
 class CopyPaste(Mixing):
-    """Its image stays uint8, where stock's arithmetic leaves the same values as int64."""
+    """Stock's arithmetic leaves an int64 image. Ours holds bytes, until a step reads it."""
 
     def can_mix(self, results: dict) -> bool:
         others = results.get('mix_results', ())
@@ -40,6 +40,8 @@ class CopyPaste(Mixing):
             part = source.but(at=own.at, random=True).cropped(top, left, *stencil.shape)
             pieces = [(own, 0, 0), (part, top, left)]
             results['img'] = LazyImage.pasted(pieces, own.size, stencil=stencil)
+        if len(other['gt_bboxes']):
+            results['img'] = results['img'].but(wide=True)
         return results
 
     def _paste_sparse(self, results: dict, other: dict) -> Patch:
