@@ -31,11 +31,15 @@ class Followers:
         return self.targets.values.keys()
 
     @cached_property
-    def moved(self) -> dict[str, np.ndarray]:
+    def _plan(self) -> Plan:
         plan = Plan(np.array([self.targets.size]), Pixel('float32', 1))
         for op in self.ops:
             op.function(plan, np.arange(1), *op.settings, *(np.array([one]) for one in op.values))
-        return self.targets.moved(plan)
+        return plan
+
+    @cached_property
+    def moved(self) -> dict[str, np.ndarray]:
+        return self.targets.moved(self._plan)
 
     def shapes_changed_in(self, results: dict) -> list[str]:
         """The boxes and keypoints that a step has given other values, after an op moved them."""
@@ -45,7 +49,14 @@ class Followers:
         return [key for key, new, old in arrays if new.shape == old.shape and (new != old).any()]
 
     def as_given(self) -> dict[str, Any]:
+        classed = {key: one for key, one in self.given.items() if _has_a_class(one)}
+        if classed and not (self._plan.stages or self._plan.label_swaps):
+            return self.targets.values | classed  # so polygons stay polygons, and no box is dropped
         return {key: _like(self.given[key], value) for key, value in self.moved.items()}
+
+
+def _has_a_class(given: Any) -> bool:
+    return hasattr(given, 'to_ndarray') or hasattr(given, 'tensor')
 
 
 def _like(given: Any, moved: np.ndarray) -> Any:
