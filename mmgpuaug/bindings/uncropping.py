@@ -4,15 +4,17 @@ The model is told that the crop is the original image, so its own code undoes re
 pads. What it returns is then put in its place in the source, beside the whole annotations.
 
 The libraries' inferencers, ``inference_model`` and mmseg's ``test.py`` build no runner of ours, and
-no step can reach their model. So this hooks the call of every mmengine model, from the time that a
-crop is built for such a pipeline. A sample that has not been cropped passes untouched.
+no step can reach their model. So this hooks the call and the ``predict`` of every mmengine model,
+from the time that a crop is built for such a pipeline. A sample that has not been cropped passes
+untouched.
 """
 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ _NEVER = -1e4  # a logit that float16 holds
 # Under which names the pack steps put annotations on a data sample.
 _MAP_FIELDS = dict(gt_seg_map='gt_sem_seg', gt_depth_map='gt_depth_map', gt_edge_map='gt_edge_map')
 _INSTANCE_FIELDS = {BOXES: 'bboxes', 'gt_bboxes_labels': 'labels', MASKS: 'masks'}
+_SAMPLES = ('data_samples', 'batch_data_samples')  # what the libraries call that argument
 # A config in pure Python has no scope, but its runner or inferencer has imported one of these.
 # mmdet itself says nothing, since mmpretrain imports it wherever it is installed.
 _DENSE_MODULES = ('mmseg', 'mmdet.apis', 'mmgpuaug.zoos.det')
@@ -42,33 +45,73 @@ def hook_dense_models() -> bool:
     # Another scope may be that of a library built on them, such as mmyolo.
     signs = _DENSE_MODULES if scope in (None, 'mmgpuaug') else ('mmseg', 'mmdet')
     is_dense = scope != 'mmpretrain' and any(name in sys.modules for name in signs)
-    if is_dense:
-        BaseModel.__call__ = _call
-        for kind in BaseTTAModel.__subclasses__():
-            if not hasattr(kind.merge_preds, 'clears_outside'):
-                kind.merge_preds = _clearing_outside(kind.merge_preds)
+    if is_dense and BaseModel.__call__ is not _call:
+        BaseModel.__call__, BaseModel.__init_subclass__ = _call, classmethod(_on_subclass)
+        for kind in _subclasses(BaseModel):
+            _hook_methods(kind)
     return is_dense
 
 
-def _call(model: BaseModel, *args: Any, **kwargs: Any) -> Any:
+def _subclasses(kind: type) -> set[type]:
+    return {one for child in kind.__subclasses__() for one in (child, *_subclasses(child))}
+
+
+def _on_subclass(kind: type, /, **options: Any) -> None:
+    """A registry imports a library's models only when it first builds one."""
+    super(BaseModel, kind).__init_subclass__(**options)
+    _hook_methods(kind)
+
+
+def _hook_methods(kind: type) -> None:
+    for name, hooked in (('predict', _predicting), ('merge_preds', _clearing_outside)):
+        if inspect.isfunction(method := vars(kind).get(name)):
+            setattr(kind, name, hooked(method))
+
+
+def _call(model: BaseModel, /, *args: Any, **kwargs: Any) -> Any:
     call = super(BaseModel, model).__call__
-    given = dict(zip(('inputs', 'data_samples', 'mode'), args, strict=False)) | kwargs
-    samples, mode = given.get('data_samples'), given.get('mode')
-    if mode not in ('loss', 'predict') or not isinstance(samples, list | tuple):
-        return call(*args, **kwargs)
-    crops = [crop_of(one) if _is_dense(one) else None for one in samples]
+    mode = args[2] if len(args) > 2 else kwargs.get('mode')
+    if mode == 'predict':
+        return _in_the_source(call, model, args, kwargs)
     if mode == 'loss':
-        _require_cropped(samples, crops, _packed_keys)
-        return call(*args, **kwargs)
+        samples, crops = _crops_in(args, kwargs)
+        if any(crops):
+            _require_cropped(samples, crops, _packed_keys)
+    return call(*args, **kwargs)
+
+
+def _predicting(predict: Callable) -> Callable:
+    """For those who call it themselves. With ``rescale=False`` they ask for the input's frame."""
+
+    @functools.wraps(predict)
+    def hooked(model: BaseModel, /, *args: Any, **kwargs: Any) -> Any:
+        if (args[2] if len(args) > 2 else kwargs.get('rescale')) is False:
+            return predict(model, *args, **kwargs)
+        return _in_the_source(functools.partial(predict, model), model, args, kwargs)
+
+    return hooked
+
+
+def _crops_in(args: tuple, kwargs: dict) -> tuple[Sequence[Any], list[Crop | None]]:
+    """The data samples among a call's arguments, and the crop of each."""
+    named = (kwargs[name] for name in _SAMPLES if name in kwargs)
+    samples = args[1] if len(args) > 1 else next(named, None)
+    samples = samples if isinstance(samples, list | tuple) else ()
+    return samples, [crop_of(one) if _is_dense(one) else None for one in samples]
+
+
+def _in_the_source(call: Callable, model: BaseModel, args: tuple, kwargs: dict) -> Any:
+    """What a call that predicts returns. The calls inside it see no crop."""
+    samples, crops = _crops_in(args, kwargs)
     crops = [crop if crop and not crop.trains else None for crop in crops]
     if not any(crops):
         return call(*args, **kwargs)
     _require_cropped(samples, crops, lambda one: [PROPOSALS] * ('proposals' in one))
     shown = [_shown(one, crop) if crop else one for one, crop in zip(samples, crops, strict=True)]
-    if 'data_samples' in kwargs:
-        results = call(*args, **{**kwargs, 'data_samples': shown})
-    else:
-        results = call(args[0], shown, *args[2:], **kwargs)
+    results = call(
+        *(shown if one is samples else one for one in args),
+        **{name: shown if one is samples else one for name, one in kwargs.items()},
+    )
     for result, sample, crop in zip(results, samples, crops, strict=True):
         if crop is not None:
             _put_back(result, crop, tuple(sample.ori_shape), model)
@@ -238,5 +281,4 @@ def _clearing_outside(merge: Callable) -> Callable:
                 labels.masked_fill_(outside, views[0].crop_background)
         return merged
 
-    merge_preds.clears_outside = True  # type: ignore[attr-defined]
     return merge_preds
