@@ -7,6 +7,7 @@ steps expect, and carries the record of the crop to the model; see ``bindings.un
 
 from __future__ import annotations
 
+import copy
 import pickle
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,8 @@ from ..errors import UsageError, describe, type_name
 from ..targets.window import (
     BOXES,
     COORDINATES,
+    MAPS,
+    MASKS,
     PLACELESS,
     ROWS,
     Window,
@@ -29,6 +32,14 @@ from ..targets.window import (
 )
 from .run import Run, current_run
 from .values import LazyDict, peek
+
+_ROUNDING = 0.01  # of a pixel, by a step that takes boxes to another form and back
+# These say nothing of which sample it is. A step that reads only them and annotations cannot load.
+_ANONYMOUS = frozenset(
+    {'img', 'img_shape', 'ori_shape', 'pad_shape', 'scale', 'scale_factor', 'keep_ratio', 'flip'}
+    | {'flip_direction', 'homography_matrix', 'source_crop', 'seg_fields', 'mix_results'}
+    | {*MAPS, MASKS, *COORDINATES, *PLACELESS}
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,21 +144,34 @@ class Before:
         self.name, self.crop, self.image = type_name(step), crop_of(results), peek(results, 'img')
         self.annotations, self.source_crop = annotations_in(results), results.get('source_crop')
         whole = self.crop.whole if self.crop else {}
-        self.scored = [key for key in self.annotations if len(whole.get(key, ()))]
-        self.content = _content(results, self.scored)
+        scored = (key for key in self.annotations if len(whole.get(key, ())))
+        self.scored = {key: _content(results, key) for key in scored}
 
     def settle(self, results: Any, read: Collection[str]) -> None:
         """After the step, which has ``read`` those keys."""
         if not isinstance(results, dict) or 'img' not in results:
             return
+        if self.crop is not None and crop_of(results) is None:
+            self._refuse_a_lost_record(results, self.crop)
         if crop_of(results) is not self.crop:  # it holds steps that have been seen to
             return
         declared = results.get('source_crop')
         if declared is not None and declared is not self.source_crop:
             self._take_its_crop(results, Window(*(round(float(one)) for one in declared)), read)
         elif self.crop is not None:
-            self._refuse_an_edit(results)
-            self._take_what_it_loaded(results, self.crop, read)
+            loaded = self._loaded(results, read)
+            self._refuse_an_edit(results, loaded)
+            if loaded:
+                self._take_what_it_loaded(results, self.crop, loaded, read)
+
+    def _refuse_a_lost_record(self, results: dict, crop: Crop) -> None:
+        """Training needs it only until the annotations are cut. mmseg's mosaic drops it then."""
+        if not (current_run().training and crop.inside):
+            raise UsageError(
+                f'{self.name} replaces the ori_shape of {describe(results)} behind a crop, which '
+                'needs it to place annotations and predictions. Leave it, or put the step before '
+                'the crop.'
+            )
 
     def _take_its_crop(self, results: dict, declared: Window, read: Collection[str]) -> None:
         """A step of the user's has said what it kept of the image that it was given."""
@@ -165,23 +189,50 @@ class Before:
             crop = replace(crop, kept=None, inside=crop.inside.union(loaded))
             _note(results, crop, {k: v for k, v in self.annotations.items() if not len(v)}, run)
 
-    def _refuse_an_edit(self, results: dict) -> None:
-        """What is scored is the annotation from before the crop, which would lack the edit."""
+    def _has_same_image(self, results: dict) -> bool:
         image = peek(results, 'img')
-        same_image = image is self.image or image is getattr(self.image, 'made', None)
-        if same_image and _content(results, self.scored) != self.content:
+        return image is self.image or image is getattr(self.image, 'made', None)
+
+    def _loaded(self, results: dict, read: Collection[str]) -> dict[str, Any]:
+        """The annotations that the step has added, or has replaced by others from the source."""
+        now, old = annotations_in(results), self.annotations
+        loaded = {key: one for key, one in now.items() if key not in old}
+        clues = {*read} - _ANONYMOUS - old.keys()
+        if read and not clues:
+            return loaded
+        leaves_the_image = self._has_same_image(results) or 'img' not in read
+        for key in (key for key in now if key in old and now[key] is not old[key]):
+            size = size_of(key, now[key])
+            is_whole = size == results['ori_shape'][:2] and size != size_of(key, old[key])
+            if key not in read or is_whole:
+                if not np.array_equal(_plain(now[key]), _plain(old[key])):  # and not just a copy
+                    loaded[key] = now[key]
+            elif leaves_the_image and _is_new(key, now[key], old[key]):
+                clue = min(map(str, clues))
+                raise UsageError(
+                    f'{self.name} reads both {key} and {clue} of {describe(results)} behind a '
+                    f'crop, and changes {key}. So it is not clear whether they are now the '
+                    "source's or the crop's. Put it before the crop."
+                )
+        return loaded
+
+    def _refuse_an_edit(self, results: dict, loaded: Collection[str]) -> None:
+        """What is scored is the annotation from before the crop, which would lack the edit."""
+        if self._has_same_image(results) and any(
+            key not in loaded and _content(results, key) != content
+            for key, content in self.scored.items()
+        ):
             raise UsageError(
                 f'{self.name} edits the annotations of {describe(results)} behind a crop, and '
                 'those of the whole image are scored. Put it and the step that loads them before '
                 'the crop, or after the resize.'
             )
 
-    def _take_what_it_loaded(self, results: dict, crop: Crop, read: Collection[str]) -> None:
-        now, run = annotations_in(results), current_run()
-        loaded = {key: one for key, one in now.items() if one is not self.annotations.get(key)}
-        # Any other step that only replaces annotations has edited them.
-        if not (now.keys() - self.annotations.keys() or (loaded and self.name.startswith('Load'))):
-            return
+    def _take_what_it_loaded(
+        self, results: dict, crop: Crop, loaded: dict[str, Any], read: Collection[str]
+    ) -> None:
+        run = current_run()
+        crop = replace(crop, whole={k: v for k, v in crop.whole.items() if k not in loaded})
         # What a step makes of cropped annotations, such as an edge map, is in their frame.
         derives = any(key in read and key not in PLACELESS for key in crop.inside)
         window = _unmoved_window(crop, peek(results, 'img').shape[:2], results)
@@ -207,11 +258,42 @@ class Before:
         kept = cut(results, loaded, window, size)
         if kept is None and crop.kept is not None:
             keep_rows(results, crop.kept, loaded.keys() & ROWS[BOXES])
+        elif kept is not None and crop.kept is not None and not crop.kept.all():
+            self._refuse_stale_rows(results, loaded, np.array_equal(kept, crop.kept))
         kept = crop.kept if kept is None else kept
         _note(results, replace(crop, kept=kept, inside=crop.inside.union(fitting)), loaded, run)
 
+    def _refuse_stale_rows(self, results: dict, loaded: Collection[str], fit: bool) -> None:
+        """After new boxes are cut. The other annotations have lost the rows of the old ones."""
+        stale = [key for key in ROWS[BOXES] if key in self.annotations and key not in loaded]
+        if stale and not fit:
+            raise UsageError(
+                f'{self.name} gives {describe(results)} other boxes behind a crop, which has '
+                f'dropped the rows of {stale[0]} that the first ones left outside. Put it before '
+                'the crop.'
+            )
 
-def _content(results: dict, keys: Collection[str]) -> bytes:
+
+def _is_new(key: str, value: Any, earlier: Any) -> bool:
+    """Whether an annotation shows something in a place where it did not. A filter does not."""
+    if key in PLACELESS or not len(value):
+        return False
+    now, old = _plain(value), _plain(earlier)
+    if key not in COORDINATES:
+        return len(now) >= len(old) and not np.array_equal(now, old)
+    if now.shape[1:] != old.shape[1:] or not len(old):
+        return True
+    gaps = np.abs(now[:, None] - old).reshape(len(now), len(old), -1).max(axis=2)
+    return bool(gaps.min(axis=1).max() > _ROUNDING)
+
+
+def _plain(value: Any) -> np.ndarray:
+    if hasattr(value, 'to_ndarray'):  # a copy, so that sparse masks stay so
+        return copy.copy(value).to_ndarray()
+    return np.asarray(getattr(value, 'tensor', value))
+
+
+def _content(results: dict, key: str) -> bytes:
     """Equal for equal annotations. A tensor's own pickle holds its address."""
-    values: list[Any] = [results.get(key) for key in keys]
-    return pickle.dumps([v.tensor.numpy() if hasattr(v, 'tensor') else v for v in values])
+    value = results.get(key)
+    return pickle.dumps(_plain(value) if hasattr(value, 'tensor') else value)

@@ -89,6 +89,8 @@ class LazyDict(dict):
         return self[key] if key in self else default  # noqa: SIM401
 
     def pop(self, key: Any, *default: Any) -> Any:
+        if self.read is not None:
+            self.read.add(key)
         return real(dict.pop(self, key, *default))
 
     def popitem(self) -> tuple:

@@ -112,6 +112,11 @@ def _moved(key: str, results: dict, window: Window, size: tuple[int, ...]) -> An
             within = (points[..., :2] >= 0) & (points[..., :2] <= window.size[::-1])
             points[..., 2:] *= within.all(axis=-1, keepdims=True)
         return points
+    if np.size(value) and np.shape(value)[-1] != 4:
+        raise UsageError(
+            f'{key} of {describe(results)} has the shape {np.shape(value)}, and a plain box is '
+            "x0, y0, x1, y1. To crop another kind, load it with the load step's box_type."
+        )
     boxes = np.reshape(value, (-1, 4)) - [left, top] * 2
     return boxes.clip(0, window.size[::-1] * 2).astype(np.float32)
 

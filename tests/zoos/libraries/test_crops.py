@@ -510,6 +510,8 @@ def test_keypoints_and_masks_in_plain_arrays_are_cut():
     assert np.array_equal(results['gt_masks'], masks[:1, 20:35, 10:30])
     with pytest.raises(UsageError, match=r'gt_seg_map of .*a\.png.* has the size \(9, 9\)'):
         cut(dict(img_path='a.png', gt_seg_map=np.ones((9, 9))), ['gt_seg_map'], Window(0, 0, 5, 5), (50, 50))  # fmt: skip
+    with pytest.raises(UsageError, match=r'has the shape \(4, 5\)'):  # turned boxes
+        cut(dict(gt_bboxes=np.ones((4, 5))), ['gt_bboxes'], Window(0, 0, 5, 5), (50, 50))
 
 
 def test_a_model_that_has_a_default_preprocessor_gets_ours_with_its_defaults(shapes, tmp_path):
