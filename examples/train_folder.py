@@ -18,6 +18,31 @@ from torchvision import datasets, models, transforms
 
 import mmgpuaug
 
+TO_INPUT = [
+    transforms.ToTensor(),
+    transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+]
+
+
+def train_transform(size: int) -> transforms.Compose:
+    augment = [
+        transforms.RandomResizedCrop(size),
+        transforms.RandomHorizontalFlip(),
+        transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR),
+    ]
+    return transforms.Compose(augment + TO_INPUT)
+
+
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, images: torch.Tensor, labels: torch.Tensor
+) -> torch.Tensor:
+    with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
+        loss = nn.functional.cross_entropy(model(images), labels)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -39,18 +64,9 @@ def main() -> None:
         distributed.init_process_group('nccl' if on_gpu else 'gloo')
     torch.manual_seed(0)
 
-    to_input = [
-        transforms.ToTensor(),
-        transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-    ]
-    augment = [
-        transforms.RandomResizedCrop(args.size),
-        transforms.RandomHorizontalFlip(),
-        transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR),
-    ]
     centre = [transforms.Resize(args.size * 8 // 7), transforms.CenterCrop(args.size)]
-    train_set = datasets.ImageFolder(args.folder / 'train', transforms.Compose(augment + to_input))
-    val_set = datasets.ImageFolder(args.folder / 'val', transforms.Compose(centre + to_input))
+    train_set = datasets.ImageFolder(args.folder / 'train', train_transform(args.size))
+    val_set = datasets.ImageFolder(args.folder / 'val', transforms.Compose(centre + TO_INPUT))
 
     sampler = DistributedSampler(train_set, ranks, rank)
     own_share = Subset(val_set, range(rank, len(val_set), ranks))
@@ -60,7 +76,8 @@ def main() -> None:
     )
     val = mmgpuaug.DataLoader(own_share, args.batch_size, **options)
 
-    network = models.get_model(args.model, num_classes=len(train_set.classes)).to(device)
+    network = models.get_model(args.model, num_classes=len(train_set.classes))
+    network.to(device, memory_format=torch.channels_last)
     model = nn.parallel.DistributedDataParallel(network) if ranks > 1 else network
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
 
@@ -69,12 +86,7 @@ def main() -> None:
         model.train()
         start, losses = time.perf_counter(), torch.zeros((), device=device)
         for images, labels in train:  # both are on the device already
-            with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
-                loss = nn.functional.cross_entropy(model(images), labels)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses += loss.detach()
+            losses += train_step(model, optimizer, images, labels)
         mean_loss = (losses / len(train)).item()
         rate = ranks * len(train) * args.batch_size / (time.perf_counter() - start)
 

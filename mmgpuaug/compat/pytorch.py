@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
-from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+collate_tensors = collate_tensor_fn  # what ``default_collate`` does with tensors
 
 
 @contextlib.contextmanager
@@ -47,6 +49,22 @@ def write_count(tensor: torch.Tensor) -> int:
 def teach_default_collate(kind: type, collate: Callable) -> None:
     """torch documents this table for new types, but exports it only from a private module."""
     default_collate_fn_map[kind] = collate
+
+
+@contextlib.contextmanager
+def collating_tensors_by(collate: Callable) -> Iterator[None]:
+    """For the block, unless the user has put a function of their own in that table.
+
+    torch goes by the type of a batch's first element, so an entry for a subclass is not enough.
+    """
+    is_free = default_collate_fn_map[torch.Tensor] is collate_tensor_fn
+    if is_free:
+        default_collate_fn_map[torch.Tensor] = collate
+    try:
+        yield
+    finally:
+        if is_free:
+            default_collate_fn_map[torch.Tensor] = collate_tensor_fn
 
 
 def show_worker_its_dataset(unwrap: Callable[[Any], Any]) -> None:

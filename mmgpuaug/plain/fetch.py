@@ -17,22 +17,21 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import default_collate
 
 from ..errors import UnlikeImagesError, UsageError, type_name
 from ..lazy import Run
 from ..lazy.run import DecodeFailed
 from ..lazy.together import run_together
-from ..lazy.waiting import made
+from ..lazy.waiting import STANDS_FOR, made
 from ..loader.collating import Column, Packing
 from ..loader.fetch import Fetcher
 from ..loader.parcel import Parcel, Ticket
-from ..loader.pipeline import Paused, in_worker
+from ..loader.pipeline import Paused
 from ..plan import global_seed
 from .datasets import opening_lazily
 from .finishing import COLLATED, Collated, Rows
 from .samples import output_of
-from .stacking import Stack, StackingWaits, waiting_in
+from .stacking import collated, waiting_in
 from .steps import paused_in, taken_over
 from .structure import leaves, mapped
 
@@ -88,12 +87,10 @@ class PlainFetcher(Fetcher):
             return self._suspend(samples, ['inputs'], parcel, run), None
         line = self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
         line.calls += len(samples) - 1  # what it costs is told for an image
-        is_torchs = self.collate is default_collate
-        with _adapted(), contextlib.nullcontext() if is_torchs else StackingWaits():
-            batch = self.collate(samples)
+        with _adapted():
+            batch = collated(self.collate, samples)
         found = {id(leaf): leaf for leaf in leaves(batch)}
-        if in_worker():
-            _make_hidden([leaf for leaf in found.values() if not isinstance(leaf, _HOLD_NO_IMAGE)])
+        _make_hidden([leaf for leaf in found.values() if not isinstance(leaf, _HOLD_NO_IMAGE)])
         try:
             rows = self._pack_waiting(list(found.values()), len(samples), parcel, run)
         except UnlikeImagesError as reason:
@@ -132,7 +129,7 @@ class PlainFetcher(Fetcher):
         """Plan the tensors that wait, and read their sources. Gives their rows, by their ids."""
         rows, images = {}, list[Any]()
         for leaf in _planned(found):
-            rows[id(leaf)] = Rows(len(images), waiting_in(leaf), type(leaf.lazy) is Stack)
+            rows[id(leaf)] = Rows(len(images), leaf)
             images += waiting_in(leaf)
         if images:
             self._write(Packing([_column(images, count)], run.read), parcel)
@@ -167,13 +164,22 @@ def _column(images: list, count: int) -> Column:
 def _make_hidden(objects: list) -> None:
     """Make the stand-ins inside objects of the user's own classes, which only pickle can find.
 
-    torch pickles a batch on another thread, where an error would leave the loader waiting for ever.
+    torch pickles a batch on another thread, where a bad file would leave the loader waiting for
+    ever.
     """
-    if objects:
-        with contextlib.suppress(AttributeError, TypeError, pickle.PicklingError):
-            _Finder(io.BytesIO()).dump(objects)
+    finder = _Finder(io.BytesIO())
+    finder.found = []
+    for one in objects:
+        with contextlib.suppress(Exception):  # with no workers, a batch need not be picklable
+            finder.dump(one)
+    for stand_in in finder.found:
+        made(stand_in)
 
 
 class _Finder(pickle.Pickler):
-    def persistent_id(self, value: Any) -> Any:
-        return 0 if isinstance(made(value), _HOLD_NO_IMAGE) else None
+    found: list
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) in STANDS_FOR:
+            self.found.append(value)
+        return 0 if isinstance(value, _HOLD_NO_IMAGE) else None

@@ -12,32 +12,38 @@ from torchvision import tv_tensors
 
 from ..files import BadFileError
 from ..kernels import Execution
-from ..lazy import LazyImage, peek
-from ..lazy.forms import TensorForm, stacked
+from ..lazy import WaitingTensor, peek
+from ..lazy.forms import stacked
 from ..lazy.run import NewKernels
 from ..loader import LoaderOptions
 from ..loader.batch import SuspendedPart
+from .stacking import Stack, waiting_in
 from .structure import mapped
 
 COLLATED = 'collated'  # the key of the Collated in a Batch, whose 'inputs' are the images
 
 
 class Rows:
-    """Stands in a batch for a tensor that the device is to make, from these rows of the plan.
+    """Stands in a batch for a waiting tensor, whose images are the plan's rows from ``first`` on.
 
-    Args:
+    Attributes:
         is_stack: Whether it is N x C x H x W. If not, it is the one image.
     """
 
-    def __init__(self, first: int, images: list[LazyImage], is_stack: bool) -> None:
-        self.rows, self.is_stack = slice(first, first + len(images)), is_stack
-        self.forms: list[TensorForm] = [image.tensor for image in images]  # type: ignore[misc]
+    def __init__(self, first: int, tensor: WaitingTensor) -> None:
+        self.forms: list[Any] = [image.tensor for image in waiting_in(tensor)]
+        self.rows, self.is_stack = slice(first, first + len(self.forms)), type(tensor.lazy) is Stack
+        self.finished = tensor.lazy.finished if type(tensor.lazy) is Stack else None
 
     def tensor(self, done: Execution) -> torch.Tensor:
         batch = stacked(Execution(done.kernels, done.images.take(self.rows)), self.forms)
         if self.is_stack:
-            return batch
+            return batch if self.finished is None else self.finished.among(batch)
         return tv_tensors.Image(batch[0]) if self.forms[0].is_tv_image else batch[0]
+
+    def pin_memory(self) -> Rows:
+        self.finished = mapped(_pinned, self.finished)
+        return self
 
 
 @dataclass
