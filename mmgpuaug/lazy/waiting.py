@@ -27,6 +27,7 @@ LIFTABLE = 'an RGB or grey PIL image, or such a tensor of uint8 or float32 on th
 _ABOUT = frozenset(
     {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point}
 )
+_IDLE_ON_FLOATS = frozenset({torch.Tensor.float, torch.Tensor.contiguous, torch.Tensor.cpu})
 
 
 class WaitingImage(Image.Image):
@@ -115,6 +116,10 @@ class WaitingTensor(torch.Tensor):
         return self.made().dtype if lazy_of(self) is None else self.known[1]  # type: ignore[attr-defined]
 
     @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.made().device if lazy_of(self) is None else torch.device('cpu')
+
+    @property
     def ndim(self) -> int:  # type: ignore[override]
         return len(self.shape)
 
@@ -123,6 +128,9 @@ class WaitingTensor(torch.Tensor):
         if func in _ABOUT and lazy_of(args[0]) is not None:
             shape, dtype = args[0].known
             return func(torch.empty(shape, dtype=dtype, device='meta'), *args[1:], **kwargs or {})
+        is_idle = func in _IDLE_ON_FLOATS and len(args) == 1 and not kwargs and cls is WaitingTensor
+        if is_idle and lazy_of(args[0]) is not None and args[0].dtype == torch.float32:
+            return args[0]
         return func(*all_made(args), **all_made(kwargs or {}))
 
     @classmethod

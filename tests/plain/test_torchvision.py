@@ -402,6 +402,11 @@ def test_a_datasets_own_code_can_use_a_waiting_tensor(use, kind, photos):
     assert not levels(ours, use(real)).any()
 
 
+def test_calls_that_change_nothing_make_no_pixels(photos):
+    image = waiting(lifted(v1.ToTensor()(photos[0])))
+    assert image.float().contiguous().cpu().device.type == 'cpu' and lazy_of(image) is not None
+
+
 def test_a_waiting_pil_image_can_be_drawn_on_and_keeps_its_info(photos):
     def edit(image):
         ImageDraw.Draw(image).line((0, 0, 20, 20), 255)
