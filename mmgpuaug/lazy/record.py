@@ -70,7 +70,7 @@ class Line:
             Outcome.WAITED if found is Outcome.OPENED and self.outcomes[Outcome.WAITED] else found
         )
 
-    def advice(self) -> str:
+    def advice(self, in_config: bool = True) -> str:
         """What it costs, and how to get the gain back. Nothing if it costs nothing."""
         each = 1e3 * self.seconds / max(self.calls, 1)
         if self.outcome is Outcome.RESUMED:
@@ -83,10 +83,7 @@ class Line:
         cost = f'{share:.0%} of the images, and making them takes {each:.1f} ms an image'
         if self.why:
             return f'{who} needs the pixels of {cost}, since {self.why}'
-        return (
-            f'{who} reads the pixels of {cost}. For the whole gain, put it right after the load '
-            'step, or write it as a DeviceTransform'
-        )
+        return f'{who} reads the pixels of {cost}. For the whole gain, {_MENDS[in_config]}'
 
 
 @dataclass
@@ -108,7 +105,8 @@ class Record:
             line.culprit, line.why = line.culprit or new.culprit, line.why or new.why
             line.outcomes += new.outcomes
 
-    def rows(self) -> list[Row]:
+    def rows(self, in_config: bool = True) -> list[Row]:
+        """``in_config`` is false for plain PyTorch, whose users have other mends."""
         rows, lines = [], sorted(self.lines.items())
         for (pipeline, position), line in lines:
             outcome = line.outcome
@@ -128,7 +126,7 @@ class Record:
             elif outcome is Outcome.RESUMED:
                 rows.append(Row(pipeline, line.name, Place.TRAINING_PROCESS, line.advice()))
             elif outcome is Outcome.MADE:
-                rows.append(Row(pipeline, line.name, Place.WORKERS, line.advice()))
+                rows.append(Row(pipeline, line.name, Place.WORKERS, line.advice(in_config)))
             elif outcome is not Outcome.PACKED and position < AFTER_THE_STEPS:
                 rows.append(Row(pipeline, line.name, Place.WORKERS, line.why or _WHY[outcome]))
         return _numbered(rows)
@@ -145,6 +143,10 @@ def _numbered(rows: list[Row]) -> list[Row]:
     return [row._replace(pipeline=shown[row.pipeline]) for row in rows]
 
 
+_MENDS = {
+    True: 'put it right after the load step, or write it as a DeviceTransform',
+    False: "do that work first, or with torchvision's steps, or on the batch in your loop",
+}
 _WHY = {
     Outcome.NO_PIXELS: 'it reads no pixels',
     Outcome.ON_PIXELS: 'it gets pixels that are made already',

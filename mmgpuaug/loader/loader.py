@@ -201,7 +201,7 @@ class Loader(DataLoader):
 
     def rows(self) -> list[Row]:
         """Where each step ran in the first batches of its last pass."""
-        name, rows = self.options.name, self.findings.record.rows()
+        name, rows = self.options.name, self.findings.record.rows(self.options.in_config)
         if self.options.hindrance:
             paused = [row for row in rows if row.runs != Place.WORKERS]
             return [Row(name, 'every step', Place.WORKERS, self.options.hindrance), *paused]

@@ -98,6 +98,13 @@ def test_the_batch_has_the_librarys_type(dtype, root, made_early):
     assert worst(ours[0], theirs[0], LEVEL if floats else 1) < 1 and not made_early.called
 
 
+def test_the_table_gives_a_mend_that_needs_no_config(root):
+    loader = loader_of(root, v1.Compose([v1.CenterCrop(9), lambda x: x.rotate(9), v1.ToTensor()]))
+    list(loader)
+    (advice,) = (row.why for row in loader.rows() if row.step == '<lambda>')
+    assert "with torchvision's steps" in advice
+
+
 def test_a_channel_permutation_is_the_librarys(root):
     steps = [v2.CenterCrop(32), v2.RandomPhotometricDistort(), v2.PILToTensor()]
     ours, theirs = one_batch(loader_of(root, v2.Compose(steps)))
