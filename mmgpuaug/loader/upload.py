@@ -56,4 +56,8 @@ def _decoded(batch: Sources, device: torch.device) -> Images:
     if kept:
         data[:kept].copy_(_to_send(batch, kept, device), non_blocking=device.type == 'cuda')
     (batch.decoder or DeviceDecoder()).fill(data[kept:], *batch.encoded())
+    if batch.slot is None and device.type == 'cuda':
+        # The JPEG engine may still be reading the files, and torch reuses a pinned buffer as soon
+        # as its own copies out of it are done. So one of those follows the decoder in the stream.
+        start_copy(batch.data[:1], device)
     return replace(images, data=data)
