@@ -13,12 +13,11 @@ from .. import log
 from ..cache import Folder
 from ..cache.disk import DiskCache
 from ..engine import config_tree
-from ..engine.inspection import in_order, loader_names, loader_of, preprocessed, quiet_runner
+from ..engine.inspection import in_order, loader_names, loader_of, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError, printable
 from ..guards import WorkerGuardHook
 from ..guards.batches import still_paused
-from ..guards.memory import unwrapped
 from ..loader import Loader
 from ..networks import model_crops
 from ..tuning.limits import Limits
@@ -74,7 +73,7 @@ def _fill_all(runner: Any) -> None:
     WorkerGuardHook().guard(loaders, Limits.read())
     for name, loader in loaders.items():
         try:
-            print(f'{printable(name)}: {_fill(loader, unwrapped(runner).data_preprocessor)}.')
+            print(f'{printable(name)}: {_fill(loader)}.')
         finally:
             loader.close()
             for crop in model_crops(loader.steps()):
@@ -89,14 +88,14 @@ def _in_order(runner: Any, name: str) -> Loader:
     return loader
 
 
-def _fill(loader: Loader, preprocessor: Any) -> str:
+def _fill(loader: Loader) -> str:
     """Load each sample once, or until the folder is full. Returns what came of it."""
     room = loader.cache
     if not room.size:
         return loader.choices['cache']
     for batch in track(loader, escape(f'{printable(loader.options.name):5}')):
-        if room.is_guess and still_paused(batch) is not None:  # a crop is kept as its box is found
-            preprocessed(preprocessor, batch, training=False)
+        if room.is_guess and (paused := still_paused(batch)) is not None:
+            paused.batch()  # a crop is kept as its box is found
         cache = room.cache
         if not isinstance(cache, DiskCache) or cache.problem:
             problem = cache.problem if isinstance(cache, DiskCache) else 'it cannot be opened'

@@ -26,6 +26,7 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import nn
 
 from mmgpuaug import UsageError, offload
+from mmgpuaug.cache import Folder
 from mmgpuaug.cli import main
 from mmgpuaug.targets.window import Window, cut
 from tests.support import BrightNet, Watch, bright_crop, build, log_of, our_loader, photos
@@ -396,7 +397,10 @@ def test_a_mixing_dataset_has_its_workers_once_the_boxes_are_known(shapes, tmp_p
 @pytest.mark.parametrize('library', LABELS)
 def test_our_commands(shapes, tmp_path, capsys, library):
     crop, path = dict(CROP, cache=str(tmp_path / 'boxes.npz')), str(tmp_path / 'config.py')
-    config(library, shapes, tmp_path, [crop, LABELS[library], RESIZE]).dump(path)
+    folder = dict(cache_dir=str(tmp_path / 'cache'))
+    config(library, shapes, tmp_path, [crop, LABELS[library], RESIZE], gpuaug=folder).dump(path)
+    assert not main(['cache', path]), capsys.readouterr()
+    assert Folder(tmp_path / 'cache').held > 0
     picture = '-n', '2', '-o', str(tmp_path / 'picture.png')
     for command in (['verify', path, *picture], ['browse', path, *picture], ['crop', path]):
         assert not main(command), capsys.readouterr()
