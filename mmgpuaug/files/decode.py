@@ -46,7 +46,10 @@ class Decoder(Protocol):
 
     @property
     def is_opencv_colour(self) -> bool:
-        """Whether a plain JPEG comes out as from ``cv2.imread``, which our decoders match."""
+        """Whether a plain JPEG comes out as from ``cv2.imread``, but for any turn by its EXIF.
+
+        Our own decoders then give its pixels.
+        """
 
     def __call__(self, data: bytes, path: str) -> np.ndarray:
         """Raises BadFileError, from the library's own error if that raises one."""

@@ -42,8 +42,12 @@ class JpegHeader(NamedTuple):
     height_at: int  # where the two bytes of the stored height are
 
 
-def jpeg_header(data: bytes) -> JpegHeader | None:
-    """The header of a plain JPEG, or None for any other file."""
+def jpeg_header(data: bytes, turns: bool = True) -> JpegHeader | None:
+    """The header of a plain JPEG, or None for any other file.
+
+    Args:
+        turns: Whether its EXIF says which way is up. If not, it is upright as it is stored.
+    """
     if data[:2] != b'\xff\xd8':
         return None
     position, size, exif, markers, kind = 2, (0, 0), b'', [], ''
@@ -74,7 +78,7 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
         return None
     if 0 in size:
         return None
-    orientation = _orientation(exif) if exif else 1
+    orientation = _orientation(exif) if exif and turns else 1
     size = size[::-1] if orientation > 4 else size
     return JpegHeader(size, orientation, markers, position, kind, height_at)
 

@@ -119,10 +119,7 @@ class Opener:
 
     def _examined(self, file: File, image: EncodedImage, defer: bool) -> np.ndarray | EncodedImage:
         """The image with its shape, which its header, the cache or else its decoding tells."""
-        data, path, header = image.data, image.path, jpeg_header(image.data)
-        if header and header.orientation != 1 and not self.turns:
-            stored = header.size[::-1] if header.orientation > 4 else header.size
-            header = header._replace(size=stored, orientation=1)
+        data, path, header = image.data, image.path, jpeg_header(image.data, self.turns)
         # A JPEG with no end marker is likely to be refused, which costs least before it has a place
         # in a batch.
         if header and self.decoder.is_opencv_colour and data.rfind(b'\xff\xd9') > header.scan:

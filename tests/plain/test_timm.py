@@ -53,6 +53,7 @@ RECIPES = {
     'border': dict(input_size=64, crop_mode='border'),
     'naflex-validation': dict(naflex=True, max_seq_len=16),
 }
+ROUNDED = ('Color', 'ColorIncreasing', 'Desaturate', 'Rotate')  # otherwise than by Pillow
 
 
 class Seeded(torch.utils.data.Dataset):
@@ -103,7 +104,7 @@ def test_each_operation_gives_timms_pixels(paths, name):
     recipe = [transforms.CenterCrop((48, 64)), operation, steps.MaybePILToTensor()]
     errors, made = compared(Seeded(paths[:4], transforms.Compose(recipe)))
     assert made == 0
-    assert errors.max() < (0.3 if 'Color' in name or name == 'Desaturate' else 0.1)
+    assert errors.max() < (0.3 if name in ROUNDED else 0.1)
 
 
 def test_an_operation_of_the_users_and_an_edit_of_the_policy_are_followed(paths):

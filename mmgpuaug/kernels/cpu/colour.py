@@ -42,11 +42,13 @@ def recolour(image: np.ndarray, op: Colour, i: int, out: np.ndarray) -> None:
         _contrast_in_floats(image, float(op.amount[i]), out)
     elif kind == ColourKind.CONTRAST and pillow:
         _pillow_contrast(image, np.float32(op.amount[i]), out)
+    elif kind == ColourKind.AUTOCONTRAST:
+        _look_up(image, _stretching(image), out)
+    elif kind == ColourKind.EQUALIZE:
+        _look_up(image, _equalising(_histograms(image)), out)
     else:
-        if kind == ColourKind.CONTRAST and image.shape[2] == 3:
-            counts = _histograms(cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None])
-        else:
-            counts = _histograms(image)
+        grey = cv2.cvtColor(image, cv2.COLOR_BGR2GRAY)[..., None] if image.shape[2] == 3 else image
+        counts = _histograms(grey)
         table = adaptive_table(torch.from_numpy(counts), kind, float(op.amount[i]), pillow)
         _look_up(image, table.numpy(), out)
 
@@ -86,6 +88,20 @@ def _histograms(image: np.ndarray) -> np.ndarray:
             band = cv2.calcHist([image[top : top + rows]], [channel], None, [256], [0, 256])
             total += band.ravel().astype(np.int64)
     return counts
+
+
+def _stretching(image: np.ndarray) -> np.ndarray:
+    """This and the next are ``adaptive_table``, whose calls of torch cost more than the pixels."""
+    low, high = (end(end(image, axis=0), axis=0).astype(float)[:, None] for end in (np.min, np.max))
+    gain = 255 / np.maximum(high - low, 1)
+    return np.where(high > low, _LEVELS * gain - low * gain, _LEVELS).clip(0, 255).astype(np.uint8)
+
+
+def _equalising(counts: np.ndarray) -> np.ndarray:
+    below = counts.cumsum(axis=1) - counts
+    step = np.where(counts > 0, below, 0).max(axis=1, keepdims=True) // 255
+    spread = (below + step // 2) // np.maximum(step, 1)
+    return np.where(step > 0, spread, _LEVELS).clip(0, 255).astype(np.uint8)
 
 
 def _pillow_contrast(image: np.ndarray, factor: np.float32, out: np.ndarray) -> None:
