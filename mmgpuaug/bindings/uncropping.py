@@ -53,7 +53,8 @@ def hook_dense_models() -> bool:
 
 
 def _subclasses(kind: type) -> set[type]:
-    return {one for child in kind.__subclasses__() for one in (child, *_subclasses(child))}
+    children: list[type] = kind.__subclasses__()
+    return {one for child in children for one in (child, *_subclasses(child))}
 
 
 def _on_subclass(kind: type, /, **options: Any) -> None:

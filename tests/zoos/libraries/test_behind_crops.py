@@ -14,6 +14,7 @@ from mmengine.registry import DATASETS, TRANSFORMS
 from mmseg.models import EncoderDecoder
 
 from mmgpuaug import UsageError
+from mmgpuaug.cli import main
 from tests.support import build, log_of, our_loader
 
 from . import support
@@ -195,3 +196,14 @@ def test_a_step_after_copy_paste_gets_stocks_integers(collages):
     steps = [dict(type='CopyPaste'), dict(type='RandomFlip', prob=0.5), own(brightens), PACKS['mmdet']]  # fmt: skip
     dataset = dict(type='MultiImageMixDataset', dataset=inner, pipeline=steps)
     assert_same_batches(by_both_routes('mmdet', dataset, reading=['UsersEdit']), 0)
+
+
+def test_mmsegs_mosaic_may_replace_ori_shape_in_training(shapes, tmp_path, capsys):
+    cfg, path = config('mmseg', shapes, tmp_path, [CROP, LABELS['mmseg']]), tmp_path / 'config.py'
+    inner = cfg.train_dataloader.dataset
+    inner.pipeline = inner.pipeline[:-1]
+    mixing = [dict(type='RandomMosaic', prob=1, img_scale=(32, 32)), PACKS['mmseg']]
+    cfg.train_dataloader.dataset = dict(type='MultiImageMixDataset', dataset=inner, pipeline=mixing)
+    cfg.dump(path)
+    command = ['verify', str(path), '-n', '2', '-o', str(tmp_path / 'picture.png')]
+    assert not main(command), capsys.readouterr()
