@@ -79,7 +79,10 @@ class _EpochClock(Hook):
 
 
 def remote_rates(flowers: Path, scratch: Path, rounds: int, images: int = 2560) -> dict[str, float]:
-    """Images a second of the light recipe with a tiny model, by the wall clock."""
+    """Images a second of the light recipe by the wall clock, with an idle backbone.
+
+    On the CPU even a tiny one would take the cores that the workers and the server need.
+    """
     folder = scratch / 'served'
     names = _write_distinct(flowers, folder, images)
     with _serving(folder) as url:
@@ -117,7 +120,7 @@ def _epochs(paths: list[str], scratch: Path, kind: type[Runner], epochs: int) ->
     listed = scratch / 'served.txt'
     listed.write_text(''.join(f'{path} {number % 5}\n' for number, path in enumerate(paths)))
     cfg = recipe('light', scratch, BATCH_SIZE)
-    set_backbone(cfg, dict(type=parts.TinyBackbone.__name__), 32)
+    set_backbone(cfg, dict(type=parts.IdleBackbone.__name__), 3)
     loader = cfg.train_dataloader
     loader.dataset.update(data_root='', ann_file=str(listed))
     # Stock runs one epoch, and its persistent workers would take seconds to stop.
