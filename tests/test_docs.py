@@ -4,17 +4,22 @@ import csv
 import os
 import re
 from dataclasses import fields
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from mmengine import Config
 from mmpretrain.registry import TRANSFORMS as STOCK_TRANSFORMS
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
+import mmgpuaug
 from mmgpuaug import offload
 from mmgpuaug.cli import COMMANDS, main
 from mmgpuaug.demo.networks import DemoUNet
 from mmgpuaug.engine.options import Options
+from mmgpuaug.plain.finishing import Rows
 from mmgpuaug.registry import TRANSFORMS
 
 from .conftest import ROOT
@@ -27,6 +32,7 @@ EXAMPLES = {
     if page.stem != 'mmseg-mmdet'  # `make test-zoos` runs those
     for number, code in enumerate(re.findall(r'(?s)```python\n(.*?)```', page.read_text()))
 }
+PLAIN = [name for name, code in EXAMPLES.items() if 'mmgpuaug.DataLoader' in code]
 
 BOX = ('x0', 'y0', 'x1', 'y1')
 MY_NETS = """
@@ -54,7 +60,18 @@ def users_folder(data, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize('name', EXAMPLES)
+@pytest.mark.parametrize('name', PLAIN)
+def test_an_example_for_plain_pytorch(name, users_folder):
+    """The README's one line is given a dataset, and the CPU for its card."""
+    steps = v2.Compose([v2.RandomResizedCrop(32), v2.ToImage()])
+    names = dict(mmgpuaug=mmgpuaug, dataset=ImageFolder('data/train', steps))
+    with mock.patch.object(Rows, 'tensor', autospec=True, side_effect=Rows.tensor) as finishing:
+        exec(EXAMPLES[name].replace("device='cuda'", "device='cpu'"), names)
+        list(names.get('loader', ()))
+    assert finishing.called
+
+
+@pytest.mark.parametrize('name', [name for name in EXAMPLES if name not in PLAIN])
 def test_an_example(name, data, users_folder, monkeypatch):
     """One that names a file needs data or ranks that are not here, so it is only offloaded."""
     code, cfg = EXAMPLES[name], flower_config(data, users_folder, samples=(8, 4))

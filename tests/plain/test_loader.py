@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import io
 import pickle
 import random
@@ -22,6 +23,7 @@ import mmgpuaug
 from mmgpuaug.plain.finishing import Rows, placed
 from mmgpuaug.plan.randomness import seed_globals
 
+from ..fake_codec import fake_codec, write_kinds
 from ..support import photo_paths
 
 Pair = collections.namedtuple('Pair', 'image label')
@@ -96,10 +98,10 @@ def assert_same(ours, theirs):
         assert np.array_equal(ours, theirs)
 
 
-def both(dataset, *args, epochs=1, **kwargs):
+def both(dataset, *args, epochs=1, ours=(), **kwargs):
     """Asserts that our loader gives torch's batches, and uses the global generator alike."""
     found = []
-    for kind in (torch_data.DataLoader, mmgpuaug.DataLoader):
+    for kind in (torch_data.DataLoader, functools.partial(mmgpuaug.DataLoader, **dict(ours))):
         torch.manual_seed(3)
         loader = kind(dataset, *args, **kwargs)
         found.append([[list(loader) for _ in range(epochs)], torch.rand(1)])
@@ -217,6 +219,20 @@ def test_files_come_from_the_cache_and_the_dataset_stays_as_it_was(name, root, o
     assert folder.Image is Image and ImageDataset.__getitem__ is get
 
 
+@pytest.mark.parametrize('name', ['ImageFolder', 'timm'])
+def test_the_cards_decoder_gets_windows_and_turns_nothing(name, data, tmp_path, nvimgcodec):
+    paths = write_kinds(data, tmp_path, 8)  # their EXIF asks for turns
+    dataset = FOLDERS[name](tmp_path)
+    with fake_codec() as card:
+        from_the_same_seeds(mmgpuaug.DataLoader(dataset, 4, decode='device'))
+        assert sum(len(call.kinds) for call in card.calls) >= 6
+    loader = mmgpuaug.DataLoader(dataset, 4, num_workers=1, cache=False, decode='worker')
+    loader.options.shares_plans = False  # as beside a card
+    with mock.patch.object(loader.ring, 'receive', wraps=loader.ring.receive) as receive:
+        from_the_same_seeds(loader)
+    assert 0 < sum(call.args[1] for call in receive.call_args_list) < len(paths) * 2 * 3 * 24 * 24
+
+
 @pytest.mark.parametrize('load', [opened, lambda path: v2.functional.pil_to_tensor(opened(path))])
 def test_the_steps_move_after_a_load_of_the_users(load, root, on_device):
     from_the_same_seeds(mmgpuaug.DataLoader(Own(root, lambda image, i: DRAWN(image), load), 4))
@@ -238,6 +254,8 @@ def test_a_bad_file_is_the_datasets_to_deal_with(root, tmp_path):
         content = path.read_bytes()
         (tmp_path / 'a' / path.name).write_bytes(content[:-200] if number == 2 else content)
     both(ImageDataset(str(tmp_path), transform=FIXED), 4)  # it takes the next file
+    with fake_codec():
+        both(ImageDataset(str(tmp_path), transform=FIXED), 4, ours=dict(decode='device'))
     for options in ({}, dict(collate_fn=Custom, num_workers=1, timeout=60)):
         with pytest.raises(OSError, match='truncated'):
             list(mmgpuaug.DataLoader(ImageFolder(tmp_path, FIXED), 4, **options))

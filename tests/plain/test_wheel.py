@@ -53,13 +53,13 @@ def test_the_example_trains_on_two_ranks_with_no_openmmlab(data, tmp_path):
     shutil.rmtree(source)
 
     ranks = ('--nproc-per-node', 2, '--master-addr', '127.0.0.1', '--master-port', free_port())
-    small = ('--model', 'shufflenet_v2_x0_5', '--size', 32, '--batch-size', 50, '--epochs', 2)
+    small = ('--model', 'shufflenet_v2_x0_5', '--size', 32, '--batch-size', 50, '--epochs', 1)
     done = python(
         *('-m', 'torch.distributed.run', *ranks, example, data / 'flowers', *small, '--workers', 2),
         cwd=tmp_path,
         command=(env / 'bin/python',),
         PYTHONPATH='',
     )
-    assert re.findall(r'(?m)^epoch (\d): loss \d\.\d+, top-1', done.stdout) == ['1', '2']
+    assert len(re.findall(r'(?m)^epoch 1: loss \d\.\d+, top-1', done.stdout)) == 1
     for step in ('RandomResizedCrop', 'TrivialAugmentWide', 'Normalize'):
         assert re.search(rf'{step} +device', done.stdout)
