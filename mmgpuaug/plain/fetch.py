@@ -79,7 +79,8 @@ class PlainFetcher(Fetcher):
         return [_column(images, len(samples))] if images else []
 
     def paused(self, samples: list) -> list[Paused]:
-        return list(dict.fromkeys(filter(None, map(paused_in, leaves(samples)))))
+        found = map(paused_in, leaves(samples) if self.composes else ())
+        return list(dict.fromkeys(filter(None, found)))
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
         parcel = Parcel.of(ticket, run)
@@ -113,6 +114,7 @@ class PlainFetcher(Fetcher):
             with global_seed(0, torch.device('cpu')), again.active():
                 (samples[row],) = self.samples(ticket, again, [first + row], pausing=False)
 
+    @_adapted()  # once for the whole batch, so that the blocks inside it have nothing to do
     def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
         """After a bad file all the samples are fetched again: collating may have edited them."""
         rows = range(len(ticket.indices))

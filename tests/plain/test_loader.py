@@ -220,17 +220,18 @@ def test_files_come_from_the_cache_and_the_dataset_stays_as_it_was(name, root, o
 
 
 @pytest.mark.parametrize('name', ['ImageFolder', 'timm'])
-def test_the_cards_decoder_gets_windows_and_turns_nothing(name, data, tmp_path, nvimgcodec):
-    paths = write_kinds(data, tmp_path, 8)  # their EXIF asks for turns
-    dataset = FOLDERS[name](tmp_path)
+def test_the_cards_decoder_and_windows(name, data, tmp_path, nvimgcodec):
+    write_kinds(data, tmp_path, 8)  # their EXIF asks for turns
     with fake_codec() as card:
-        from_the_same_seeds(mmgpuaug.DataLoader(dataset, 4, decode='device'))
+        from_the_same_seeds(mmgpuaug.DataLoader(FOLDERS[name](tmp_path), 4, decode='device'))
         assert sum(len(call.kinds) for call in card.calls) >= 6
+    dataset = torch_data.Subset(FOLDERS[name](data / 'flowers/val'), range(8))
     loader = mmgpuaug.DataLoader(dataset, 4, num_workers=1, cache=False, decode='worker')
     loader.options.shares_plans = False  # as beside a card
     with mock.patch.object(loader.ring, 'receive', wraps=loader.ring.receive) as receive:
         from_the_same_seeds(loader)
-    assert 0 < sum(call.args[1] for call in receive.call_args_list) < len(paths) * 2 * 3 * 24 * 24
+    whole = sum(np.asarray(opened(path)).nbytes for path in sorted(data.glob('flowers/val/*/*'))[:8])
+    assert 0 < sum(call.args[1] for call in receive.call_args_list) < whole / 3
 
 
 @pytest.mark.parametrize('load', [opened, lambda path: v2.functional.pil_to_tensor(opened(path))])
