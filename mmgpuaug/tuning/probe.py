@@ -160,7 +160,9 @@ def _noting_failure(found: dict[str, Measurement], name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        found[name] = Measurement(error=error)
+        # Tracebacks would make a cycle with ``found``, which would keep all our callers' locals.
+        error.__context__ = None
+        found[name] = Measurement(error=error.with_traceback(None))
 
 
 def _has_samples_by_index(dataset: Any) -> bool:

@@ -109,7 +109,6 @@ def test_a_killed_worker(data):
             RuntimeError, match=r'DataLoader worker .* (killed|exited unexpectedly)'
         ):
             list(mmgpuaug.DataLoader(dataset, 2, num_workers=2))
-        gc.collect()
 
 
 @pytest.mark.parametrize('options', [{}, dict(num_workers=1), dict(num_workers=1, persistent_workers=True)])  # fmt: skip
