@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -54,6 +54,12 @@ class Fetcher:
         send: Gives data samples the form in which they leave a worker; it has ``values()``.
         has_head: Whether their tensors travel in the batch's buffer instead. See ``head``.
     """
+
+    # When a sample can pause, for the warning about one that could not.
+    pauses_if: ClassVar[str] = (
+        'the pipeline ends in a stock pack step, and neither the dataset nor a collate_fn reads '
+        'its result or edits its steps'
+    )
 
     name: str
     subject: str

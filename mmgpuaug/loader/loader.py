@@ -214,7 +214,8 @@ class Loader(DataLoader):
         rows = self.rows()
         if [row[:3] for row in rows] != self._announced:
             self._announced = [row[:3] for row in rows]
-            log.info(f'where each step of {self.options.name} runs:\n{format_rows(rows)}')
+            name = self.options.name if self.options.in_config else self.options.key
+            log.info(f'where each step of {name} runs:\n{format_rows(rows)}')
 
     def unstage(self) -> None:
         """Free the device of the batches that were uploaded ahead. Their steps upload them anew."""

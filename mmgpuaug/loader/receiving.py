@@ -88,9 +88,7 @@ class Receiver:
         if parcel.handed_back:
             self.findings.warnings.warn(
                 f'the training process loads batches itself, which is slow, since '
-                f'{parcel.handed_back}. Workers can load them if the pipeline ends in a stock pack '
-                'step, and neither the dataset nor a collate_fn reads its result or edits its '
-                'steps.'
+                f'{parcel.handed_back}. Workers can load them if {self.fetcher.pauses_if}.'
             )
             return self(self.fetcher[parcel.ticket._replace(place=None)])
         self.findings.take_in(parcel, parcel.cache_use)

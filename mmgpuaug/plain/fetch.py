@@ -52,6 +52,11 @@ class PlainFetcher(Fetcher):
         composes: The dataset's Composes in which samples can pause.
     """
 
+    pauses_if = (
+        "the network is in a Compose that the dataset holds, whose last step is torchvision's and "
+        'gives a tensor, and the dataset neither reads that tensor nor edits the steps'
+    )
+
     composes: Sequence[Any] = ()
 
     def start_worker(self) -> None:

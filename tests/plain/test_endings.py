@@ -104,11 +104,10 @@ def test_a_workers_error_comes_in_its_turn_and_the_pass_goes_on(data):
 
 def test_a_killed_worker(data):
     dataset = Photos(data, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    with leaving_nothing():
-        with pytest.raises(
-            RuntimeError, match=r'DataLoader worker .* (killed|exited unexpectedly)'
-        ):
-            list(mmgpuaug.DataLoader(dataset, 2, num_workers=2))
+    with leaving_nothing(), pytest.raises(
+        RuntimeError, match=r'DataLoader worker .* (killed|exited unexpectedly)'
+    ):
+        list(mmgpuaug.DataLoader(dataset, 2, num_workers=2))
 
 
 @pytest.mark.parametrize('options', [{}, dict(num_workers=1), dict(num_workers=1, persistent_workers=True)])  # fmt: skip

@@ -230,7 +230,9 @@ def test_the_cards_decoder_and_windows(name, data, tmp_path, nvimgcodec):
     loader.options.shares_plans = False  # as beside a card
     with mock.patch.object(loader.ring, 'receive', wraps=loader.ring.receive) as receive:
         from_the_same_seeds(loader)
-    whole = sum(np.asarray(opened(path)).nbytes for path in sorted(data.glob('flowers/val/*/*'))[:8])
+    whole = sum(
+        np.asarray(opened(path)).nbytes for path in sorted(data.glob('flowers/val/*/*'))[:8]
+    )
     assert 0 < sum(call.args[1] for call in receive.call_args_list) < whole / 3
 
 
