@@ -55,6 +55,10 @@ def _spelt_out(character: str) -> str:
     return character if character.isprintable() else repr(character)[1:-1]
 
 
+class VerificationError(RuntimeError):
+    """A loader has not given stock's samples. The message is the whole report."""
+
+
 def describe(sample: Any) -> str:
     """Names a results dict or a data sample in a message."""
     path, index = sample.get('img_path'), sample.get('sample_idx')

@@ -19,6 +19,7 @@ from ..guards.loaders import our_loaders
 from ..guards.memory import device_of, unwrapped
 from ..loader import Loader
 from ..networks import ModelCrop, ViewingStep, model_crops
+from ..networks.model_crop import log_counts
 from .resuming import place_after
 
 
@@ -87,10 +88,7 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
             total: Counter[str] = sum((counts[kind] for counts, _ in gathered), Counter())
             if total['seen']:
                 runner.message_hub.update_info(f'{kind}/{mode}', dict(total))
-                (log.warn if total['empty'] else log.info)(
-                    f'{name} in {mode}: {total["seen"]} images, {total["predicted"]} through the '
-                    f'network, {total["empty"]} with nothing found.'
-                )
+                log_counts(name, mode, total)
         for problem in filter(None, (crop.problem() for crop in crops)):
             log.warn_once(problem)
 

@@ -7,20 +7,25 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
 
 from .. import log
-from ..errors import UsageError, describe
+from ..errors import UsageError, describe, type_name
 from ..files.shared import SharedTable
-from ..lazy import LazyImage, Run, steps_in
+from ..kernels import select_kernels
+from ..lazy import LazyImage, Run, Walker, lifted, steps_in
+from ..lazy.bases import Source
 from ..lazy.cropped import crop_sample
 from ..lazy.filling import note_beginning
 from ..lazy.results import SHOWN_KEYS, frame_of, lift
+from ..lazy.run import NewKernels, active_run
 from ..lazy.steps import Call
+from ..lazy.waiting import LIFTABLE
 from ..loader.pipeline import in_worker
 from ..targets.shapes import corners, mapped
 from ..targets.window import Window
@@ -71,6 +76,28 @@ class ModelCrop(ViewingStep):
         self._saved_at = time.monotonic()
         self._census: Counter[str] = Counter()
 
+    def __call__(self, value: Any, *targets: Any) -> Any:
+        """As a step of torchvision's, it takes a PIL image or a tensor, and gives its crop."""
+        if isinstance(value, dict) and not targets:
+            return self.transform(value)
+        image = None if targets else lifted(value)
+        if image is None:
+            raise UsageError(
+                f'{self.name} needs {LIFTABLE}, alone, and is given {type_name(type(value))}. It '
+                'does not move masks or boxes.'
+            )
+        outer = active_run() or Run(new_kernels=self._kernels_of_its_device())
+        run = Run(new_kernels=outer.new_kernels, hands_back=outer.hands_back, needs=outer.needs)
+        call = Call(self, {'img': image}, (), Walker(run), 0)
+        with run.active():
+            call.walker.at_once(one for one in [call])
+            return call.results['img'].make()
+
+    def _kernels_of_its_device(self) -> NewKernels:
+        """Outside a loader, the network stays where it is."""
+        weight = next(self.network.module.parameters(), torch.empty(0))
+        return partial(select_kernels, 'auto', self.network.device or weight.device)
+
     def box(self, reduced: np.ndarray) -> np.ndarray:
         """x0, y0, x1, y1, as fractions of the image; zeros if nothing was found."""
         raise NotImplementedError
@@ -119,6 +146,8 @@ class ModelCrop(ViewingStep):
         return self._file_key(image, following) is not None
 
     def look_up(self, results: dict, run: Run, following: Any) -> dict | None:
+        if not _is_openmmlabs(results['img']) and type(source := results['img'].base) is Source:
+            results['img_path'] = getattr(source.loaded.image, 'path', None)  # for messages
         key = self._file_key(results['img'], following)
         box = key and self.known and self.known.get(key)
         if not box:
@@ -150,6 +179,12 @@ class ModelCrop(ViewingStep):
     def _cropped(
         self, samples: list[dict], boxes: np.ndarray, run: Run, counts: Counter
     ) -> list[LazyImage]:
+        forms = filter(None, (one['img'].tensor for one in samples))
+        if any(form.dtype != torch.uint8 or form.patches for form in forms):
+            raise UsageError(
+                f'{self.name} must see the image as it is stored, from 0 to 255. Put it before '
+                'ToTensor, ToDtype, Normalize and RandomErasing, and give it mean and std.'
+            )
         sizes, empty = np.array([one['img'].size for one in samples]), boxes[:, 2] == 0
         counts.update(seen=len(samples), empty=int(empty.sum()))
         if self.on_boxes is not None:
@@ -162,6 +197,8 @@ class ModelCrop(ViewingStep):
         for results, image, (top, left, height, width) in zip(
             samples, images, windows, strict=True
         ):
+            if not _is_openmmlabs(image):
+                continue
             if self.carries_targets:
                 results.update(img_shape=image.size, source_crop=_source_crop(image, results))
             else:
@@ -230,6 +267,11 @@ class ModelCrop(ViewingStep):
         self.counts.update(predicted=len(rows))
         if not rows:
             return []
+        if in_worker() and not _is_openmmlabs(looks[rows[0]].image):
+            raise UsageError(
+                f"{self.name} runs no network in a worker of torch's DataLoader. Use "
+                'mmgpuaug.DataLoader with a batch_size, or num_workers=0.'
+            )
         self._refuse_in_a_worker(
             f'has no box for {describe(calls[rows[0]].results)}',
             "If it must stay in the workers, give it cache='boxes.npz', put no random step before "
@@ -293,6 +335,11 @@ class ModelCrop(ViewingStep):
         return ''
 
 
+def _is_openmmlabs(image: LazyImage) -> bool:
+    """If not, it stands for a PIL image or a tensor, and has no targets or metainfo round it."""
+    return image.pillow is None and image.tensor is None
+
+
 def _source_crop(image: LazyImage, results: dict) -> tuple[int, ...] | None:
     """Where the image now lies in its file; unknown if a step that made pixels has resized it."""
     if tuple(results.get('ori_shape', image.source_size)[:2]) != tuple(image.source_size):
@@ -313,6 +360,14 @@ def _unpacked(boxes: list[Any]) -> np.ndarray:
 def model_crops(steps: Iterable[Any]) -> list[ModelCrop]:
     """The model-driven crops among built steps, at any depth."""
     return [step for step in steps_in(steps) if isinstance(step, ModelCrop)]
+
+
+def log_counts(name: str, where: str, counts: Counter[str]) -> None:
+    """See ``ViewingStep.counts``."""
+    (log.warn if counts['empty'] else log.info)(
+        f'{name} in {where}: {counts["seen"]} images, {counts["predicted"]} through the network, '
+        f'{counts["empty"]} with nothing found.'
+    )
 
 
 def _save_in(pid: int, store: BoxCache) -> None:

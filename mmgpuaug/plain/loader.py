@@ -20,8 +20,10 @@ from ..loader.loader import Loader, LoaderOptions, Pass
 from ..loader.recipe import Recipe
 from ..plan import Key
 from ..tuning import Tuner
+from . import inspection
 from .fetch import PlainFetcher
 from .finishing import finished, placed
+from .spawning import leave_behind, starting_workers
 from .steps import adopt
 
 
@@ -96,6 +98,7 @@ class DataLoader(Loader):
     def device(self) -> torch.device:
         return self.options.device
 
+    @starting_workers()
     def __iter__(self) -> Iterator:  # type: ignore[override]
         """As in torch, the workers start now, and the pass takes its seed now."""
         self.settle_device()
@@ -105,9 +108,27 @@ class DataLoader(Loader):
         started.start(first)
         return started
 
+    @starting_workers()
+    def __str__(self) -> str:
+        """Its workers, cache and decoder, and a table of where each step runs."""
+        return inspection.describe(self)
+
+    @starting_workers()
+    def verify(self, images: int = 16, seed: int = 0) -> None:
+        """Check that the same seeds give the dataset's own samples, and print a report.
+
+        So many images go through a worker, the caches and the device, twice. It changes no batch of
+        a later pass.
+
+        Raises:
+            VerificationError: If one is past the documented bounds. It names the step at fault.
+        """
+        inspection.verify(self, images, seed)
+
     def prepare(self) -> list[Recipe]:
         """Find the Composes in which samples can pause, and load their networks."""
         self._composes = adopt(self.dataset)
+        leave_behind(self.pausing_steps())
         return [*super().prepare(), *(compose.recipe for compose in self._composes)]
 
     def fetcher(self) -> Fetcher:

@@ -21,7 +21,7 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     """
     if type(value) in _ATOMS:
         return value
-    members = _members(value)
+    members = members_of(value)
     if members is None:
         return change(value)
     changed = {key: new for key, old in members.items() if (new := mapped(change, old)) is not old}
@@ -40,7 +40,8 @@ def leaves(value: Any) -> list[Any]:
     return found
 
 
-def _members(value: Any) -> Mapping | None:
+def members_of(value: Any) -> Mapping | None:
+    """By their keys, places or names. None for a leaf."""
     if isinstance(value, PackedSequence):  # a tuple, of which a part must stay on the host
         return None
     if isinstance(value, list | tuple):

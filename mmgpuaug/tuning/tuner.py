@@ -7,6 +7,7 @@ from operator import length_hint
 from typing import Any
 
 from ..loader import Loader
+from ..networks.model_crop import log_counts, model_crops
 from . import caching, ranks
 from .choice import has_tickets
 from .decoder import Loop, Watch, log_tally, settle_auto, settle_explicit
@@ -27,28 +28,29 @@ class Tuner:
         self._loader: Any = weakref.ref(loader)
         if auto_workers:
             loader.auto_workers = True  # type: ignore[attr-defined]
-        self._is_settled, self._batch = False, -1
+        self._batch = -1
         self._watch: Watch | None = None
 
     def settle(self) -> None:
         """Measure a few samples, and set the workers, the ring, the cache and the decoder. Once."""
-        if self._is_settled:
-            return
         loader = self._loader()
+        if loader.cache.settled:
+            return
         settle_explicit(loader)
         WorkerGuard('warn').guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
         settle_auto(loader)
-        self._is_settled = True
         if has_tickets(loader) and length_hint(loader.batch_sampler):
             tuner = weakref.proxy(self)
             loop = Loop(lambda: tuner._batch, ranks.alone, end=len(loader))
             self._watch = Watch(weakref.proxy(loader), loop)
 
     def before_pass(self) -> None:
+        """Settle, or report on the last pass."""
         self.settle()
         loader, self._batch = self._loader(), -1
         caching.log_use(loader.options.key, loader)
         log_tally(loader.options.key, loader, ranks.alone)
+        _look_after_crops(loader)
         loader.routing.device_from = 0  # each pass numbers its batches anew
         if self._watch is not None:
             self._watch.meter.interrupt()
@@ -58,3 +60,16 @@ class Tuner:
         self._batch += 1
         if self._watch is not None and not self._watch.step():
             self._watch = None
+
+
+def _look_after_crops(loader: Loader) -> None:
+    """Log their counts, with those of the crops that workers have made, and save their boxes."""
+    crops, counts = model_crops(loader.pausing_steps()), loader.findings.tally
+    for crop in crops:
+        counts.update(crop.counts)
+        crop.counts.clear()
+        if crop.cache:
+            crop.store.save()
+    if counts['seen']:
+        log_counts(crops[0].name, loader.options.key, counts)
+    counts.clear()

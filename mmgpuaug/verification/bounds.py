@@ -1,8 +1,10 @@
-"""How far a sample may be from stock's. docs/parity.md gives the same figures."""
+"""How far a sample may be from stock's. The manual gives the same figures."""
 
 from __future__ import annotations
 
 from typing import Any
+
+from torch import nn
 
 from ..errors import type_name
 from ..lazy import BatchStep, steps_in
@@ -26,6 +28,19 @@ _STEPS = {
     1.0: 'ColorJitter CLAHE',
 }
 _ERRORS = {name: error for error, names in _STEPS.items() for name in names.split()}
+# The same for torchvision's and timm's steps in plain PyTorch, where a name may mean another step.
+_IMAGE_STEPS = {
+    0.01: 'ConvertImageDtype MaybeToTensor Normalize RandomErasing ToDtype ToTensor',
+    0.1: 'RandomAffine RandomAutocontrast RandomRotation',
+    0.5: (
+        'ColorJitter GaussianBlur Grayscale ImageClassification RandomAdjustSharpness '
+        'RandomGaussianBlur RandomGrayscale RandomPhotometricDistort RandomResize '
+        'RandomResizedCrop RandomResizedCropAndInterpolation RandomResizedCropToSequence '
+        'RandomShortestSize Resize ResizeKeepRatio ResizeToSequence ScaleJitter'
+    ),
+    1.0: 'AugMixAugment AutoAugment RandAugment TrivialAugmentWide',
+}
+_IMAGE_ERRORS = {name: error for error, names in _IMAGE_STEPS.items() for name in names.split()}
 _OF_A_BATCH = 0.5  # a network's or a function's rounding may depend on the size of its batch
 
 
@@ -37,3 +52,10 @@ def step_error(step: Any) -> float:
         or _ERRORS.get(type_name(getattr(one, 't', one)), 0)
         for one in steps_in([step])
     )
+
+
+def image_step_error(step: Any) -> float:
+    """:func:`step_error`, in plain PyTorch."""
+    if isinstance(step, nn.Sequential):
+        return sum(map(image_step_error, step))
+    return sum(_IMAGE_ERRORS.get(type_name(one), 0) for one in steps_in([step]))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ..compat import pytorch
 from ..errors import describe, type_name
@@ -47,6 +47,8 @@ class Comparison(ABC):
     Attributes:
         batches: The indices of each batch that is to be compared.
         preprocessor: What has normalised the model's inputs, if it is no step.
+        keeps_worker: Whether one worker lasts through both passes, so that a step with a memory has
+            seen what stock's has.
         mixes: Whether a sample in a batch may hold pixels of the others.
     """
 
@@ -56,6 +58,7 @@ class Comparison(ABC):
     batches: list[list[Any]]
     preprocessor: Any = None
     mixes: bool = False
+    keeps_worker: ClassVar[bool] = True
 
     @abstractmethod
     def first_key(self, loader: Any) -> Key:
@@ -70,9 +73,8 @@ class Comparison(ABC):
         """One that has no workers and gives the same batches, and what is to watch it."""
 
     def run(self) -> None:
-        # One worker that lasts, so that a step with a memory has seen what stock's has.
         workers = min(self.loader.num_workers, 1)
-        options = dict(num_workers=workers, persistent_workers=bool(workers))
+        options = dict(num_workers=workers, persistent_workers=bool(workers and self.keeps_worker))
         pytorch.reconfigure_loader(self.loader, batch_sampler=self.batches, **options)
         doubted: dict[int, _Doubted] = {}
         for number, batch in enumerate(self._passes(self.loader)):

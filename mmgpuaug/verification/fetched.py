@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from ..lazy.adapters import Table
 from ..plan import Key
 from .snapshots import Snapshot
 
@@ -88,12 +89,14 @@ class Stock(Protocol):
 
     Attributes:
         steps: Its steps at any depth, less the containers that we adapt.
+        adapters: Those of its library.
         is_trusted: Whether no code of the user's runs round its pipelines.
         repeats: Whether a sample can be fetched twice: none of stock's steps remembers others.
         unsteady: The labels of the steps that have given several results from one seed.
     """
 
     steps: list[Any]
+    adapters: Table
     is_trusted: bool
     repeats: bool
     unsteady: set[str]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..lazy import BatchStep, adapter_for
+from ..lazy import Adapter, BatchStep, adapter_for
 from ..lazy.record import Outcome
 from .differences import Difference, Kind, ModelInput, of_fields, of_images, of_inputs, of_samples
 from .fetched import Fetched, Seen, Stock, Turn, by_turn
@@ -141,7 +141,7 @@ class SecondLook:
         verdict, seen_steps = self._verdict, self.fetched.seen
         for number, turn in enumerate(turn for turn in seen_steps if turn in self._ours):
             ours, seen = self._ours[turn], seen_steps[turn]
-            found, adapter = _of_step(ours, seen), adapter_for(seen.snapshot.step)
+            found, adapter = _of_step(ours, seen), self._adapter(seen)
             if not _past(found):
                 self._take(seen, found, adapter is not None and adapter.outcome is Outcome.WAITED)
             elif self._noisy:
@@ -171,7 +171,7 @@ class SecondLook:
     def has_own_draws(self) -> bool:
         """Whether a step of the user's draws from a generator that the seed does not reach."""
         seen = self.fetched.seen
-        users = [turn for turn, one in seen.items() if adapter_for(one.snapshot.step) is None]
+        users = [turn for turn, one in seen.items() if self._adapter(one) is None]
         turn = self._varies([t for t in users if not isinstance(seen[t].snapshot.step, BatchStep)])
         if turn is not None:
             self._verdict.gaps.add(_own_draws(seen[turn]))
@@ -196,6 +196,9 @@ class SecondLook:
             self._stop(_DATASETS_DRAWS)
         else:
             verdict.depart(_AFTER_THE_STEPS, verdict.differences)
+
+    def _adapter(self, seen: Seen) -> Adapter | None:
+        return adapter_for(seen.snapshot.step, self._stock.adapters)
 
     def _take(self, seen: Seen, found: list[Difference], has_waited: bool) -> None:
         self._found = self._found + found

@@ -18,7 +18,7 @@ from mmpretrain.datasets.transforms import MultiView, RandomErasing
 from ...errors import type_name
 from ...files import is_packable
 from ...guards.memory import unwrapped
-from ...lazy import LazyImage, Run, Walker, adapter_for, peek, steps_in
+from ...lazy import ADAPTERS, LazyImage, Run, Walker, adapter_for, peek, steps_in
 from ...lazy.cropped import call_watched
 from ...loader import Loader, pipelines_of
 from ...loader.datasets import is_trusted
@@ -45,6 +45,8 @@ class Stock:
     Attributes:
         decoder_error: How far from stock's the pixels of our decoder may be.
     """
+
+    adapters = ADAPTERS
 
     def __init__(self, runner: Any, loader: Loader) -> None:
         self._options, self._collate, self._run = loader.options, loader.collate_fn, Run()
