@@ -41,17 +41,17 @@ class WorkerGuardHook(WorkerGuard, BeforeFirstBatch):
         loop: Any = openmmlab.built_loop(runner, 'train')
         by_iteration = isinstance(loop, IterBasedTrainLoop)
         # That loop makes its iterator when it is built, and a DataLoader of torch's then starts.
-        own = loop.dataloader if by_iteration else None
+        own: Any = openmmlab.iterated_loader(loop)
         started = own in loaders.values() and not isinstance(own, Loader)
-        before = settings_of(loop.dataloader) if started else None
+        before = settings_of(own) if started else None
         self.guard(loaders, Limits.read(), by_iteration)
-        if started and settings_of(loop.dataloader) != before:
-            _start_again(loop)
+        if started and settings_of(own) != before:
+            _start_again(loop, own)
 
 
-def _start_again(loop: Any) -> None:
+def _start_again(loop: Any, loader: Any) -> None:
     """Give an iteration-based loop new workers, which begin at the batch that the old ones did."""
-    kind, loader = type(loop.dataloader_iterator), loop.dataloader
+    kind = type(loop.dataloader_iterator)
     loop.dataloader_iterator = None
     sampler = getattr(loader.batch_sampler, 'sampler', loader.sampler)
     if isinstance(sampler, InfiniteSampler):  # it has given the old workers its first indices
