@@ -162,14 +162,12 @@ def _as_tensor(leaf: Any) -> Any:
 
 
 def _grey_level(images: torch.Tensor) -> float:
-    """Nothing says how they were normalised, so their range is taken for 255 levels.
-
-    That errs towards a second look, step by step.
-    """
+    """Nothing says how they were normalised, so their widest channel is taken for 255 levels."""
     if not images.is_floating_point():
         return 1.0
-    low, high = np.nanpercentile(images.float().numpy(), [_OUTLIERS, 100 - _OUTLIERS])
-    return min(float(high - low) / 255, 1.0) or 1 / 255
+    channels = images.float().movedim(-3, 0).flatten(1).nan_to_num(0, 0, 0).numpy()
+    low, high = np.percentile(channels, [_OUTLIERS, 100 - _OUTLIERS], axis=1)
+    return min(float((high - low).max()) / 255, 1.0) or 1 / 255
 
 
 def _part_of(value: Any, row: int, count: int) -> Any:

@@ -74,6 +74,7 @@ class DataLoader(Loader):
             decode=decode,
             new_kernels=partial(select_kernels, 'auto', device),
             fast_kernels=True,
+            hashes=False,
             shares_plans=device.type == 'cpu',
             in_config=False,
         )

@@ -101,6 +101,7 @@ class PlainStock:
         self._run = Run(lazy=False, new_kernels=loader.options.new_kernels)
         on_card = loader.options.read.device_kinds or loader.routing.device_kinds
         self._decoder_error = MOST_ERROR if on_card else 0.0
+        self._before: Any = None  # the image that the next step gets, if it is known
         self._unwatched: dict[int, Any] = {}
         self.steps: list[Any] = []
         self.unsteady: set[str] = set()
@@ -143,12 +144,16 @@ class PlainStock:
 
     def _keep(self, fetched: Fetched, step: Any, results: dict, at: tuple) -> None:
         """After a step. The next goes on from our image, if that was given."""
+        if step is None:
+            self._before = None
         if step is None or len(at) > 1:
             return
         self.steps += [one for one in steps_in([step]) if all(one is not s for s in self.steps)]
-        fetched.bound += image_step_error(step)
         snapshot = snapshot_of(step, results)
+        if SAMPLE in results or not np.array_equal(self._before, snapshot.image):  # type: ignore[arg-type]
+            fetched.bound += image_step_error(step)
         ours, theirs = fetched.keep(snapshot, type_name(step)), snapshot.image
+        self._before = theirs if ours is None else ours
         if ours is None or theirs is None:
             return
         if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype):

@@ -1,6 +1,7 @@
 """``CropBySeg`` as a step of a torchvision ``Compose``."""
 
 import os
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torchvision.transforms import v2
 
 import mmgpuaug
 from mmgpuaug import CropBySeg, UsageError
+from mmgpuaug.plain.spawning import starting_workers
 
 BOXES = [(8 + 4 * number, 4, 32 + 4 * number, 24 + 4 * (number % 3)) for number in range(6)]
 
@@ -115,12 +117,10 @@ def test_what_it_cannot_do_is_refused_with_the_mend(root):
         next(iter(mmgpuaug.DataLoader(ImageFolder(root, v1.Compose(blind)))))
 
 
-@pytest.mark.processes
-def test_a_spawned_worker_gets_no_network(root):
-    network, after = Red(), [v2.CenterCrop(18), v2.PILToTensor()]
-    dataset = ImageFolder(root, v2.Compose([crop(lambda: network), *after]))  # no pickle takes that
-    options = dict(num_workers=1, multiprocessing_context='spawn', persistent_workers=True)
-    loader = mmgpuaug.DataLoader(dataset, 3, **options)
-    for _ in 'ab':
-        assert torch.equal(epoch(loader), expected(root, v2.Compose(after)))
-    assert sum(network._calls) == len(BOXES) and loader.cache.size and loader.findings.tally['seen']
+def test_a_spawned_worker_gets_no_network_and_a_spawned_rank_gets_it(root):
+    step = crop(Red(), cache=False)
+    mmgpuaug.DataLoader(ImageFolder(root, v2.Compose([step, v2.PILToTensor()]))).prepare()
+    assert b'_calls' in bytes(ForkingPickler.dumps(step))
+    with starting_workers():
+        sent = bytes(ForkingPickler.dumps(step))
+    assert b'_calls' not in sent and type(ForkingPickler.loads(sent)) is CropBySeg

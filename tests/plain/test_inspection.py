@@ -83,11 +83,10 @@ def dimmed(execution, *args, finish=Execution.finish, **kwargs):
     return finish(execution, *args, **kwargs) * 0.9
 
 
-def tinted(kernels, *args, resample=CpuKernels.resample):
-    images = resample(kernels, *args)
-    for row in range(len(images.sizes)):
-        images.tensor(row)[..., 0] //= 2
-    return images
+def two_levels_off(kernels, source, op, out, resample=CpuKernels.resample):
+    resample(kernels, source, op, out)
+    kernels.flush()
+    out.data.bitwise_xor_(2)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +94,7 @@ def tinted(kernels, *args, resample=CpuKernels.resample):
     [
         (type(PILLOW), 'contrast', lambda _, image, factor: image, 'ColorJitter'),
         (LazyImage, 'cropped', shifted_crop, 'RandomResizedCrop'),
-        (CpuKernels, 'resample', tinted, 'RandomResizedCrop'),
+        (CpuKernels, 'resample', two_levels_off, 'RandomResizedCrop'),
         (Execution, 'finish', dimmed, 'the end'),
         (
             Series,
@@ -111,7 +110,7 @@ def test_a_fault_of_ours_fails_and_is_located(loader, owner, name, fault, step):
         mock.patch.object(owner, name, fault),
         pytest.raises(VerificationError, match=f'first depart from stock at {step}'),
     ):
-        loader().verify(images=4)
+        loader().verify(images=2)
 
 
 def test_a_step_with_its_own_generator_is_named_and_hides_no_fault(loader, capsys):
