@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,12 +32,18 @@ def leaves(value: Any) -> Iterator[Any]:
     """Everything inside nested containers and data samples."""
     if isinstance(value, PackedBatch):
         yield value.sources.data
-    elif isinstance(value, (Mapping, list, tuple, *SAMPLE_CLASSES)):
-        items = value if isinstance(value, list | tuple) else value.values()
+    elif (items := _items(value)) is not None:
         for item in items:
             yield from leaves(item)
     else:
         yield value
+
+
+def _items(value: Any) -> Iterable[Any] | None:
+    """None for what is no container."""
+    if issubclass(type(value), (Mapping, *SAMPLE_CLASSES)):
+        return value.values()
+    return value if isinstance(value, list | tuple) else None
 
 
 def size_of(value: Any) -> int:
@@ -49,8 +55,8 @@ def _descriptors(batch: Any) -> int:
     """Each tensor that leaves a worker is a file."""
     if type(batch) in SENT_AS_ARRAYS:
         return 0
-    if isinstance(batch, (Mapping, list, tuple, *SAMPLE_CLASSES)):
-        return sum(map(_descriptors, batch if isinstance(batch, list | tuple) else batch.values()))
+    if (items := _items(batch)) is not None:
+        return sum(map(_descriptors, items))
     return isinstance(batch, torch.Tensor | PackedBatch)
 
 

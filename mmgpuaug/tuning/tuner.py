@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from operator import length_hint
-from typing import Any
+from typing import Any, cast
 
 from ..loader import Loader
 from ..networks.model_crop import log_counts, model_crops
@@ -40,9 +40,9 @@ class Tuner:
         WorkerGuard('warn').guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
         settle_auto(loader)
         if has_tickets(loader) and length_hint(loader.batch_sampler):
-            tuner = weakref.proxy(self)
+            tuner, watched = weakref.proxy(self), cast(Loader, weakref.proxy(loader))
             loop = Loop(lambda: tuner._batch, ranks.alone, end=len(loader))
-            self._watch = Watch(weakref.proxy(loader), loop)
+            self._watch = Watch(watched, loop)
 
     def before_pass(self) -> None:
         """Settle, or report on the last pass."""
