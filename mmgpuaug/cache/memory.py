@@ -30,6 +30,11 @@ class Memory:
         records, index = SharedFile.create(), SharedFile.create()
         if records is None or index is None:
             return None
+        import resource  # which Windows lacks
+
+        # Many clusters set `ulimit -f`, and that holds for a file in memory too.
+        most = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        size = size if most == resource.RLIM_INFINITY else min(size, most)
         os.ftruncate(records.descriptor, max(size, _FIRST))
         return cls(records, index)
 

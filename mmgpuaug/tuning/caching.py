@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Mapping, Sequence
 from operator import length_hint
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch.utils.data import DataLoader
 from .. import log
 from ..cache import CacheRoom, Folder, ImageCache, NodeCache
 from ..cache.disk import DiskCache
-from ..errors import CudaInWorkerError, printable
+from ..errors import CudaInWorkerError, UsageError, printable
 from ..loader import Loader, LoaderOptions, leaf_datasets, phase_of
+from ..loader.datasets import datasets_in
 from .budget import room_left
 from .limits import Limits
 from .probe import Measurement, measure_all
@@ -66,6 +68,7 @@ def settle(
         if error is not None and not isinstance(error, CudaInWorkerError):
             log.warn(f'{loader.options.key}: {loader.choices["cache"]}')
     if served:
+        _refuse_a_folder_among_classes(served[0].options, loaders)
         need = sum(loader.cache.need for loader in served)
         _divide(_node_cache(served[0].options, limits, need, run), served)
     return list(ours.values())
@@ -122,16 +125,45 @@ def _is_asked_for(options: LoaderOptions) -> bool:
     return options.cache != 'auto' or options.cache_dir is not None
 
 
+def _refuse_a_folder_among_classes(
+    options: LoaderOptions, loaders: Mapping[str, DataLoader]
+) -> None:
+    """The next run would take our folder for one more class, which shifts the labels after it."""
+    if options.cache_dir is None:
+        return
+    for dataset in (one for loader in loaders.values() for one in datasets_in(loader.dataset)):
+        root = _class_folders_of(dataset)
+        if root is not None and options.cache_dir.resolve().is_relative_to(root.resolve()):
+            raise UsageError(
+                f'{options.option("cache_dir")} {printable(options.cache_dir)} lies in '
+                f'{printable(root)}, where each folder is a class. Name a folder outside it.'
+            )
+
+
+def _class_folders_of(dataset: Any) -> Path | None:
+    """Where it has a folder for each class, as mmpretrain and then torchvision would say it."""
+    for place, classes in (('img_prefix', 'folder_to_idx'), ('root', 'class_to_idx')):
+        names = getattr(dataset, '__dict__', {}).get(classes)  # a property of that name may raise
+        root = names and getattr(dataset, place, None)
+        known = isinstance(root, str | os.PathLike) and isinstance(names, Mapping)
+        if known and any(os.path.isdir(Path(root, str(name))) for name in names):
+            return Path(root)
+    return None
+
+
 def _name_of_run(loader: Loader) -> str:
     """What the ranks of this run call it, with no word between them. Empty if it has only one."""
     if world_size() == 1:
         return ''
     # Ranks that were started with no launcher have the process that spawned them in common.
     parent = None if 'MASTER_PORT' in os.environ else os.getppid()
+    # If torchrun is killed, its ranks may live on beside the next job, which has the same port. But
+    # each launch has a folder of its own, with one for each rank's error file in it.
+    launch = Path(os.environ.get('TORCHELASTIC_ERROR_FILE', '')).parent.parent
     # A runner's ranks count alike. In the user's own loop, one may have loaders to itself.
     length = length_hint(loader.dataset)
     which = next(_distributed_runs) if loader.options.in_config else (loader.options.cache, length)
-    return repr((*map(os.environ.get, _OF_THE_JOB), parent, which))
+    return repr((*map(os.environ.get, _OF_THE_JOB), parent, launch, which))
 
 
 def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> NodeCache:
