@@ -47,10 +47,8 @@ def main(arguments: Sequence[str]) -> None:
     if not args.show:
         if not options.cache_size():
             raise UsageError("gpuaug.cache is False. Set it to 'auto', or to a size.")
-        with _naming(folder):
-            folder.open()
         with quiet_runner(cfg) as runner:
-            _fill_all(runner)
+            _fill_all(runner, folder)
     print(
         f'{printable(folder.path)} holds {log.amount(folder.held)}, and this config lets it grow '
         f'to {log.amount(folder.room(options.cache_size()))}.'
@@ -67,10 +65,12 @@ def _naming(folder: Folder) -> Iterator[None]:
         ) from error
 
 
-def _fill_all(runner: Any) -> None:
+def _fill_all(runner: Any, folder: Folder) -> None:
     names = loader_names(runner.cfg, ['train', 'val']) or loader_names(runner.cfg) or ['train']
     loaders = {name: _in_order(runner, name) for name in names}
-    WorkerGuardHook().guard(loaders, Limits.read())
+    WorkerGuardHook().guard(loaders, Limits.read())  # which may refuse the folder, so it is first
+    with _naming(folder):
+        folder.open()
     for name, loader in loaders.items():
         try:
             print(f'{printable(name)}: {_fill(loader)}.')
@@ -102,4 +102,4 @@ def _fill(loader: Loader) -> str:
             raise UsageError(f'gpuaug.cache_dir takes no more images: {problem}.')
         if cache.is_full:
             return f'its room is full; the set needs about {log.amount(room.need)}'
-    return f'all its images are there, {room.use["hits"]} of them from before'
+    return f'all its images are there, {room.use["images"] - room.use["hits"]} of them new'

@@ -152,7 +152,7 @@ def test_the_command_fills_shows_and_clears(config, tmp_path, capsys):
     assert 'holds 0 KiB' in said('--show') and not folder.cache_dir.exists()
     assert 'train: its room is full' in said('--cfg-options', 'gpuaug.cache=1MB')
     assert 0 < folder.held <= 10**6
-    assert f'val: all its images are there, {VAL} of them from before' in said()
+    assert 'val: all its images are there, 0 of them new' in said()
     assert run(config())[1] == [TRAIN, VAL]
     assert re.search(r'holds \d\.\d MiB, and this config lets it grow to', said('--show'))
     assert stat.S_IMODE(folder.path.stat().st_mode) == 0o700
