@@ -133,6 +133,20 @@ class BoxCache:
             for key, value in found.items():
                 self._add(key, value, by_file)
 
+    def catch_up(self) -> None:
+        """Take from the file what other ranks have found since, with the networks in use here."""
+        owners = {owner for owner, check in self._checks.items() if not check.failed}
+        stored = (self.path and box_file.read(self.path)) or ({}, {})
+        pixels, files = (
+            {
+                key: value
+                for key, value in found.items()
+                if key not in known and value[BOX_BYTES:] in owners
+            }
+            for found, known in zip(stored, self._boxes, strict=True)
+        )
+        self.merge((pixels, files))
+
     def save(self, must: bool = False) -> None:
         """Add this process's boxes to the file. A failure is an error only if it ``must``."""
         if self.path is None or not (any(self._unsaved) or self._stale):

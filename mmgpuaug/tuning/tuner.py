@@ -70,6 +70,8 @@ def _look_after_crops(loader: Loader) -> None:
         crop.counts.clear()
         if crop.cache:
             crop.store.save()
+            if ranks.world_size() > 1:  # this rank's share of the images is about to change
+                crop.store.catch_up()
     if counts['seen']:
         log_counts(crops[0].name, loader.options.key, counts)
     counts.clear()

@@ -15,7 +15,9 @@ from torchvision.transforms import v2
 
 import mmgpuaug
 from mmgpuaug import CropBySeg, UsageError
+from mmgpuaug.networks.box_cache import BoxCache
 from mmgpuaug.plain.spawning import starting_workers
+from mmgpuaug.tuning import ranks
 
 BOXES = [(8 + 4 * number, 4, 32 + 4 * number, 24 + 4 * (number % 3)) for number in range(6)]
 
@@ -87,16 +89,22 @@ def test_outside_our_loader_it_is_an_ordinary_transform(root):
     assert ImageFolder(root, v1.Compose([step]))[1][0].tobytes() == wanted.tobytes()
 
 
-def test_a_cache_file_serves_the_next_run(root, tmp_path):
-    def run():
-        network = Red()
-        steps = [crop(network, cache=tmp_path / 'boxes.npz'), v2.CenterCrop(18), v2.PILToTensor()]
-        loader = mmgpuaug.DataLoader(ImageFolder(root, v2.Compose(steps)), 3)
-        images, _ = epoch(loader), iter(loader)
-        return images, steps[0].store
-
-    images, _ = run()
-    assert (tmp_path / 'boxes.npz').is_file() and torch.equal(run()[0], images)
+def test_ranks_learn_one_anothers_boxes_from_the_cache_file(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranks, 'world_size', lambda: 2)
+    networks, shares, loaders = [Red(), Red()], [[0, 1, 2], [3, 4, 5]], []
+    after = [v2.CenterCrop(18), v2.PILToTensor()]
+    for network, share in zip(networks, shares, strict=True):
+        step = crop(network, cache=tmp_path / 'boxes.npz')
+        step.store = BoxCache(tmp_path / 'boxes.npz')  # as each process has its own
+        loaders.append(
+            mmgpuaug.DataLoader(ImageFolder(root, v2.Compose([step, *after])), 3, sampler=share)
+        )
+    for loader in loaders:
+        epoch(loader)
+    shares[1][:] = shares[0]
+    iter(loaders[0])
+    assert torch.equal(epoch(loaders[1]), expected(root, v2.Compose(after))[:3])
+    assert [sum(network._calls) for network in networks] == [3, 3]
 
 
 def test_what_it_cannot_do_is_refused_with_the_mend(root):

@@ -104,8 +104,9 @@ def test_a_workers_error_comes_in_its_turn_and_the_pass_goes_on(data):
 
 def test_a_killed_worker(data):
     dataset = Photos(data, lambda: os.kill(os.getpid(), signal.SIGKILL))
-    with leaving_nothing(), pytest.raises(
-        RuntimeError, match=r'DataLoader worker .* (killed|exited unexpectedly)'
+    with (
+        leaving_nothing(),
+        pytest.raises(RuntimeError, match=r'DataLoader worker .* (killed|exited unexpectedly)'),
     ):
         list(mmgpuaug.DataLoader(dataset, 2, num_workers=2))
 
