@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from mmengine.hooks import Hook
 
 from ..errors import UsageError, printable
-from ..guards.loaders import our_loaders
+from ..guards.loaders import loaders_of
 from ..guards.memory import unwrapped
+from ..loader.datasets import steps_of
 from ..networks import NetworkStep
 from .checkpoints import has_resumed, our_meta
 
@@ -102,8 +103,8 @@ def own_steps(runner: Any) -> list[Any]:
 
 
 def _steps_of(runner: Any, phase: str | None = None) -> list[Any]:
-    loaders = our_loaders(runner, phase).values()
-    return own_steps(runner) + [step for loader in loaders for step in loader.pausing_steps()]
+    loaders = loaders_of(runner, phase).values()
+    return own_steps(runner) + [step for loader in loaders for step in steps_of(loader.dataset)]
 
 
 def _networks(steps: Iterable[Any]) -> list[UsedNetwork]:

@@ -29,6 +29,10 @@ def test_other_weights_stop_a_test_a_resume_and_predict(data, tmp_path, capsys):
     for phase in ('val', 'test', 'train'):
         with pytest.raises(UsageError, match=words):
             getattr(build(config('net.pth', load_from=trained, resume=True)), phase)()
+    runner = build(config('net.pth', load_from=trained))
+    runner._test_dataloader = runner.build_dataloader(runner.cfg.test_dataloader)  # torch's own
+    with pytest.raises(UsageError, match=words):
+        runner.test()
     config('net.pth').dump(tmp_path / 'config.py')
     out = tmp_path / 'out.csv'
     predict = ['predict', tmp_path / 'config.py', trained, *photo_paths(data, 1), '-o', out]
