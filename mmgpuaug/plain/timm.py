@@ -42,7 +42,8 @@ class _Erasing:
         form = None if image is None else image.tensor
         if image is None or form is None or form.dtype == torch.uint8 or str(self.device) != 'cpu':
             return own(made(value))
-        return waiting(own(_Erasable(image, form.dtype)).image)
+        erased = own(_Erasable(image, form.dtype)).image
+        return value if erased is image else waiting(erased)
 
 
 def _resize_draws(step: Any) -> bool:

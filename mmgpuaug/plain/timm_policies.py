@@ -20,7 +20,6 @@ from ..plan.geometry import MOST_PIECES, WHOLE
 from .adapting import IMAGE_STEPS, OwnCode, adapt_own, attempt
 from .conversions import require
 from .pixels import PILLOW
-from .samples import output_of, results_of
 
 # The functions of RandAugment, AutoAugment and AugMix. Each calls Pillow once.
 _OPERATIONS = (
@@ -126,7 +125,9 @@ def _applied(operation: Any, value: Any) -> Any:
     )
     if adapter is None:
         return operation(value)
-    return output_of(adapter.transform(results_of(value)))
+    twin = object.__new__(adapter.twin)
+    twin.__dict__ = operation.__dict__
+    return twin(value)
 
 
 def _as_parts(operations: Sequence[Any]) -> list[Callable]:

@@ -347,3 +347,16 @@ def test_the_cpu_kernels_look_up_exactly_pillows_hsv(shape):
     image = np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8)
     expected = pillow.fromarray(image[..., ::-1]).convert('HSV')
     assert np.array_equal(np.dstack(colour._pillow_hsv(image)), expected)
+
+
+def test_the_cpu_kernels_hold_back_opencvs_threads_only_while_they_run():
+    cv2 = pytest.importorskip('cv2')
+    from mmgpuaug.kernels.cpu.threads import for_each
+
+    before, during = cv2.getNumThreads(), []
+    cv2.setNumThreads(3)
+    try:
+        for_each(lambda _: during.append(cv2.getNumThreads()), range(2))
+        assert (during, cv2.getNumThreads()) == ([1, 1], 3)
+    finally:
+        cv2.setNumThreads(before if before > 1 else 0)
