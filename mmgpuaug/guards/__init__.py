@@ -1,4 +1,4 @@
-"""Guards: the worker budget, validation memory, reservation, and the memory report."""
+"""A run's hooks: those that call ``tuning``, validation memory, reservation, the memory report."""
 
 from .memory import MemoryLogHook, memory_report
 from .reservation import ReserveMemoryHook

@@ -145,8 +145,9 @@ def _class_folders_of(dataset: Any) -> Path | None:
     for place, classes in (('img_prefix', 'folder_to_idx'), ('root', 'class_to_idx')):
         names = getattr(dataset, '__dict__', {}).get(classes)  # a property of that name may raise
         root = names and getattr(dataset, place, None)
-        known = isinstance(root, str | os.PathLike) and isinstance(names, Mapping)
-        if known and any(os.path.isdir(Path(root, str(name))) for name in names):
+        if not (isinstance(root, str | os.PathLike) and isinstance(names, Mapping)):
+            continue
+        if any(os.path.isdir(Path(root, str(name))) for name in names):
             return Path(root)
     return None
 
