@@ -88,8 +88,9 @@ def reseed_loader(loader: DataLoader, fresh: int, seed: int) -> None:
 
     A sampler that was given a seed of its own keeps that.
     """
-    for sampler in (loader.sampler, getattr(loader.batch_sampler, 'sampler', None)):
-        if sampler is not None and getattr(sampler, 'seed', None) == fresh:
+    samplers: Any = loader.sampler, getattr(loader.batch_sampler, 'sampler', None)
+    for sampler in samplers:
+        if getattr(sampler, 'seed', None) == fresh:
             sampler.seed = seed
     init = getattr(loader.worker_init_fn, 'original', loader.worker_init_fn)
     if getattr(init, 'keywords', {}).get('seed') == fresh:
@@ -187,7 +188,7 @@ def discards_batches_on_resume(loop: Any) -> bool:
 
     mmengine's does. onedl-mmengine's moves the sampler on if it can, or is told to skip nothing.
     """
-    iterator = getattr(loop, 'dataloader_iterator', None)
+    iterator: Any = getattr(loop, 'dataloader_iterator', None)
     if not hasattr(iterator, 'skip_iter'):
         return True
     moves_sampler = iterator._resolve_sampler() is not None and iterator._resolve_batch_size()

@@ -1,5 +1,6 @@
 """A loop of the user's may have any number of dataloaders."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader
 from mmgpuaug import GpuAugRunner, cli
 from mmgpuaug.errors import UsageError
 from mmgpuaug.loader import Loader
+from mmgpuaug.tuning.limits import Limits
 
 from ..support import Watch, bright_crop, build, flower_config, log_of
 
@@ -124,6 +126,24 @@ def test_a_training_with_two_loaders_in_an_object_of_its_own(data, tmp_path):
     cfg.gpuaug = dict(batch_alloc=[8])
     with pytest.raises(UsageError, match='batch_alloc needs a training loop'):
         build(cfg).train()
+
+
+@LOOPS.register_module()
+class EditsItsDataset(IterBasedTrainLoop):
+    def __init__(self, runner, dataloader, **options):
+        dataloader.dataset.indices = 8
+        super().__init__(runner, dataloader, **options)
+        self.dataloader_iterator = map(dict, self.dataloader_iterator)
+
+
+def test_the_guard_leaves_a_loops_own_iterator_in_place(data, tmp_path, monkeypatch):
+    limits = dataclasses.replace(Limits.read(), cores=1)
+    monkeypatch.setattr(Limits, 'read', lambda: limits)
+    cfg = flower_config(data, tmp_path, workers=2, val_dataloader=None, val_cfg=None, val_evaluator=None)  # fmt: skip
+    cfg.train_cfg = dict(type='EditsItsDataset', max_iters=1)
+    (runner := build(cfg)).train()
+    assert runner.iter == 1 and 'num_workers 2 -> ' in log_of(runner)
+    runner.train_loop.dataloader_iterator = None  # which ends its workers
 
 
 class Reversed(DataLoader):
