@@ -4,6 +4,7 @@ import errno
 import multiprocessing
 import os
 import re
+import resource
 import shutil
 import stat
 from unittest import mock
@@ -11,18 +12,22 @@ from unittest import mock
 import mmcv
 import pytest
 import torch
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import ToTensor
 
-from mmgpuaug import UsageError
+from mmgpuaug import DataLoader, UsageError, open_image
 from mmgpuaug.cache import Folder, disk
 from mmgpuaug.cache import folder as folders
 from mmgpuaug.cli import main
 from mmgpuaug.engine.options import Options
 
+from ..engine.test_several_loaders import day_and_night
 from ..files.support import copies, listed_config, serving, trained
 from ..guards.test_workers import hook
-from ..support import Watch, bright_crop, build, flower_config, log_of, photo_paths
+from ..support import Watch, bright_crop, build, flower_config, log_of, photo_paths, photos
 
 TRAIN, VAL = 8, 2
+NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 @pytest.fixture
@@ -106,6 +111,54 @@ def test_a_small_folder_and_one_that_another_run_fills_give_the_same_batches(con
     assert torch.equal(inputs, expected) and hits == [TRAIN // 2, VAL] and other.exitcode == 0
 
 
+def test_room_for_a_tenth_of_the_set_gives_the_same_batches_and_a_tenth_of_the_hits(data, tmp_path):
+    for number, photo in enumerate(photos(data, 40, shrink=2)):
+        mmcv.imwrite(photo[:80, :100], str(tmp_path / f'files/{number % 2}/{number}.jpg'))
+
+    def two_epochs(**gpuaug):
+        cfg = flower_config(data, tmp_path / 'run', gpuaug=gpuaug, **NO_VALIDATION)
+        cfg.default_hooks, cfg.train_cfg.max_epochs = dict(checkpoint=None), 2
+        cfg.train_dataloader.dataset.update(data_root=str(tmp_path / 'files'), indices=None)
+        return run(cfg)
+
+    expected = two_epochs(cache=False)[0]
+    for cache_dir in (None, str(tmp_path / 'cache')):
+        inputs, hits, _ = two_epochs(cache=f'{40 * 80 * 100 * 3 // 10_000}KB', cache_dir=cache_dir)
+        assert torch.equal(inputs, expected) and hits[0] == 0 and 2 <= hits[1] <= 4
+
+
+@pytest.mark.parametrize('in_memory', [True, False])
+def test_a_limit_on_the_size_of_files_only_bounds_the_cache(config, in_memory):
+    cfg, expected = config(**dict(cache_dir=None) if in_memory else {}), run(config(cache=False))[0]
+    cfg.train_cfg.max_epochs = 2
+
+    def limited():
+        torch.set_num_threads(1)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 * 10**6, 2 * 10**6))
+        inputs, hits, log = run(cfg)
+        assert torch.equal(inputs[: len(expected)], expected) and 0 < hits[2] < TRAIN
+        assert log.count('File too large') == (not in_memory)
+
+    child = multiprocessing.get_context('fork').Process(target=limited)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_a_folder_among_the_classes_is_refused_before_it_is_made(config, tmp_path, capsys):
+    root = tmp_path / 'files'
+    cfg = config(cache_dir=str(root))
+    with pytest.raises(UsageError, match=r'gpuaug\.cache_dir .* each folder is a class'):
+        run(cfg)
+    cfg.dump(tmp_path / 'config.py')
+    assert main(['cache', str(tmp_path / 'config.py')]) == 1
+    assert 'each folder is a class' in capsys.readouterr().err
+    plain = ImageFolder(root, ToTensor(), loader=open_image)
+    with pytest.raises(UsageError, match='each folder is a class'):
+        next(iter(DataLoader(plain, num_workers=0, cache_dir=root / 'cache')))
+    assert sorted(os.listdir(root)) == ['0', '1']
+
+
 @pytest.mark.parametrize('fault', ['no room', 'full', 'nearly full', 'read-only', 'a file'])
 def test_a_folder_that_takes_nothing_is_one_warning(config, tmp_path, monkeypatch, fault):
     cfg, real_open = config(workers=2 * (fault == 'full')), os.open
@@ -162,6 +215,17 @@ def test_the_command_fills_shows_and_clears(config, tmp_path, capsys):
     assert 'has no gpuaug.cache_dir' in said('--cfg-options', 'gpuaug.cache_dir=None', code=1)
     assert 'cache is False' in said('--cfg-options', 'gpuaug.cache=False', code=1)
     assert 'cannot be used' in said('--cfg-options', f'gpuaug.cache_dir={path}', code=1)
+
+
+def test_the_command_fills_for_each_validation_loader(data, tmp_path):
+    cfg = day_and_night(data, tmp_path / 'run', 'EachInTurn')
+    cfg.gpuaug, cfg.train_cfg.max_epochs = dict(cache_dir=str(tmp_path / 'cache')), 1
+    for loader in (cfg.train_dataloader, *cfg.val_dataloader.values()):
+        loader.num_workers = 0
+    cfg.dump(tmp_path / 'config.py')
+    assert main(['cache', str(tmp_path / 'config.py')]) == 0
+    hits = re.findall(r'image cache in ([\w.]+): (\d+%)', run(cfg)[2])
+    assert hits == [('train', '100%'), ('val.day', '100%'), ('val.night', '100%')]
 
 
 def test_the_command_fills_in_crops_and_their_boxes(config, tmp_path):

@@ -1,12 +1,15 @@
 """Real ranks, with gloo on loopback, share one cache."""
 
 import json
+from unittest import mock
 
 import mmcv
 import pytest
 from mmpretrain.registry import DATASETS
 
-from ..support import flower_config, python
+from mmgpuaug.tuning import caching
+
+from ..support import flower_config, our_loader, python
 from .ranks import IMAGES
 
 
@@ -28,3 +31,15 @@ def test_the_ranks_of_a_node_hold_the_set_once_and_hit_from_the_second_epoch(dat
             assert 0 < hits < IMAGES and 3e6 < pages + second[0]['val']['bytes'] <= 4e6 + 8192
         else:
             assert hits == IMAGES and decoded <= pages < 1.01 * decoded
+
+
+def test_ranks_that_outlive_their_torchrun_are_no_part_of_the_next_job(monkeypatch):
+    monkeypatch.setattr(caching, 'world_size', mock.Mock(return_value=2))
+    monkeypatch.setenv('MASTER_PORT', '29500')
+    loader = our_loader([0], in_config=False)
+
+    def name(launch, rank):
+        monkeypatch.setenv('TORCHELASTIC_ERROR_FILE', f'{launch}/attempt_0/{rank}/error.json')
+        return caching._name_of_run(loader)
+
+    assert name('first', 0) == name('first', 1) != name('second', 1)
