@@ -68,9 +68,10 @@ def main() -> None:
     train_set = datasets.ImageFolder(args.folder / 'train', train_transform(args.size))
     val_set = datasets.ImageFolder(args.folder / 'val', transforms.Compose(centre + TO_INPUT))
 
-    sampler = DistributedSampler(train_set, ranks, rank)
+    sampler: DistributedSampler = DistributedSampler(train_set, ranks, rank)
     own_share = Subset(val_set, range(rank, len(val_set), ranks))
-    options = dict(num_workers='auto' if args.workers is None else args.workers, device=device)
+    workers = args.workers
+    options: dict = dict(num_workers='auto' if workers is None else workers, device=device)
     train = mmgpuaug.DataLoader(
         train_set, args.batch_size, sampler=sampler, drop_last=True, **options
     )

@@ -189,15 +189,19 @@ class Fetcher:
             if isinstance(end, dict):
                 dict.update(samples[row], end)
                 samples[row] = guarded(dict(dict.items(samples[row])))
-            elif ticket.indices:  # the dataset may have its own way with a dropped or bad sample
-                again = self.new_run(ticket._replace(recorded=False))
-                with global_seed(0, _HOST), again.active():
-                    (samples[row],) = self.samples(ticket, again, [first + row], pausing=False)
             else:
-                raise end or UsageError(
-                    'A step after a network has dropped a sample, and an iterable dataset cannot '
-                    'be asked for another. Drop samples before the first network.'
-                )
+                samples[row] = self._in_place_of(end, ticket, first + row)
+
+    def _in_place_of(self, error: Exception | None, ticket: Ticket, row: int) -> Any:
+        """A sample has raised, or was dropped, after its pause. Its dataset may deal with that."""
+        if not ticket.indices:
+            raise error or UsageError(
+                'A step after a network has dropped a sample, and an iterable dataset cannot be '
+                'asked for another. Drop samples before the first network.'
+            )
+        again = self.new_run(ticket._replace(recorded=False))
+        with global_seed(0, _HOST), again.active():
+            return self.samples(ticket, again, [row], pausing=False)[0]
 
     def columns(self, samples: list) -> list[Column]:
         """Those of the samples' images that would wait, if the collate function lets them."""

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..errors import UnlikeImagesError, UsageError, type_name
+from ..errors import UnlikeImagesError, type_name
 from ..lazy import Run
 from ..lazy.run import DecodeFailed
 from ..lazy.together import run_together
@@ -27,7 +27,6 @@ from ..loader.collating import Column, Packing
 from ..loader.fetch import Fetcher
 from ..loader.parcel import Parcel, Ticket
 from ..loader.pipeline import Paused
-from ..plan import global_seed
 from .datasets import opening_lazily
 from .finishing import COLLATED, Collated, Rows
 from .samples import output_of
@@ -110,14 +109,10 @@ class PlainFetcher(Fetcher):
         tasks = [one.task(run)._replace(row=row) for row, one in paused]
         ends = dict(zip(paused, run_together(tasks, run, self.device), strict=True))
         failed = {row: end for (row, _), end in ends.items() if not isinstance(end, dict)}
-        outputs = {one: output_of(end) for (row, one), end in ends.items() if row not in failed}
+        outputs: dict = {one: output_of(end) for (r, one), end in ends.items() if r not in failed}
         samples[:] = mapped(lambda leaf: outputs.get(paused_in(leaf), leaf), samples)
-        for row, error in failed.items():  # the dataset may have its own way with a bad sample
-            if not ticket.indices:
-                raise error or UsageError('A step after a network has returned no image.')
-            again = self.new_run(ticket._replace(recorded=False))
-            with global_seed(0, torch.device('cpu')), again.active():
-                (samples[row],) = self.samples(ticket, again, [first + row], pausing=False)
+        for row, error in failed.items():
+            samples[row] = self._in_place_of(error, ticket, first + row)
 
     @_adapted()  # once for the whole batch, so that the blocks inside it have nothing to do
     def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:

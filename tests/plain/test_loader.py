@@ -390,7 +390,10 @@ def test_batches_are_on_the_card(root):
 
 
 @pytest.mark.processes
-def test_spawned_workers(root, on_device):
+def test_spawned_workers(root, on_device, tmp_path, monkeypatch):
+    """They find no OpenMMLab, which also spares them its import."""
+    (tmp_path / 'sitecustomize.py').write_text("import sys; sys.modules['mmengine'] = None")
+    monkeypatch.setenv('PYTHONPATH', str(tmp_path))
     dataset = ImageFolder(root, DRAWN)
     from_the_same_seeds(mmgpuaug.DataLoader(dataset, 2, num_workers=1, multiprocessing_context='spawn'))  # fmt: skip
     assert on_device() == 8
