@@ -39,7 +39,7 @@ class Report:
         self.args, self.scratch = args, scratch
         self.outcomes: list[Outcome] = []
         self._deadline = time.monotonic() + args.seconds
-        self._shares = _SETUP + _VERIFY + 2 * len(_RECIPES) * _BENCHMARK + _DRAWING + _TESTS
+        self._shares = _SETUP + _VERIFY + (2 * len(_RECIPES) + 1) * _BENCHMARK + _DRAWING + _TESTS
 
     def run(self) -> None:
         given = ['--data', str(self.args.data)] if self.args.data else []
@@ -49,6 +49,9 @@ class Report:
         for cores in (None, self.args.few_cores):
             for recipe in _RECIPES:
                 self._benchmark(recipe, cores)
+        title = f'The plain PyTorch example, at most {self.args.few_cores} cores'
+        arguments = '--title', title, '--cores', str(self.args.few_cores)
+        self.stage(_BENCHMARK, self._job(title, 'example', *arguments))
         self.stage(_DRAWING, self._job('Plot', 'plot', '--out', str(self.args.out / PLOT)))
         self.stage(_TESTS, self._tests())
 

@@ -9,6 +9,8 @@ import platform
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -33,6 +35,7 @@ from .. import peers
 from ..recipes import RECIPES, recipe
 from ..training import NETWORKS, training_routes
 from ..zoo_recipes import write_collages, zoo_recipe
+from .example import example_routes
 from .images import write_images
 from .processes import MISSING_STATUS, ROOT
 
@@ -127,8 +130,7 @@ def _mmdet_recipe(scratch: Path) -> Config:
 
 
 def train(args: argparse.Namespace) -> int:
-    """Each route's speed is stored as soon as it is known. One that fails does not end the rest."""
-    gpu, failed, found = torch.cuda.is_available(), False, _stored(args, 'speeds')
+    gpu = torch.cuda.is_available()
     size = _batch_size() if gpu else 32
     with limited_cores(args.cores):
         workers = min(Limits.read().cores, _MOST_WORKERS)
@@ -139,16 +141,35 @@ def train(args: argparse.Namespace) -> int:
         routes.pop(CACHED, None)  # a few hundred images fit a cache, as a real dataset may not
         if ON_DEVICE in routes:
             routes[ON_DEVICE] = routes.pop(ON_DEVICE).with_options(cache=False)
-        for name, route in routes.items():
-            try:
-                speed = speeds({name: route}, 'train', 16 if gpu else 8, rounds=1)[name]
-                found.setdefault(args.title, {})[name] = speed._asdict()
-                _store(args, 'speeds', found)
-            except Exception:
-                print(f'The route "{name}" has failed:\n{traceback.format_exc()}')
-                failed = True
-            gc.collect()
-            torch.cuda.empty_cache()  # DALI and the decoder allocate outside torch
+
+        def speed(name: str) -> Speed:
+            return speeds({name: routes[name]}, 'train', 16 if gpu else 8, rounds=1)[name]
+
+        return _time(args, {name: partial(speed, name) for name in routes})
+
+
+def example(args: argparse.Namespace) -> int:
+    gpu = torch.cuda.is_available()
+    size = _batch_size() if gpu else 32
+    with limited_cores(min(args.cores, Limits.read().cores)):
+        workers = Limits.read().cores
+        print(f'{"ResNet-50" if gpu else "A tiny model"}, batch {size}, {workers} core(s).')
+        return _time(args, example_routes(args.scratch / 'photos', size, workers, 16 if gpu else 8))
+
+
+def _time(args: argparse.Namespace, routes: Mapping[str, Callable[[], Speed]]) -> int:
+    """Each route's speed is stored as soon as it is known. One that fails does not end the rest."""
+    failed, found = False, _stored(args, 'speeds')
+    for name, route in routes.items():
+        try:
+            speed = route()
+            found.setdefault(args.title, {})[name] = speed._asdict()
+            _store(args, 'speeds', found)
+        except Exception:
+            print(f'The route "{name}" has failed:\n{traceback.format_exc()}')
+            failed = True
+        gc.collect()
+        torch.cuda.empty_cache()  # DALI and the decoder allocate outside torch
     return int(failed)
 
 
@@ -190,7 +211,7 @@ def _said(*command: str) -> str:
 
 
 def main() -> int:
-    jobs = {job.__name__: job for job in (versions, images, verify, train, plot)}
+    jobs = {job.__name__: job for job in (versions, images, verify, train, example, plot)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('scratch', type=Path)
     parser.add_argument('job', choices=jobs)

@@ -77,6 +77,7 @@ def test_the_rest_goes_on_after_a_part_has_failed(tmp_path, monkeypatch, cuda):
     assert '| verify, fundus recipe | FAILED |' in text and '| stock | 100 | 25% | 1.00x |' in text
     assert ('every part ran on the CPU' in text) != cuda
     assert ('| Training, heavy recipe, 4 cores | left out |' in text) != cuda
+    assert commands['The plain PyTorch example, at most 4 cores'].endswith('--cores 4')
     if cuda:
         assert commands['Training, heavy recipe, 4 cores'].endswith('--cores 4')
         assert '-m gpu' in commands['The GPU tests']
