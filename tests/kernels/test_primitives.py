@@ -13,7 +13,8 @@ import torch
 from mmgpuaug.kernels import Execution, host_buffer, select, select_kernels
 from mmgpuaug.kernels.exercises import plain_exercise
 from mmgpuaug.kernels.reference import ReferenceKernels
-from mmgpuaug.plan import PALETTE_SIZE, Border, ColourKind, Finish, Images, Interp, Mix, Plan
+from mmgpuaug.plan import PALETTE_SIZE, Border, ColourKind, Finish, Images, Interp, Mix, Paste, Plan
+from mmgpuaug.plan.geometry import WHOLE
 
 CPU = torch.device('cpu')
 CANARY, FENCE = 0xAB, 4096
@@ -360,3 +361,16 @@ def test_the_cpu_kernels_hold_back_opencvs_threads_only_while_they_run():
         assert (during, cv2.getNumThreads()) == ([1, 1], 3)
     finally:
         cv2.setNumThreads(before if before > 1 else 0)
+
+
+def test_a_paste_can_weigh_its_pieces(backend):
+    rng = np.random.default_rng(0)
+    arrays = list(rng.integers(256, size=(3, 9, 11, 3), dtype=np.uint8))
+    plan, _ = plan_of(arrays, rng)
+    pieces, corners = np.array([[0, 1, 2, -1], [1, 2, -1, -1]]), np.zeros((2, 4, 2), int)
+    blends = {0: (WHOLE // 2, WHOLE // 8, 3 * WHOLE // 8, -WHOLE // 4)}
+    plan.add(Paste(plan.sizes[:2], plan.pixel.fills(2), pieces, corners, blends=blends))
+    weighed, mean = execute(backend, arrays, plan)
+    a, b, c = np.array(arrays, dtype=float)
+    assert np.array_equal(weighed, np.floor(a / 2 + b / 8 + 3 * c / 8 - 0.25).clip(0))
+    assert np.array_equal(mean, (b + c) // 2)
