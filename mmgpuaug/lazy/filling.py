@@ -82,8 +82,8 @@ def _keep(image: LazyImage, root: Resident, beginning: Beginning, read: ReadOpti
     whole_way = merge([image.but(base=source, ops=beginning.ops + fixed)], [source])
     (level,) = cache_levels(np.array([source.size]), whole_way, read).tolist()
     stages = whole_way.leading_resamples()[:level]
-    key = pixels_key(beginning.file, b''.join(stage.signatures()[0] for stage in stages))
     size = stages[-1].size[0] if stages else source.size
+    key = pixels_key(beginning.file, size, b''.join(stage.signatures()[0] for stage in stages))
     if cache is None or key in cache or not cache.has_room(int(np.prod(size)) * root.pixel.nbytes):
         return
     if level:

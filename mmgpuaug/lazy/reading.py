@@ -102,6 +102,7 @@ class Reading(Layout):
         self._first = corners[0].copy(), sizes[0].copy()
 
         kept = wholes[np.maximum(cached, 0), rows]
+        self._kept = kept.tolist()
         self.kept_lengths = kept.prod(axis=1) * self.pixel.nbytes * (cached >= 0)
         self._pass_by_a_full_cache()
         headers = [  # a file that the cache may serve is not read for its header
@@ -164,7 +165,7 @@ class Reading(Layout):
 
     def _key(self, row: int) -> bytes:
         steps = b''.join([signatures[row] for signatures in self._steps[: self._cached[row]]])
-        return pixels_key(self.samples[row].image, steps)  # type: ignore[arg-type]
+        return pixels_key(self.samples[row].image, self._kept[row], steps)  # type: ignore[arg-type]
 
     def _through_cache(self, row: int, level: int) -> np.ndarray:
         """The image after ``level`` stages."""
@@ -215,7 +216,7 @@ class Reading(Layout):
 def decoded(file: EncodedImage, options: ReadOptions) -> np.ndarray:
     """All of a file's image in memory of its own, by way of the image cache if there is one."""
     pixels, cache = np.empty(file.shape, file.dtype), options.cache
-    found = None if cache is None else cache.get(pixels_key(file))
+    found = None if cache is None else cache.get(pixels_key(file, file.shape))
     if found is None:
         file.decode(pixels.view(np.uint8).ravel())
     else:
@@ -223,13 +224,16 @@ def decoded(file: EncodedImage, options: ReadOptions) -> np.ndarray:
     if cache is not None:
         options.use.update(images=1, hits=found is not None)
         if found is None:
-            cache.put(pixels_key(file), pixels)
+            cache.put(pixels_key(file, file.shape), pixels)
     return pixels
 
 
-def pixels_key(file: EncodedImage, steps: bytes = b'') -> bytes:
-    """That of a file's image in the cache, after stages that have these signatures."""
-    return xxhash.xxh3_128_digest(b'pixels' + file.digest + steps)
+def pixels_key(file: EncodedImage, size: Sequence[int], steps: bytes = b'') -> bytes:
+    """That of a file's image in the cache, after stages that have these signatures.
+
+    Its size counts too: a stage that keeps only the top left, at its own size, has no signature.
+    """
+    return xxhash.xxh3_128_digest(b'pixels %d %d ' % (size[0], size[1]) + file.digest + steps)
 
 
 def cache_levels(sizes: np.ndarray, fixed: Plan, options: ReadOptions) -> np.ndarray:
