@@ -35,7 +35,12 @@ class Patch(NamedTuple):
         return self._replace(values=self.values * by + plus)
 
     def write(self, image: torch.Tensor, values: torch.Tensor) -> None:
-        image[:, self.top : self.top + self.height, self.left : self.left + self.width] = values
+        box = np.s_[:, self.top : self.top + self.height, self.left : self.left + self.width]
+        if image.is_cpu and image.dtype == torch.float32:
+            # torch would wake its threads, which then spin for longer than the batch has taken.
+            image.numpy()[box] = values.numpy()
+        else:
+            image[box] = values
 
 
 class TensorForm(NamedTuple):
