@@ -24,7 +24,7 @@ from mmgpuaug.errors import UsageError
 from mmgpuaug.files import nvcodec
 from mmgpuaug.tuning.limits import Limits
 
-from . import cache, remote
+from . import cache, plain, remote
 from .crops import BOXES_ONLY, DECODING, LATER, Fundus
 from .decoder import handing_over
 from .guards import guard_share
@@ -36,8 +36,8 @@ from .scaling import scaling
 from .training import training_speeds
 
 SECTIONS = (
-    'training', 'host', 'decoder', 'small', 'stages', 'cache', 'remote', 'views', 'scaling',
-    'crops', 'guards', 'resume',
+    'training', 'host', 'decoder', 'small', 'stages', 'cache', 'remote', 'views', 'plain',
+    'scaling', 'crops', 'guards', 'resume',
 )  # fmt: skip
 _MALLOC_VARIABLES = ('MALLOC_MMAP_THRESHOLD_', 'MALLOC_TRIM_THRESHOLD_')
 _SPEED_UPS = {
@@ -167,6 +167,13 @@ class Suite:
             self.target(f'{name}: stock / ours', stock.cpu / ours.cpu, '>=', 2.5)
             ratio = stock.stages[WORKER] / ours.stages[WORKER]
             self.target(f'{name}, in the workers: stock / ours', ratio, '>=', 8)
+
+    def plain(self) -> None:
+        speeds = plain.loader_speeds(self.flowers / 'train', 2, self.rounds)
+        for recipe, routes in speeds.items():
+            _show(f'Plain PyTorch with 2 workers, {recipe}', plain.table(routes))
+        for name, ratio, least in plain.targets(speeds):
+            self.target(name, ratio, '>=', least)
 
     def scaling(self) -> None:
         for name in RECIPES:
