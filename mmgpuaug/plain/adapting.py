@@ -51,11 +51,22 @@ class Step(Adapter):
 
 
 class OwnCode(Step):
-    """It runs the step's own code, as a ``twin`` of its class, which calls our functions."""
+    """It runs the step's own code, as a ``twin`` of its class, which calls our functions.
+
+    Attributes:
+        direct: For a step that draws nothing and makes one call: that call, given the adapter and
+            a lazy image. It spares two stand-ins, which cost more than such a step does.
+    """
 
     twin: ClassVar[type]
+    direct: ClassVar[Callable[..., LazyImage] | None] = None
 
     def transform(self, results: dict) -> dict:
+        if self.direct is not None and 'img' in results:
+            try:
+                return {'img': self.direct(results['img'])}
+            except Declined:
+                pass
         return through(_entry(self.twin, self.__dict__), output_of(results), results)
 
 
@@ -113,6 +124,7 @@ def adapt_own(
     kind: type[OwnCode] = OwnCode,
     mixin: type | None = None,
     packs: bool = False,
+    direct: Callable[..., LazyImage] | None = None,
     **names: Any,
 ) -> None:
     """Register a class whose methods run as they are written, with ``names`` among their globals.
@@ -131,7 +143,7 @@ def adapt_own(
     members.pop('__init_subclass__', None)
     twin = type(cls.__name__, (cls,), members)
     twin = type(cls.__name__, (mixin, twin), {}) if mixin else twin
-    adapter = type(cls.__name__, (kind,), dict(twin=twin, draws=draws, packs=packs))
+    adapter = type(cls.__name__, (kind,), dict(twin=twin, draws=draws, packs=packs, direct=direct))
     register(cls, adapter, IMAGE_STEPS)
 
 

@@ -59,7 +59,17 @@ def pil_to_tensor(image: LazyImage) -> LazyImage:
 
 
 def to_tensor(image: LazyImage) -> LazyImage:
-    return convert_image_dtype(pil_to_tensor(image), torch.get_default_dtype())
+    require(image.tensor is None)
+    return image.but(
+        tensor=_unit_form(image.pixel.channels, torch.get_default_dtype()), pillow=None
+    )
+
+
+@functools.cache
+def _unit_form(channels: int, dtype: torch.dtype) -> TensorForm:
+    """Bytes as floats from 0 to 1."""
+    require(dtype in _FLOATS, f'it makes {dtype} images')
+    return TensorForm.of(channels).scaled(1 / 255, 0, dtype)
 
 
 def to_image(image: LazyImage) -> LazyImage:
@@ -91,14 +101,15 @@ def to_dtype(
     form = _form(image)
     if dtype == form.dtype:
         return image
-    require(form.dtype in (torch.uint8, torch.float32), f'its image has become {form.dtype}')
+    require(form.dtype in (torch.uint8, torch.float32), 'its image has lost precision already')
     if dtype == torch.uint8:  # floats that are still the bytes can be those again
         bytes_of = TensorForm.of(image.pixel.channels).scaled(
             1 / 255 if scale else 1, 0, form.dtype
         )
         require(image.pixel.is_plain and form.common == bytes_of.common, 'it makes bytes of floats')
         return as_tensor(unpatched(image), like=image)
-    require(dtype in _FLOATS, f'it makes {dtype} images')
+    if dtype not in _FLOATS:
+        raise Declined(f'it makes {dtype} images')
     gain = 1 / 255 if scale and form.dtype == torch.uint8 else 1
     return image.but(tensor=form.scaled(gain, 0, dtype))
 
@@ -111,11 +122,9 @@ def normalize(image: LazyImage, mean: Any, std: Any, inplace: bool = False) -> L
 
 
 def _numbers(values: Any) -> tuple[float, ...]:
-    if not isinstance(values, list | tuple):
-        require(np.ndim(values) <= 1, 'it has a mean or a deviation for each pixel')
-        values = np.ravel(np.asarray(values))
+    values = values.tolist() if isinstance(values, torch.Tensor | np.ndarray) else values
     try:
-        return tuple(map(float, values))
+        return tuple(map(float, values)) if isinstance(values, list | tuple) else (float(values),)
     except (TypeError, ValueError):
         raise Declined('it has a mean or a deviation for each pixel') from None
 

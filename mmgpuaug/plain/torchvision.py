@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 
 from ..compat import vision
 from ..compat.functions import with_globals
+from ..lazy import LazyImage
 from . import conversions
 from .adapting import Container, Series, adapt_own, attempt
 from .functional import V1, V2
@@ -31,6 +32,17 @@ _RANDOM = (
     'ScaleJitter', 'TrivialAugmentWide',
 )  # fmt: skip
 _CONTAINERS = ('RandomApply', 'RandomChoice', 'RandomOrder')
+_DIRECT: dict[type, Callable[[Any, LazyImage], LazyImage]] = {
+    v1.ToTensor: lambda _, image: conversions.to_tensor(image),
+    v1.Normalize: lambda step, image: conversions.to_pure_tensor(_normalized(step, image)),
+    v2.ToImage: lambda _, image: conversions.to_image(image),
+    v2.ToDtype: lambda step, image: conversions.to_dtype(image, step.dtype, step.scale),
+    v2.Normalize: lambda step, image: _normalized(step, image),
+}
+
+
+def _normalized(step: Any, image: LazyImage) -> LazyImage:
+    return conversions.normalize(image, step.mean, step.std)
 
 
 class _V2Kernels:
@@ -60,7 +72,8 @@ class _Sequential(Series):
 def _adapt(version: Any, **how: Any) -> None:
     for name in (*_FIXED, *_TO_TENSORS, *_RANDOM):
         if cls := getattr(version, name, None):
-            adapt_own(cls, name in _RANDOM, packs=name in (*_TO_TENSORS, 'RandomErasing'), **how)
+            packs = name in (*_TO_TENSORS, 'RandomErasing')
+            adapt_own(cls, name in _RANDOM, packs=packs, direct=_DIRECT.get(cls), **how)
     for name in _CONTAINERS:
         adapt_own(getattr(version, name), kind=Container)
     adapt_own(version.Compose, False, kind=Series)
