@@ -108,7 +108,9 @@ def _routes(dataset: Any, recipe: str, workers: int) -> dict[str, Callable[[], S
     else:  # its workers then do just what they do beside a card
         loaders[FOR_A_CARD] = for_a_card = ours(cache=False)
         for_a_card.options.shares_plans = False
-    routes = {name: partial(_epoch, one.__iter__, workers) for name, one in loaders.items()}
+    routes: dict[str, Callable[[], Speed]] = {
+        name: partial(_epoch, one.__iter__, workers) for name, one in loaders.items()
+    }
 
     paths = [dataset.samples[index][0] for index in order]
     batches = [paths[start : start + BATCH_SIZE] for start in range(0, count, BATCH_SIZE)]

@@ -31,7 +31,7 @@ def example_routes(
     gpu = torch.cuda.is_available()
     device, torch.backends.cudnn.benchmark = torch.device('cuda' if gpu else 'cpu'), gpu
     model = models.resnet50() if gpu else _tiny_model()
-    model.to(device, memory_format=torch.channels_last)
+    model.to(device).to(memory_format=torch.channels_last)
     step = partial(train_step, model, torch.optim.AdamW(model.parameters(), 1e-3))
 
     skipped, timed = stretch(batches, workers, None)

@@ -84,8 +84,8 @@ def deep_exercise(kernels: Kernels) -> torch.Tensor:
             pieces, corners = np.array([[0, 0, 1, -1], [0, -1, -1, -1]]), np.zeros((2, 4, 2), int)
             stencils = {1: rng.integers(256, size=(16, 3), dtype=np.uint8)}
             plan.add(Paste(plan.sizes, pixel.fills(2), pieces, corners, stencils))
-            pieces, blends = np.array([[0, 1, -1, -1], [1, -1, -1, -1]]), {0: (45000, 20536, -9000)}
-            plan.add(Paste(plan.sizes, pixel.fills(2), pieces, corners, blends=blends))
+            pieces, blend = np.array([[0, 1, -1, -1], [1, -1, -1, -1]]), (45000, 20536, -9000)
+            plan.add(Paste(plan.sizes, pixel.fills(2), pieces, corners, blends={0: blend}))
             amounts = np.repeat([[9], [1.1], [1.2], [-20], [0.9]], 2, axis=1)
             plan.add(Tint(*amounts, np.array([[2, 0, 1], [0, 1, 2]])))  # type: ignore[call-arg]
         stages += [*plan.stages, Rescale(both >= 0, [[5, 90]], (0, 255), 'float32', ranked=True)]

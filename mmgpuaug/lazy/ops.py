@@ -66,9 +66,9 @@ def turn(plan: Plan, index: Array, clockwise: bool) -> None:
 
 
 def warp(
-    plan: Plan, index: Array, interp: Interp, fill: tuple, matrix: Array, *size: Array
+    plan: Plan, index: Array, interp: Interp, fill: tuple, matrix: Array, size: Array | None = None
 ) -> None:
-    plan.warp(index, matrix.reshape(-1, 2, 3), interp, fill, *size)
+    plan.warp(index, matrix.reshape(-1, 2, 3), interp, fill, size)
 
 
 def warp_to(

@@ -198,7 +198,7 @@ class _AugMix(OwnCode):
         return {'img': blend.image(like=image)}
 
 
-_BLENDING = dict(
+_BLENDING: dict[str, Any] = dict(
     Image=SimpleNamespace(
         blend=lambda a, b, share: (1 - share) * _Blend.of(a) + share * _Blend.of(b),
         fromarray=lambda blend: blend,

@@ -1,0 +1,1 @@
+"""Scripts to copy. The GPU report imports the recipe and the training step of one."""
