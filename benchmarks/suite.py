@@ -170,8 +170,8 @@ class Suite:
 
     def plain(self) -> None:
         speeds = plain.loader_speeds(self.flowers / 'train', 2, self.rounds)
-        for recipe, routes in speeds.items():
-            _show(f'Plain PyTorch with 2 workers, {recipe}', plain.table(routes))
+        for title, routes in speeds.items():
+            _show(f'Plain PyTorch with 2 workers, {title}', plain.table(routes))
         for name, ratio, least in plain.targets(speeds):
             self.target(name, ratio, '>=', least)
 
