@@ -24,8 +24,15 @@ apply_augmentation = _apply_op
 
 
 def tensor_without_data(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A tensor of a subclass whose ``__torch_dispatch__`` serves every use of it."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device('cpu'))
+    """A tensor of a subclass whose ``__torch_dispatch__`` serves every use of it.
+
+    Compiled code that takes its address, as ``to_dlpack`` does, gets an error and no null pointer.
+    """
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls, shape, dtype=dtype, device=torch.device('cpu')
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
 
 
 def start_pillow_image(image: Image.Image, mode: str, size: tuple[int, ...]) -> None:

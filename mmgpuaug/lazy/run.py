@@ -52,6 +52,7 @@ class Run:
     Attributes:
         seed: That of the sample that is being fetched, if a loader of ours has seeded it.
         row: The place in its batch of the sample whose steps are running.
+        stood_in: Whether a stand-in for a PIL image or a tensor was made for that sample.
         lazy: Whether stock's steps run through their adapters.
         defers: Whether a load step puts its decoding off. Whoever sets it catches DecodeFailed.
         hands_back: Whether somebody catches NeedsTrainingProcess.
@@ -73,6 +74,7 @@ class Run:
     key: Key | None = None
     seed: int | None = None
     row: int = 0
+    stood_in: bool = False
     lazy: bool = True
     defers: bool = False
     hands_back: bool = False

@@ -20,6 +20,7 @@ from ..files import EncodedImage, is_packable
 from .bases import Source
 from .forms import TensorForm
 from .image import LazyImage
+from .run import active_run
 from .values import Lazy
 
 LIFTABLE = 'an RGB or grey PIL image, or such a tensor of uint8 or float32 on the CPU'
@@ -167,6 +168,8 @@ STANDS_FOR: dict[type, type] = {
 
 def waiting(image: LazyImage) -> Any:
     """The stand-in for an image whose ``pillow`` or ``tensor`` is set."""
+    if (run := active_run()) is not None:
+        run.stood_in = True
     if image.tensor is None:
         return WaitingImage(image)
     return (WaitingTVImage if image.tensor.is_tv_image else WaitingTensor)(image)

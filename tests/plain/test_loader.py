@@ -144,6 +144,8 @@ SAMPLES = {
     'edits some': (lambda image, i: FIXED(image) if i % 3 else in_place(image, i), 5),
     'stacks views': (lambda image, i: torch.stack([FIXED(image), FIXED(image)]), 0),
     'reads the image': (lambda image, i: (np.asarray(image)[:2, :2].copy(), FIXED(image.rotate(180))), 8),
+    'needs exact types': (lambda image, i: {Image.Image: FIXED}[type(image)](image) if i % 2 else {tv_tensors.Image: -1}[type(x := FIXED(image))] * x, 0),
+    'hands its memory on': (lambda image, i: torch.from_dlpack(torch.utils.dlpack.to_dlpack(FIXED(image))), 0),
     'no image': (lambda image, i: (torch.tensor([i, i]), 'text'), 0),
 }  # fmt: skip
 
