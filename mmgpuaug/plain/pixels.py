@@ -123,9 +123,6 @@ class Pixels(ABC):
     def posterize(self, image: LazyImage, bits: int) -> LazyImage:
         return image.then(ops.posterize, (), bits)
 
-    def gamma(self, image: LazyImage, gamma: float, gain: float = 1) -> LazyImage:
-        return image.then(ops.table, (), 255.999 * gain * (ops.LEVELS / 255) ** gamma)
-
     def gaussian_blur(
         self, image: LazyImage, kernel_size: Sequence[int], sigma: Sequence[float]
     ) -> LazyImage:

@@ -63,15 +63,20 @@ _GEOMETRY: dict[str, Any] = dict(
     ResizeToSequence=property(_resize_draws),
     TrimBorder=False,
 )
-_TO_TENSORS = ('MaybePILToTensor', 'MaybeToTensor')
+_TO_TENSORS = dict(
+    MaybePILToTensor=lambda _, image: conversions.pil_to_tensor(image),
+    MaybeToTensor=lambda _, image: conversions.to_tensor(image),
+)
 
 
 def _adapt(known: dict[str, Any]) -> None:
     names: dict[str, Any] = dict(F=V1, transforms=SimpleNamespace(functional=V1))
     for name in known.keys() & ('center_crop_or_pad', 'crop_or_pad'):
         names[name] = with_globals(known[name], F=V1)
-    for name in known.keys() & (*_GEOMETRY, *_TO_TENSORS):
-        adapt_own(known[name], _GEOMETRY.get(name, False), packs=name in _TO_TENSORS, **names)
+    for name in known.keys() & _GEOMETRY:
+        adapt_own(known[name], _GEOMETRY[name], **names)
+    for name in known.keys() & _TO_TENSORS:
+        adapt_own(known[name], False, packs=True, direct=_TO_TENSORS[name], **names)
 
 
 _adapt({**vars(timm.data.transforms_factory), **vars(timm.data.transforms)})

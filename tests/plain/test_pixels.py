@@ -87,7 +87,6 @@ OPS = {
     'no-saturation': (0.1, 0.1, alike('saturation', 'adjust_saturation', 0)),
     'hue': (0.3, 0.02, alike('hue', 'adjust_hue', -0.13)),
     'sharpness': (0.05, 0.05, alike('sharpness', 'adjust_sharpness', 1.83)),
-    'gamma': (0, 0.02, alike('gamma', 'adjust_gamma', 0.7, 1.1)),
     'grey': (0.1, 0.1, alike('grey', 'rgb_to_grayscale', 1)),
     'grey-thrice': (0.1, 0.1, alike('grey', 'rgb_to_grayscale', 3)),
     'invert': (0, 0, alike('invert', 'invert')),
@@ -154,3 +153,23 @@ def test_each_op_gives_the_librarys_pixels(backend, picture, library, mode):
     )
     bounds = {name: OPS[name][library != 'pillow'] for name in found}
     assert {name: error for name, error in found.items() if error > bounds[name]} == {}
+
+
+@pytest.mark.parametrize('kernels', ['cpu', 'reference'])
+def test_random_warps_of_images_of_any_shape_are_pillows(picture, kernels):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        size, mode = rng.choice([1, 2, 3, 17, 30], 2).tolist(), str(rng.choice(['RGB', 'L']))
+        given = picture.crop((0, 0, *size)).convert(mode)
+        # Most change only one or two of the six numbers, as the policies' shears and shifts do.
+        changed = rng.random(6) < rng.choice([0.15, 0.3, 1])
+        data = (np.eye(2, 3).ravel() + changed * rng.normal(0, (0.2, 0.2, 4) * 2)).tolist()
+        filter, fill = str(rng.choice(['nearest', 'bilinear', 'bicubic'])), fill_for(given)
+        how = Image.Transform.AFFINE, data, Image.Resampling[filter.upper()]
+        theirs = np.atleast_3d(given.transform(size, *how, fillcolor=tuple(fill)))
+        image = PILLOW.affine(
+            LazyImage.of(np.atleast_3d(given)[..., ::-1].copy()), data, filter, fill
+        )
+        made = executed([image], lambda deep: select_kernels(kernels, torch.device('cpu'))).result()
+        errors = np.abs(made.tensor(0).flip(2).numpy().astype(int) - theirs)
+        assert errors.max() <= dict(nearest=0, bilinear=1, bicubic=2)[filter], (size, data, filter)
