@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,15 +24,14 @@ interpolation_from_int = _interpolation_modes_from_int
 apply_augmentation = _apply_op
 
 
-def tensor_without_data(cls: type, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    """A tensor of a subclass whose ``__torch_dispatch__`` serves every use of it.
+def tensor_without_data(cls: type, shape: Sequence[int], dtype: torch.dtype, error: str) -> Any:
+    """A tensor of a subclass whose ``__torch_dispatch__`` serves every op on it.
 
-    Compiled code that takes its address, as ``to_dlpack`` does, gets an error and no null pointer.
+    C code that goes straight to its memory raises ``error``, where it would read a null pointer.
     """
-    tensor = torch.Tensor._make_wrapper_subclass(
-        cls, shape, dtype=dtype, device=torch.device('cpu')
-    )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    host = torch.device('cpu')
+    tensor: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=host)
+    torch._C._set_storage_access_error_msg(tensor, error)  # type: ignore[attr-defined]
     return tensor
 
 

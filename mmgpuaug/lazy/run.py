@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -52,7 +53,6 @@ class Run:
     Attributes:
         seed: That of the sample that is being fetched, if a loader of ours has seeded it.
         row: The place in its batch of the sample whose steps are running.
-        stood_in: Whether a stand-in for a PIL image or a tensor was made for that sample.
         lazy: Whether stock's steps run through their adapters.
         defers: Whether a load step puts its decoding off. Whoever sets it catches DecodeFailed.
         hands_back: Whether somebody catches NeedsTrainingProcess.
@@ -66,6 +66,7 @@ class Run:
             the recipe. A pipeline's own input comes with None for a step.
         record, line: If it is being kept, the record, and the line of the step that is running.
         needs: The reason of each NeedsTrainingProcess so far.
+        stand_ins: Weak references to those that were handed out; see ``waiting.make_kept``.
         shared: What a step has settled for all the samples of the batch.
         tally: Counts for the log, such as those of the crops that found nothing.
         warnings: For the log of the training process.
@@ -74,7 +75,6 @@ class Run:
     key: Key | None = None
     seed: int | None = None
     row: int = 0
-    stood_in: bool = False
     lazy: bool = True
     defers: bool = False
     hands_back: bool = False
@@ -91,6 +91,7 @@ class Run:
     record: Record | None = None
     line: Line | None = None
     needs: list[str] = field(default_factory=list)
+    stand_ins: list[weakref.ref] = field(default_factory=list)
     shared: dict[str, Any] = field(default_factory=dict)
     tally: Counter[str] = field(default_factory=Counter)
     warnings: set[str] = field(default_factory=set)

@@ -6,7 +6,9 @@ stand-ins do for a dataset of plain PyTorch's what the LazyDict does for OpenMML
 
 from __future__ import annotations
 
+import contextlib
 import io
+import weakref
 from typing import Any
 
 import cv2
@@ -20,10 +22,14 @@ from ..files import EncodedImage, is_packable
 from .bases import Source
 from .forms import TensorForm
 from .image import LazyImage
-from .run import active_run
+from .run import Run, active_run
 from .values import Lazy
 
 LIFTABLE = 'an RGB or grey PIL image, or such a tensor of uint8 or float32 on the CPU'
+_NO_MEMORY = (
+    "C code has asked for the memory of a transform's result whose pixels are not made yet. Give "
+    "it the tensor's clone()"
+)
 # What a tensor can tell with no pixels.
 _ABOUT = frozenset(
     {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point}
@@ -38,6 +44,7 @@ class WaitingImage(Image.Image):
         vision.start_pillow_image(self, 'L' if lazy.flat else 'RGB', lazy.size[::-1])
         del self.info
         self.lazy = lazy
+        hand_out(self, active_run())
 
     def __getattr__(self, name: str) -> Any:
         """``info`` holds the file's EXIF, by which a step of the user's may turn the image."""
@@ -49,7 +56,10 @@ class WaitingImage(Image.Image):
     def made(self) -> Image.Image:
         image = self.lazy.make()
         image.info = self.info
-        self.__dict__, self.__class__ = image.__dict__, Image.Image  # type: ignore[assignment]
+        del self.lazy
+        # What its user has set stays. Pillow's own attributes are the made image's.
+        vars(self).update(vars(image))
+        self.__class__ = Image.Image  # type: ignore[assignment]
         return self
 
     def load(self) -> Any:
@@ -92,17 +102,20 @@ class WaitingTensor(torch.Tensor):
     """Whatever is done with it is done with the library's tensor, which is made then, and kept.
 
     Attributes:
-        lazy: A LazyImage, or the result of a sample that has paused, whose shape is not known yet.
+        lazy: A LazyImage, a stack of them, or the result of a sample that has paused, whose shape
+            is not known yet.
     """
 
     lazy: Lazy
 
-    def __new__(cls, lazy: Lazy) -> WaitingTensor:
-        shape, dtype = (0,), torch.float32
+    def __new__(
+        cls, lazy: Lazy, shape: tuple[int, ...] = (0,), dtype: torch.dtype = torch.float32
+    ) -> WaitingTensor:
         if type(lazy) is LazyImage and lazy.tensor is not None:
-            shape, dtype = (lazy.pixel.channels, *lazy.size), lazy.tensor.dtype  # type: ignore[assignment]
-        tensor = vision.tensor_without_data(cls, shape, dtype)
+            shape, dtype = (lazy.pixel.channels, *lazy.size), lazy.tensor.dtype
+        tensor = vision.tensor_without_data(cls, shape, dtype, _NO_MEMORY)
         tensor.lazy, tensor.known = lazy, (torch.Size(shape), dtype)
+        hand_out(tensor, active_run())
         return tensor
 
     def made(self) -> torch.Tensor:
@@ -168,8 +181,6 @@ STANDS_FOR: dict[type, type] = {
 
 def waiting(image: LazyImage) -> Any:
     """The stand-in for an image whose ``pillow`` or ``tensor`` is set."""
-    if (run := active_run()) is not None:
-        run.stood_in = True
     if image.tensor is None:
         return WaitingImage(image)
     return (WaitingTVImage if image.tensor.is_tv_image else WaitingTensor)(image)
@@ -189,6 +200,29 @@ def made(value: Any) -> Any:
 def all_made(values: Any) -> Any:
     """The same structure, with no stand-in."""
     return vision.tree_map(made, values)
+
+
+def hand_out(value: Any, run: Run | None) -> None:
+    """Let the run know of a stand-in."""
+    if run is not None:
+        run.stand_ins.append(weakref.ref(value))
+
+
+def make_kept(run: Run) -> None:
+    """Turn each stand-in of the run that somebody still holds into what it stands for.
+
+    In a dataset's own cache it would hold its whole source, and be made anew in each epoch. Inside
+    an object of the user's class it would reach the training loop.
+    """
+    kept = [reference() for reference in run.stand_ins]
+    run.stand_ins.clear()
+    for one in kept:
+        if type(one) is WaitingImage:
+            one.made()
+        elif isinstance(one, WaitingTensor):
+            real = one.made()
+            with contextlib.suppress(RuntimeError):  # C++ holds it too, so it stays a stand-in
+                torch.utils.swap_tensors(one, real.as_subclass(type(real)))
 
 
 def lifted(value: Any) -> LazyImage | None:

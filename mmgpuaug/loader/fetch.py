@@ -93,7 +93,7 @@ class Fetcher:
     def new_run(self, ticket: Ticket, **changes: Any) -> Run:
         record = Record() if ticket.recorded else None
         fresh: dict[str, Any] = dict(
-            needs=[], shared={}, tally=Counter(), warnings=set(), record=record
+            needs=[], stand_ins=[], shared={}, tally=Counter(), warnings=set(), record=record
         )
         read = self.run.read
         kinds, finishes = read.device_kinds or ticket.device_kinds, read.finishes or ticket.finishes
@@ -247,7 +247,7 @@ class Fetcher:
 
     def _get(self, get: Callable[[], Any], key: Key, row: int, run: Run, pausing: bool) -> Any:
         run.seed = seed = key.sample_seed(row)
-        run.row, run.stood_in = row, False
+        run.row = row
         run.run_pipeline = fetching = Fetching(run, pausing, self.trusted)
         if run.record is not None:
             self._line(run, 0, 'the dataset')
@@ -261,9 +261,9 @@ class Fetcher:
         except Exception as error:
             if hasattr(error, 'bad_file'):  # the dataset got stock's error, and has let it pass
                 raise error.bad_file from None
-            # It may have met a stand-in, or a lazy image in the dict that it gave its pipeline.
-            if not (run.lazy and (run.stood_in or (fetching.returned and not self.trusted))):
+            if self.trusted or not (run.lazy and fetching.returned):
                 raise
+            # It may have met a lazy image in the dict that it gave its pipeline.
             changes = dict(lazy=False)
         with _setting(run, **changes):
             return self._get(get, key, row, run, pausing)

@@ -325,7 +325,8 @@ class ModelCrop(ViewingStep):
             )  # fmt: skip
             return (
                 f'{self.name} finds everything or nothing in nearly every image, so the crops are '
-                f'the whole images. {cause}. `python -m mmgpuaug browse CONFIG` shows its masks.'
+                f'the whole images. {cause}. If you train from a config, '
+                '`python -m mmgpuaug browse CONFIG` shows its masks.'
             )
         if specks > 1 and specks >= _NEARLY_ALL * (images - whole):
             return (

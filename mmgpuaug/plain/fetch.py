@@ -7,22 +7,17 @@ plan, and all else travels as in torch.
 from __future__ import annotations
 
 import contextlib
-import io
 import math
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from PIL import Image
-
 from ..errors import UnlikeImagesError, type_name
+from ..files import BadFileError
 from ..lazy import Run
 from ..lazy.run import DecodeFailed
 from ..lazy.together import run_together
-from ..lazy.waiting import STANDS_FOR, made
+from ..lazy.waiting import hand_out, made, make_kept
 from ..loader.collating import Column, Packing
 from ..loader.fetch import Fetcher
 from ..loader.parcel import Parcel, Ticket
@@ -34,7 +29,10 @@ from .stacking import collated, waiting_in
 from .steps import paused_in, taken_over
 from .structure import leaves, mapped
 
-_HOLD_NO_IMAGE = (torch.Tensor, np.ndarray, np.generic, Image.Image)
+_FETCHED_AGAIN = (
+    'a batch was fetched again with real pixels, which is slow, since the dataset or the '
+    'collate_fn could not use an image that waits: {}'
+)
 
 
 @contextlib.contextmanager
@@ -87,21 +85,29 @@ class PlainFetcher(Fetcher):
         return list(dict.fromkeys(filter(None, found)))
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
+        """It empties ``samples``, so that only the user's code can still hold a stand-in."""
         parcel = Parcel.of(ticket, run)
         if self.paused(samples):
             return self._suspend(samples, ['inputs'], parcel, run), None
-        line = self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
-        line.calls += len(samples) - 1  # what it costs is told for an image
+        batch = self._batch(list(samples), parcel, run)
+        samples.clear()
+        if parcel.batches:  # the table tells of those, and not of an image that is kept besides
+            run.line = None
+        make_kept(run)
+        return parcel, {COLLATED: Collated(batch)}
+
+    def _batch(self, samples: list, parcel: Parcel, run: Run) -> Any:
+        """What the collate function gives, with Rows for the images that go into the parcel."""
+        count, line = len(samples), self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
+        line.calls += count - 1  # what it costs is told for an image
         with _adapted():
             batch = collated(self.collate, samples)
         found = {id(leaf): leaf for leaf in leaves(batch)}
-        _make_hidden([leaf for leaf in found.values() if not isinstance(leaf, _HOLD_NO_IMAGE)])
         try:
-            rows = self._pack_waiting(list(found.values()), len(samples), parcel, run)
+            rows = self._pack_waiting(list(found.values()), count, parcel, run)
         except UnlikeImagesError as reason:
             rows, line.why = {}, str(reason)
-        batch = mapped(lambda leaf: rows.get(id(leaf)) or made(leaf), batch)
-        return parcel, {COLLATED: Collated(batch)}
+        return mapped(lambda leaf: rows.get(id(leaf)) or made(leaf), batch)
 
     @_adapted()
     def resume(self, samples: list, ticket: Ticket, run: Run, first: int = 0) -> None:
@@ -113,15 +119,27 @@ class PlainFetcher(Fetcher):
         samples[:] = mapped(lambda leaf: outputs.get(paused_in(leaf), leaf), samples)
         for row, error in failed.items():
             samples[row] = self._in_place_of(error, ticket, first + row)
+        for leaf in filter(waiting_in, leaves(samples)):
+            hand_out(leaf, run)
 
     @_adapted()  # once for the whole batch, so that the blocks inside it have nothing to do
     def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
-        """After a bad file all the samples are fetched again: collating may have edited them."""
-        rows = range(len(ticket.indices))
-        with contextlib.suppress(DecodeFailed):
+        """After a failure all the samples are fetched again: collating may have edited them."""
+        rows, warning = range(len(ticket.indices)), ''
+        try:
             return self._collated(self.samples(ticket, run, rows), ticket, run)
+        except DecodeFailed:
+            pass
+        except Exception as error:  # some code, such as C's, may be unable to use a stand-in
+            if not run.stand_ins:
+                raise
+            run.lazy, warning = False, _FETCHED_AGAIN.format(f'{type_name(error)}: {error}')
         run.defers = False
-        return self._collated(self.samples(ticket, run, rows), ticket, run)
+        with contextlib.suppress(BadFileError):  # it is the dataset that must meet this
+            make_kept(run)
+        message = self._collated(self.samples(ticket, run, rows), ticket, run)
+        message[0].warnings.add(warning)
+        return message
 
     def _collated(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
         run.seed = None
@@ -161,27 +179,3 @@ def _column(images: list, count: int) -> Column:
     """Several images for each of ``count`` samples are taken for views, which share a source."""
     views, odd = divmod(len(images), count)
     return Column(images, views if views > 1 and not odd else 0)
-
-
-def _make_hidden(objects: list) -> None:
-    """Make the stand-ins inside objects of the user's own classes, which only pickle can find.
-
-    torch pickles a batch on another thread, where a bad file would leave the loader waiting for
-    ever.
-    """
-    finder = _Finder(io.BytesIO())
-    finder.found = []
-    for one in objects:
-        with contextlib.suppress(Exception):  # with no workers, a batch need not be picklable
-            finder.dump(one)
-    for stand_in in finder.found:
-        made(stand_in)
-
-
-class _Finder(pickle.Pickler):
-    found: list
-
-    def persistent_id(self, value: Any) -> int | None:
-        if type(value) in STANDS_FOR:
-            self.found.append(value)
-        return 0 if isinstance(value, _HOLD_NO_IMAGE) else None

@@ -84,7 +84,7 @@ def _stack(values: Sequence[Any]) -> WaitingTensor | None:
     if not all(_is_ordinary(one) and (one.shape, one.dtype) == kind for one in others.values()):
         return None
     finished = Finished(list(others), torch.stack(list(others.values()))) if others else None
-    return WaitingTensor(Stack(images, finished))
+    return WaitingTensor(Stack(images, finished), (len(values), *kind[0]), kind[1])
 
 
 def _is_ordinary(value: Any) -> bool:

@@ -22,13 +22,13 @@ from mmgpuaug.plain.adapting import Series
 from mmgpuaug.plain.pixels import PILLOW
 from mmgpuaug.plan.randomness import RandomState
 
-from .test_loader import TO_INPUT, Own, root  # noqa: F401
+from .test_loader import TO_INPUT, Own
 
 BASIC = [v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), v2.ColorJitter(0.4, 0.4), *TO_INPUT]
 
 
 @pytest.fixture
-def loader(root):  # noqa: F811
+def loader(root):
     def build(steps=BASIC, sample=None, **options):
         transform = v2.Compose(steps) if isinstance(steps, list) else steps
         dataset = ImageFolder(root, transform) if sample is None else Own(root, sample)

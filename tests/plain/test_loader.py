@@ -20,41 +20,16 @@ from torchvision.datasets import ImageFolder, folder
 from torchvision.transforms import v2
 
 import mmgpuaug
-from mmgpuaug.plain.finishing import Rows, placed
+from mmgpuaug.plain.finishing import placed
 from mmgpuaug.plan.randomness import seed_globals
 
 from ..fake_codec import fake_codec, write_kinds
-from ..support import photo_paths
 
 Pair = collections.namedtuple('Pair', 'image label')
 TO_INPUT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [0.2] * 3)]  # fmt: skip
 # Crops and flips move whole pixels, so these give the library's very values.
 FIXED = v2.Compose([v2.CenterCrop(24), *TO_INPUT])
 DRAWN = v2.Compose([v2.RandomCrop(24), v2.RandomHorizontalFlip(), *TO_INPUT])
-
-
-@pytest.fixture(scope='module')
-def root(data, tmp_path_factory):
-    """Eight small photographs in two classes. One is grey, and one is a PNG."""
-    root = tmp_path_factory.mktemp('images')
-    for number, path in enumerate(photo_paths(data, 8)):
-        (root / 'ab'[number % 2]).mkdir(exist_ok=True)
-        image = Image.open(path).resize((64 + number, 48)).convert('L' if number == 2 else 'RGB')
-        image.save(root / 'ab'[number % 2] / f'{number}.{"png" if number == 5 else "jpg"}')
-    return root
-
-
-@pytest.fixture
-def on_device():
-    """How many images the training process has finished from a plan."""
-    counts, tensor = [], Rows.tensor
-
-    def counted(rows, done):
-        counts.append(len(rows.forms))
-        return tensor(rows, done)
-
-    with mock.patch.object(Rows, 'tensor', counted):
-        yield lambda: sum(counts)
 
 
 class Own(torch_data.Dataset):

@@ -17,7 +17,7 @@ from mmgpuaug.tuning.limits import Limits
 
 from ..fake_codec import fake_codec
 from ..guards.test_decoder import Machine
-from .test_loader import DRAWN, FIXED, root  # noqa: F401
+from .test_loader import DRAWN, FIXED
 
 ROOMY = Limits(cores=3, memory=8 << 30, shared_memory=1 << 30, descriptors=1000)
 
@@ -30,7 +30,7 @@ def said():
 
 
 @pytest.fixture
-def loader(root):  # noqa: F811
+def loader(root):
     def build(transform=DRAWN, limits=ROOMY, **options):
         built = mmgpuaug.DataLoader(ImageFolder(root, transform), 4, **options)
         with mock.patch.object(Limits, 'read', return_value=limits):
@@ -68,7 +68,7 @@ def test_a_folder_serves_the_next_loader(loader, tmp_path):
     assert second.cache.use['hits'] == 8
 
 
-def test_ranks_share_a_cache_and_never_wait_for_one_another(root, monkeypatch):  # noqa: F811
+def test_ranks_share_a_cache_and_never_wait_for_one_another(root, monkeypatch):
     """One rank has a loader to itself first, as for validation."""
     monkeypatch.setenv('LOCAL_WORLD_SIZE', '2')
     monkeypatch.setattr(distributed, 'all_gather_object', mock.Mock(side_effect=AssertionError))
