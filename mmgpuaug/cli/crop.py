@@ -75,7 +75,7 @@ def _note_box(found: dict[str, np.ndarray], sample: Any, box: np.ndarray, size: 
     found[describe(sample)] = box / np.tile(size[::-1], 2)
 
 
-def _report(name: str, found: dict[str, np.ndarray]) -> str:
+def _report(loader: str, found: dict[str, np.ndarray]) -> str:
     """Lists empty masks, and boxes whose area or shape is far from the others'."""
     names, boxes = np.array(list(found)), np.array(list(found.values()))
     sides = boxes[:, 2:] - boxes[:, :2]
@@ -90,6 +90,6 @@ def _report(name: str, found: dict[str, np.ndarray]) -> str:
         for name, (w, h) in zip(names[~empty][odd], sides[~empty][odd], strict=True):
             rows.append((name, f'outlying: {w:.0%} of the width, {h:.0%} of the height'))
     lines = [
-        f'{name}: {len(found)} images, {empty.sum()} empty, {len(rows) - empty.sum()} outlying'
+        f'{loader}: {len(found)} images, {empty.sum()} empty, {len(rows) - empty.sum()} outlying'
     ]
     return '\n'.join([*lines, log.table(('image', 'box'), rows)] if rows else lines)

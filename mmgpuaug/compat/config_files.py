@@ -8,22 +8,24 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
-from unittest import mock
 
 import mmengine.config.config
 import yaml
 from mmengine import Config
 
 from ..errors import UsageError, printable
+from .pytorch import replaced
 
 
 def read_config_file(path: str) -> Config:
     """``Config.fromfile``, which also takes the byte order mark that Windows editors write."""
     read_one = partial(_naming_faults, Config._file2dict)
     checked_bases = partial(_checked_bases, Config._get_base_files)
+    vars(mmengine.config.config).setdefault('open', open)  # so that there is one to replace
     with (
-        mock.patch.object(mmengine.config.config, 'open', _open_without_mark, create=True),
-        mock.patch.multiple(Config, _file2dict=read_one, _get_base_files=checked_bases),
+        replaced(mmengine.config.config, 'open', _open_without_mark),
+        replaced(Config, '_file2dict', read_one),
+        replaced(Config, '_get_base_files', checked_bases),
     ):
         _naming_faults(Config._is_lazy_import, path)  # it parses the file before all else
         return Config.fromfile(path)

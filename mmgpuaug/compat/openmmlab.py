@@ -233,6 +233,11 @@ def loader_config(runner: Any, phase: str) -> Any:
     return getattr(runner, f'_{phase}_dataloader')
 
 
+def scaling_lr_by(runner: Any, batch_size: Any) -> contextlib.AbstractContextManager:
+    """In this block ``scale_lr`` finds that batch size, and not the one in the config."""
+    return replaced(runner, '_train_dataloader', dict(batch_size=batch_size))
+
+
 def ranks_have_own_seeds(runner: Any) -> bool:
     return runner._randomness_cfg.get('diff_rank_seed', False)
 

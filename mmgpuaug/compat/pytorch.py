@@ -18,7 +18,8 @@ collate_tensors = collate_tensor_fn  # what ``default_collate`` does with tensor
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Give ``owner`` another ``name`` for the block, where upstream has no argument for it."""
-    before = getattr(owner, name)
+    # A class's own entry, since reading a static method from it gives a plain function.
+    before = vars(owner)[name] if name in vars(owner) else getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield

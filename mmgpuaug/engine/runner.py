@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -208,8 +209,8 @@ class GpuAugRunner(Runner):
                 return stock
             loader = Loader(stock, self._loader_options(name))
         openmmlab.outlast_passes(stock.sampler)
-        if shares:  # auto_scale_lr and PreciseBNHook multiply this by the number of ranks
-            pytorch.reconfigure_loader(loader, batch_size=Fraction(sum(shares), len(shares)))
+        if shares:
+            pytorch.reconfigure_loader(loader, batch_size=_mean_share(shares))
         if auto:
             loader.auto_workers = True  # type: ignore[attr-defined]
         return loader
@@ -253,6 +254,11 @@ class GpuAugRunner(Runner):
             shares_plans=device_of(self).type == 'cpu' and kernels in ('auto', 'cpu'),
             built=self._shared.built,
         )
+
+    def scale_lr(self, *args: Any, **kwargs: Any) -> None:
+        shares = self.options.batch_alloc
+        with openmmlab.scaling_lr_by(self, _mean_share(shares)) if shares else nullcontext():
+            super().scale_lr(*args, **kwargs)
 
     def train(self) -> nn.Module:
         self._trains = True
@@ -310,6 +316,11 @@ class GpuAugRunner(Runner):
         drop_last = config.pop('drop_last', False)
         config.setdefault('batch_size', 1)
         config['batch_sampler'] = dict(type=UnevenBatchSampler, shares=shares, drop_last=drop_last)
+
+
+def _mean_share(shares: Sequence[int]) -> Fraction:
+    """``auto_scale_lr`` and ``PreciseBNHook`` multiply a batch size by the number of ranks."""
+    return Fraction(sum(shares), len(shares))
 
 
 def _without_reading(test_step: Callable, batch: Any) -> Any:

@@ -59,7 +59,7 @@ def _size(batches: Iterable[TrialBatch]) -> int:
 
 def _only(kinds: frozenset[str], batch: TrialBatch) -> TrialBatch:
     wanted = [jpeg.kind in kinds for jpeg in batch.jpegs]
-    return TrialBatch._make(list(itertools.compress(column, wanted)) for column in batch)
+    return TrialBatch(*(list(itertools.compress(column, wanted)) for column in batch))
 
 
 def _decoded(

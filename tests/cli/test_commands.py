@@ -36,6 +36,7 @@ def saved(cfg, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('tools', ['ours', 'stock'])
+@pytest.mark.processes
 def test_train_validate_resume_and_test_with_two_workers(data, tmp_path, tools):
     """mmpretrain's ResNet-18 recipe, with two lines added for its own tools and none for ours."""
     lines = "custom_imports = dict(imports=['mmgpuaug'])\nrunner_type = 'GpuAugRunner'" * (

@@ -37,7 +37,7 @@ def two(data, tmp_path_factory):
     return folder, [torch.load(folder / f'{rank}.pt') for rank in range(2)]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_unequal_shares_give_the_gradient_of_the_whole_batch(two, tmp_path):
     first, second = (seen['gradients'] for seen in two[1])
     one = ranks.gradients(tmp_path)
@@ -54,26 +54,26 @@ def test_unequal_shares_give_the_gradient_of_the_whole_batch(two, tmp_path):
         torch.testing.assert_close(rank['steps'], one['steps'], rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_ranks_share_their_boxes(two):
     assert [seen['gradients']['network_runs'] for seen in two[1]] == [[16, 0], [5, 0]]
     assert len(BoxCache(two[0] / 'two' / 'boxes.npz')) == 21
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_ranks_and_epochs_differ_and_repeat(two):
     assert all(torch.equal(*seen['draws']) for seen in two[1])
     assert len(torch.cat([seen['draws'][0] for seen in two[1]]).unique(dim=0)) == 2 * 2 * 4
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_one_rank_runs_out_of_memory(two, tmp_path):
     expected = ranks.validation(tmp_path)
     assert sum(expected['single-label/support_classwise']) == 101
     assert [seen['validation'] for seen in two[1]] == [expected] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_dist_train_trains_validates_and_resumes(data, tmp_path):
     flower_config(data, tmp_path / 'work', workers=1, gpuaug=dict(batch_alloc=[6, 2])).dump(
         tmp_path / 'a b.py'

@@ -273,6 +273,7 @@ def test_a_users_planner_reads_the_iteration_that_it_is_for(data, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize('method', ['spawn', 'forkserver'])
+@pytest.mark.processes
 def test_workers_that_are_not_forked_use_the_ring_and_get_no_network(data, tmp_path, method):
     steps = [dict(type='RandomFlip', prob=0.5), dict(type='DarkerEachStep'), bright_crop(), RESIZE]
     cfg, watches, slots = config(data, tmp_path, steps), (Watch(), Watch()), []

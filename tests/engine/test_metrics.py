@@ -68,6 +68,7 @@ def test_a_topk_beyond_the_classes_fails_at_the_first_batch():
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_memory_is_flat_at_20000_samples_of_21841_classes():
     script = """
 import re, torch

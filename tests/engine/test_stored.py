@@ -95,6 +95,7 @@ def test_mmpretrains_tools_do_the_same_with_the_dumped_config(data, tmp_path, mo
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_the_dumped_config_and_checkpoint_need_no_mmgpuaug(data, tmp_path):
     cfg = flower_config(data, tmp_path, samples=(8, 10), custom_imports=dict(imports=['mmgpuaug']))
     cfg.test_dataloader.num_workers = 1  # stock refuses the script's persistent_workers with none

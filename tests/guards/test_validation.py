@@ -247,6 +247,7 @@ def test_the_forecast_sees_what_grows_in_any_attribute_and_nothing_else(data, tm
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_a_real_memory_limit_kills_stock_and_not_ours(data, tmp_path):
     """The batch, with one 8000 x 6000 image in it, needs 1.2 GiB in the model; 0.7 GiB is allowed."""
     folder = tmp_path / 'images'

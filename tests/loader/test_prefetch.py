@@ -145,6 +145,7 @@ def test_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_ragged_batches_of_128_with_256_file_descriptors(data, tmp_path):
     script = f"""
 import resource

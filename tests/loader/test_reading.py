@@ -258,6 +258,7 @@ def test_little_travels_of_a_large_photograph_that_is_shrunk_late(data, step):
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_padding_and_shrinking_large_photographs_takes_the_memory_of_one_as_in_stock(data):
     """In a new process, since what earlier tests left in the heap changes both peaks."""
     python('-c', f'from {__name__} import *; compare_peaks(Path({str(data)!r}))')

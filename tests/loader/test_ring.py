@@ -217,8 +217,8 @@ def test_the_decoder_writes_to_the_memory_that_is_uploaded(data, tmp_path, monke
     """A decoder that leaves a mark after its work shows that nothing was copied since."""
     decode = simplejpeg.decode_jpeg
 
-    def marking(file, order, buffer):
-        decode(file, order, buffer=buffer)
+    def marking(file, order, buffer, **options):
+        decode(file, order, buffer=buffer, **options)
         maps = Path('/proc/self/maps').read_text().splitlines()
         spans = [
             [int(end, 16) for end in line.split()[0].split('-')]

@@ -306,6 +306,7 @@ def test_with_random_steps_round_it_the_same_seed_gives_stocks_sample(data, work
 
 
 @pytest.mark.slow
+@pytest.mark.processes
 def test_spawned_workers_never_get_the_step_and_know_a_crop_beside_a_mask(data, tmp_path):
     def go(**loader):
         cfg = flower_config(data, tmp_path, [MINE, HAMMING, RESIZE], samples=(4, 2), gpuaug=dict(workers=False), **TWO_EPOCHS)  # fmt: skip
