@@ -59,7 +59,8 @@ def _size(batches: Iterable[TrialBatch]) -> int:
 
 def _only(kinds: frozenset[str], batch: TrialBatch) -> TrialBatch:
     wanted = [jpeg.kind in kinds for jpeg in batch.jpegs]
-    return TrialBatch(*(list(itertools.compress(column, wanted)) for column in batch))
+    columns: list = [list(itertools.compress(column, wanted)) for column in batch]
+    return TrialBatch(*columns)
 
 
 def _decoded(
