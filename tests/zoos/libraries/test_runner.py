@@ -142,10 +142,12 @@ def test_a_cached_mosaic_reads_through_the_image_cache_and_gives_the_same(collag
 
 def test_a_step_with_no_adapter_runs_as_in_stock_and_the_log_says_why(collages, tmp_path):
     cfg = small('Mask R-CNN', collages, tmp_path)
-    cfg.train_dataloader.dataset.pipeline.insert(3, dict(type='Solarize', prob=1.0))
+    cfg.train_dataloader.dataset.pipeline.insert(
+        3, dict(type='Normalize', mean=[0] * 3, std=[1] * 3)
+    )
     runner, _, sources = trained(cfg)
     assert None not in sources
-    assert re.search('Solarize +workers +it reads the pixels', log_of(runner))
+    assert re.search('Normalize +workers +it reads the pixels', log_of(runner))
     assert re.search('train +RandomFlip +device', log_of(runner))
 
 
