@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(call installed,optional)
 	$(PYTHON) -m mmgpuaug demo
 
+# Many tests wait for workers, so three of them keep two cores busy.
 test: lint
-	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'not gpu and not trained and not processes'
+	$(PYTHON) -m pytest -n 3 --dist loadgroup -m 'not gpu and not trained and not processes'
 
 test-processes: $(call installed,tests)
 	$(PYTHON) -m pytest -n 2 --dist loadgroup -m 'processes and not gpu'

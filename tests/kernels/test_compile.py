@@ -10,7 +10,7 @@ import pytest
 from ..conftest import ROOT, missing
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 @pytest.mark.parametrize('capability', [75, 80, 90])
 def test_every_kernel_compiles_without_spills(capability):
     if not find_spec('triton'):
