@@ -23,7 +23,7 @@ NETWORKS = {'light': 'ResNet-50', 'heavy': 'Swin-T'}
 def training_speeds(folder: Path, rounds: int) -> Iterator[tuple[str, dict[str, Speed]]]:
     """A title and its table, for each model and recipe that this machine can train."""
     gpu, workers = torch.cuda.is_available(), Limits.read().cores
-    batch_size, batches = (256, 32) if gpu else (32, 10)
+    batch_size, batches = (256, 32) if gpu else (32, 24)
     for tiny in (False, True) if gpu else (True,):
         for name in RECIPES:
             routes = training_routes(name, folder, batch_size, workers, tiny)
