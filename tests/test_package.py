@@ -23,7 +23,7 @@ from .conftest import ROOT
 from .support import python
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_kernels_run_with_torch_and_triton_alone():
     script = """
 import sys
@@ -34,7 +34,7 @@ sys.exit(pytest.main(['-q', 'tests/plan', 'tests/kernels/test_primitives.py', '-
     assert re.search(r'\d+ passed', python('-c', script).stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_importing_changes_nothing_stock_and_needs_no_optional_package():
     script = """
 import sys, torch, numpy as np

@@ -37,7 +37,7 @@ def test_columns_that_do_not_match_the_layout_are_refused(columns, message):
         layouts.pack(ROW, **columns)
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_changed_layout_is_compiled_anew_and_not_read_from_the_disk_cache(tmp_path):
     script = """
 import sys

@@ -173,7 +173,7 @@ def test_without_shared_memory_for_a_ring_the_batches_still_come(lack, monkeypat
     assert seen == [(True, False)] * 6
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_nothing_is_left_after_sigkill():
     """The batches are larger than a pipe, so workers are stuck in sending them when it comes."""
     script = """

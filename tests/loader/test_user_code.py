@@ -371,7 +371,7 @@ def test_a_users_device_transform_is_built_from_its_config(data, tmp_path, step)
     assert Config.fromfile(tmp_path / 'explicit.py').data_preprocessor.pipelines.train
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_a_users_own_spawned_loader_finds_the_crop_network(data, tmp_path):
     runner = build(config(data, tmp_path, [bright_crop(), RESIZE]))
     dataset, preprocessor = runner.train_dataloader.dataset, runner.model.data_preprocessor
