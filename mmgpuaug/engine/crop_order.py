@@ -65,6 +65,16 @@ def _fault(steps: list[_Step], is_scored: bool) -> str:
                 f'{step.name} comes after both {crop} and {moved}, so what it loads would not fit '
                 f'the image. Put it before {moved}.'
             )
+        if crop and step.name == 'InstaBoost':
+            return (
+                f'InstaBoost comes after {crop}, and moves pixels by the instances of the whole '
+                f'image. Put it before {crop}.'
+            )
+        if crop and is_scored and step.name == 'PackTrackInputs':
+            return (
+                f"a tracker's predictions cannot be put back in the source behind {crop}. Crop the "
+                'frames beforehand, or leave the crop out of validation and test.'
+            )
         if step.packs and is_scored and 'ori_shape' not in (step.meta_keys or ['ori_shape']):
             return (
                 f"{step.name} leaves out 'ori_shape', which tells the model of {crop}'s window. "

@@ -445,6 +445,8 @@ def test_what_cannot_be_made_right_stops_the_run(shapes, tmp_path):
         (for_testing, [dict(type='RandomResize', scale=(9, 9)), CROP], 'Put it before RandomResize'),
         (for_testing, [CROP, RESIZE, dict(type='LoadProposals')], 'LoadProposals comes after both'),
         (for_testing, [PACKS['mmdet'], CROP], 'already packed'),
+        (config, [CROP, dict(type='InstaBoost')], 'InstaBoost comes after CropBySeg'),
+        (for_testing, [CROP, dict(type='PackTrackInputs')], "a tracker's predictions"),
         (for_testing, [CROP, dict(PACKS['mmdet'], meta_keys=['img_id'])], "leaves out 'ori_shape'"),
     ],
 )  # fmt: skip
