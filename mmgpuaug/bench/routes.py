@@ -11,7 +11,7 @@ from mmpretrain.registry import TRANSFORMS
 
 from ..engine import GpuAugRunner, config_tree
 from ..engine.config_tree import detached
-from ..engine.inspection import loader_of, phases_of, quiet_runner
+from ..engine.inspection import loader_names, loader_of, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError
 from ..files import nvcodec
@@ -47,7 +47,7 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     """
     cfg, key = detached(cfg), f'{phase}_dataloader'
     if not cfg.get(key):
-        raise UsageError(f'The config has no {key}; it has {phases_of(cfg)}.')
+        raise UsageError(f'The config has no {key}; it has {loader_names(cfg)}.')
     cores, asked = Limits.read().cores, cfg[key].get('num_workers', 0)
     asked = cores if asked == 'auto' else min(asked, cores)
     defaults = {**config_tree.loader_defaults(cfg), 'batch_size': 1, 'persistent_workers': True}

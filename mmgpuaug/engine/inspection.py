@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 
 from ..compat import pytorch
 from ..errors import UsageError
-from ..loader import Batch, key_of, phase_of
+from ..loader import PHASES, Batch, key_of, phase_of
 from . import config_tree
 from .runner import GpuAugRunner
 
@@ -36,11 +36,7 @@ def quiet_runner(cfg: Config, cls: type[Runner] = GpuAugRunner, level: str = 'WA
         yield runner
 
 
-def phases_of(cfg: Config) -> list[str]:
-    return [phase for phase in ('train', 'val', 'test') if cfg.get(f'{phase}_dataloader')]
-
-
-def loader_names(cfg: Config, phases: Sequence[str] = ('train', 'val', 'test')) -> list[str]:
+def loader_names(cfg: Config, phases: Sequence[str] = PHASES) -> list[str]:
     """The names of the dataloaders of these phases. Mostly those are the phases themselves."""
     names = config_tree.loader_configs(cfg)
     return [name for phase in phases for name in names if phase_of(name) == phase]

@@ -9,16 +9,15 @@ from mmengine.runner import BaseLoop
 from torch.utils.data import DataLoader
 
 from ..compat import openmmlab
-from ..loader import Loader
+from ..loader import PHASES, Loader
 
-_PHASES = ('train', 'val', 'test')
 _DEPTH = 4  # a loop of the user's may hold a list of loops, each with a dict of loaders
 
 
 def loaders_of(runner: Any, phase: str | None = None) -> dict[str, DataLoader]:
     """The dataloaders that the built loops hold, by name: those of one phase, or of all."""
     found: dict[str, DataLoader] = {}
-    for own_phase in [phase] if phase else _PHASES:
+    for own_phase in [phase] if phase else PHASES:
         for loader in held_by_loop(runner, own_phase, DataLoader):
             name = loader.options.name if isinstance(loader, Loader) else own_phase
             if loader not in found.values():

@@ -4,10 +4,11 @@ from .batch import Batch, PackedBatch
 from .datasets import leaf_datasets, pipelines_of
 from .keys import Keys
 from .loader import Loader, LoaderOptions
-from .names import key_of, phase_of
+from .names import PHASES, key_of, phase_of
 from .upload import stage
 
 __all__ = [
+    'PHASES',
     'Batch',
     'Keys',
     'Loader',

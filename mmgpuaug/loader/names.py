@@ -6,6 +6,8 @@ they are ``'val.day'`` and ``'val.night'``, or ``'val.0'`` and ``'val.1'``.
 
 from __future__ import annotations
 
+PHASES = ('train', 'val', 'test')
+
 
 def phase_of(name: str) -> str:
     return name.partition('.')[0]
