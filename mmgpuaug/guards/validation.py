@@ -5,7 +5,9 @@ from __future__ import annotations
 import gc
 import itertools
 import re
+import sys
 from collections.abc import Callable, Sized
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,6 +30,8 @@ from .memory import device_of, memory_report
 from .reservation import ReserveMemoryHook
 
 _SHARDING = re.compile(r'\.fsdp\.|deepspeed|colossalai|\.DTensor$')
+# The references to a batch that no hook has kept: the loop's, ours, and the one that counts them.
+_HOLDERS = 3
 
 
 @HOOKS.register_module()
@@ -58,7 +62,8 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
     def after_train_iter(
         self, runner: Any, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if self.clean and isinstance(runner.train_loop, IterBasedTrainLoop):
+        # Stock's loop keeps this batch in a variable while it validates, and never reads it again.
+        if self.clean and type(runner.train_loop).run is IterBasedTrainLoop.run:
             self._last_batch = data_batch
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any = None) -> None:
@@ -100,21 +105,21 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
                 'batch_size if that happens.'
             )
         if self.clean:
-            if isinstance(self._last_batch, dict):  # the loop's own variable still holds it
+            if isinstance(self._last_batch, dict) and sys.getrefcount(self._last_batch) <= _HOLDERS:
                 self._last_batch.clear()
             self._last_batch = None
             self._free(runner, collect=device_of(runner).type == 'cuda')
         self._leave(runner, phase)  # a validation that raised has left its step in place
-        step = getattr(runner.model, f'{phase}_step')
-        own = vars(runner.model).get(f'{phase}_step')
-        setattr(runner.model, f'{phase}_step', _GuardedStep(self._step, runner, phase, step, own))
+        model, name = runner.model, f'{phase}_step'
+        guard = partial(self._step, runner, phase)
+        setattr(model, name, _GuardedStep(guard, getattr(model, name), name in vars(model)))
 
     def _leave(self, runner: Any, phase: str) -> None:
         guarded = vars(runner.model).get(f'{phase}_step')
         if isinstance(guarded, _GuardedStep):
             delattr(runner.model, f'{phase}_step')
-            if guarded.args[3] is not None:  # the instance had its own, a compiled one perhaps
-                setattr(runner.model, f'{phase}_step', guarded.args[3])
+            if guarded.was_on_the_instance:
+                setattr(runner.model, f'{phase}_step', guarded.step)
 
     def _free(self, runner: Any, collect: bool) -> None:
         if collect:  # tensors in reference cycles; a collection takes a noticeable time
@@ -126,7 +131,7 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
         if torch.cuda.is_initialized() and hasattr(torch.accelerator, 'empty_host_cache'):
             torch.accelerator.empty_host_cache()  # the pinned blocks of the training's batches
 
-    def _step(self, runner: Any, phase: str, step: Callable, _: Any, batch: Any) -> Any:
+    def _step(self, runner: Any, phase: str, step: Callable, batch: Any) -> Any:
         """The model's step on the whole batch, or on parts. Ranks never wait on each other."""
         total, start, results = batches.length_of(batch), 0, []
         if not (total and self._splits):
@@ -200,8 +205,28 @@ def _is_collective(model: torch.nn.Module) -> bool:
     return any(_SHARDING.search(f'{cls.__module__}.{cls.__name__}') for cls in kinds)
 
 
-class _GuardedStep(partial):
-    """A model's step while the guard is on. Its last bound argument is what it replaced."""
+@dataclass(eq=False)
+class _GuardedStep:
+    """Stands on a model in the place of its ``step`` while the guard is on.
+
+    Attributes:
+        guard: Is called with that step and a batch.
+        was_on_the_instance: Whether the step was no method of the model's class: a compiled one,
+            for example.
+    """
+
+    guard: Callable
+    step: Callable
+    was_on_the_instance: bool
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:  # we cannot tell which of a loop's own arguments to split
+            return self.step(*args, **kwargs)
+        return self.guard(self.step, *args)
+
+    def __reduce__(self) -> tuple:
+        """A hook may copy or pickle the model meanwhile. The copy has its own step, unguarded."""
+        return partial, (self.step,)
 
 
 def _device_room(device: torch.device) -> int | None:
@@ -216,8 +241,14 @@ def _joined(results: list[tuple[int, Any]]) -> list:
     joined, total = [], sum(size for size, _ in results)
     losses: dict[str, Any] = {}
     for size, outputs in results:
+        if not isinstance(outputs, list | torch.Tensor):
+            raise torch.OutOfMemoryError(
+                f"A batch of {total} samples does not fit in memory, and the model's step gives a "
+                f'{type(outputs).__name__}, whose parts cannot be joined. Set batch_size to '
+                f'{results[-2][0]} or less.'
+            )
         outputs = list(outputs)
-        if isinstance(outputs[-1], BaseDataElement) and outputs[-1].keys() == ['loss']:
+        if outputs and isinstance(outputs[-1], BaseDataElement) and outputs[-1].keys() == ['loss']:
             for name, value in outputs.pop().loss.items():
                 value = value if isinstance(value, torch.Tensor) else torch.stack(value).mean()
                 losses[name] = losses.get(name, 0) + value * (size / total)

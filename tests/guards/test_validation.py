@@ -1,4 +1,6 @@
+import copy
 import json
+import pickle
 import re
 import weakref
 from types import SimpleNamespace
@@ -185,6 +187,26 @@ def test_losses_of_the_parts_are_averaged():
     ]
     *samples, last = validation._joined(parts)
     assert len(samples) == 4 and last.loss['loss'] == 2
+    for outputs in (dict(scores=0), ('scores', 'labels')):
+        with pytest.raises(torch.OutOfMemoryError, match='cannot be joined. Set batch_size to 3'):
+            validation._joined([(3, outputs), (1, outputs)])
+
+
+def test_hooks_and_loops_may_use_the_model_and_a_kept_batch_as_in_stock(data, tmp_path):
+    class Uses(Hook):
+        def after_train_iter(self, runner, batch_idx, data_batch=None, outputs=None):
+            self.batch = data_batch
+
+        def after_val_epoch(self, runner, metrics=None):
+            models = runner.model, copy.deepcopy(runner.model), pickle.loads(pickle.dumps(runner.model))  # fmt: skip
+            for number, model in enumerate(models):
+                model.head.fc.bias.data[number] = 100
+            self.labels = [int(one.val_step(data=self.batch)[0].pred_label) for one in models]
+
+    cfg, uses = flower_config(data, tmp_path, samples=(8, 2)), Uses()
+    cfg.train_cfg = dict(by_epoch=False, max_iters=1)
+    build(cfg, uses).train()
+    assert uses.labels == [0, 1, 2]
 
 
 @pytest.mark.parametrize('clean', [True, False])
