@@ -42,15 +42,15 @@ def holdings(evaluator: Any) -> list[tuple[int, int]]:
     """The bytes that each metric holds now in any of its attributes, on the host and the device."""
     sizes = []
     for metric in getattr(evaluator, 'metrics', ()):
-        host = device = 0
-        for part in parts(metric):
+        host = device = 0.0
+        for part, count in parts(metric):
             if isinstance(part, torch.Tensor | np.ndarray):
                 size = part.nbytes if getattr(part, 'layout', torch.strided) == torch.strided else 0
-                host += size + _TENSOR_OVERHEAD
-                device += size * getattr(part, 'is_cuda', False)
+                host += count * (size + _TENSOR_OVERHEAD)
+                device += count * size * getattr(part, 'is_cuda', False)
             else:
-                host += sys.getsizeof(part)
-        sizes.append((host, device))
+                host += count * sys.getsizeof(part)
+        sizes.append((int(host), int(device)))
     return sizes
 
 

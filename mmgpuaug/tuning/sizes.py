@@ -18,7 +18,7 @@ import torch
 from ..loader import leaf_datasets
 
 _PAGE = 4096
-_RECORDS = 32  # that stand for a dataset's
+_LONG, _CHOSEN = 256, 32  # in a container of more items than the first, so many stand for all
 _SCALARS = (float, int, str)
 _CONTAINERS = (list, tuple, set, collections.deque)
 _OPAQUE = (types.ModuleType, types.FunctionType, type, torch.Tensor, np.ndarray)
@@ -29,13 +29,21 @@ def some_indices(dataset: Sized, count: int) -> list[int]:
     return np.random.default_rng(0).choice(length, min(count, length), replace=False).tolist()
 
 
-def parts(value: Any, depth: int = 6) -> Iterator[Any]:
-    """``value``, and each object that it holds in containers and attributes, once."""
-    seen, level = {id(value)}, [value]
+def parts(value: Any, depth: int = 6) -> Iterator[tuple[Any, float]]:
+    """``value`` and each object that it holds in containers and attributes, once.
+
+    Of a long container, such as COCO's annotations, only a few items are looked at. So each object
+    comes with the number of objects that it stands for.
+    """
+    seen, level = {id(value)}, [(value, 1.0)]
     for _ in range(depth + 1):
         yield from level
-        found = {id(member): member for one in level for member in members(one)}
-        level = [member for key, member in found.items() if key not in seen]
+        found = {}
+        for holder, count in level:
+            inside = list(members(holder))
+            chosen = inside[:: len(inside) // _CHOSEN] if len(inside) > _LONG else inside
+            found.update({id(one): (one, count * len(inside) / len(chosen)) for one in chosen})
+        level = [part for key, part in found.items() if key not in seen]
         seen.update(found)
 
 
@@ -64,7 +72,5 @@ def unserialised_bytes(dataset: Any) -> int:
     for leaf in leaf_datasets(dataset):
         records = vars(leaf).get('data_list')
         if type(records) is list and records:
-            sample = [records[index] for index in some_indices(records, _RECORDS)]
-            size = sum(min(sys.getsizeof(part), _PAGE) for part in parts(sample))
-            total += size * len(records) / len(sample)
+            total += sum(count * min(sys.getsizeof(part), _PAGE) for part, count in parts(records))
     return int(total)

@@ -19,6 +19,7 @@ from mmgpuaug import offload
 from mmgpuaug.guards import validation
 from mmgpuaug.guards.forecast import forecast, holdings
 from mmgpuaug.loader import PackedBatch
+from mmgpuaug.tuning.sizes import parts
 
 from ..conftest import DATA
 from ..loader.support import sources_of
@@ -181,11 +182,11 @@ def test_other_errors_pass_through(data, tmp_path):
 
 
 def test_losses_of_the_parts_are_averaged():
-    parts = [
+    results = [
         (n, [*'x' * n, BaseDataElement(loss=dict(loss=torch.tensor(value)))])
         for n, value in ((3, 1.0), (1, 5.0))
     ]
-    *samples, last = validation._joined(parts)
+    *samples, last = validation._joined(results)
     assert len(samples) == 4 and last.loss['loss'] == 2
     for outputs in (dict(scores=0), ('scores', 'labels')):
         with pytest.raises(torch.OutOfMemoryError, match='cannot be joined. Set batch_size to 3'):
@@ -238,6 +239,16 @@ def test_the_forecast_warns_early_and_is_near_the_truth(data, tmp_path):
     assert forecast(runner.val_evaluator, before, 1, 1000).host == pytest.approx(
         2 * 1000 * 80_000, rel=0.05
     )
+
+
+def test_the_forecast_looks_at_few_of_the_annotations_that_a_metric_holds():
+    annotations = [dict(polygon=[n + 0.5, n + 1.5]) for n in range(20_000)]
+    metric = SimpleNamespace(results=[], annotations=annotations)
+    evaluator = SimpleNamespace(metrics=[metric])
+    before = holdings(evaluator)
+    metric.results += [np.zeros(10_000, np.uint8) for _ in range(1000)]
+    assert forecast(evaluator, before, 1000, 1000).host == pytest.approx(2 * 10_500_000, rel=0.01)
+    assert len(list(parts(metric))) < 300
 
 
 @METRICS.register_module()
