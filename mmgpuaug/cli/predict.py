@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ..engine.class_names import Teacher
-from ..engine.inspection import quiet_runner
+from ..engine.inspection import load_checkpoint, quiet_runner
 from ..engine.prediction import predictions
 from ..errors import UsageError
 from ..files.formats import count_by_ending, is_hidden, readable_endings
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
             draft.open('w', newline='', encoding='utf-8', errors='backslashreplace') as file,
             quiet_runner(load_config(args)) as runner,
         ):
-            names = Teacher.of_checkpoint(runner.load_checkpoint(args.checkpoint)).names.shown()
+            names = Teacher.of_checkpoint(load_checkpoint(runner, args.checkpoint)).names.shown()
             print(kernels_line(runner), file=sys.stderr)
             writer = csv.writer(file)
             writer.writerow(_HEADER)

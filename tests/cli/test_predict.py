@@ -14,6 +14,7 @@ from mmpretrain.registry import TRANSFORMS
 from mmgpuaug.cli import main
 
 from ..engine.test_labels import TASKS
+from ..guards.test_validation import Outputs
 from ..networks.test_model_crops import RESIZE, scene
 from ..networks.test_ordinary import MINE, hosted
 from ..support import bright_crop, build, flower_config, photo_paths
@@ -129,3 +130,20 @@ def test_whoever_knows_the_box_fills_its_columns(data, tmp_path, monkeypatch, st
     mmcv.imwrite(scene((60, 40, 120, 60), size=(128, 192)), 'a.png')
     assert main(['predict', 'config.py', 'weights.pth', 'a.png']) == 0
     assert [rows_of('predictions.csv')[0][key] for key in ('x0', 'y0', 'x1', 'y1')] == box
+
+
+@pytest.mark.parametrize(
+    'ema',
+    [dict(type='EMAHook'), dict(type='mmengine.EMAHook'), dict(type='EMAHook', evaluate_on_ema=False, evaluate_on_origin=True)],
+)  # fmt: skip
+def test_a_model_with_averaged_weights_gets_the_scores_of_a_test(data, tmp_path, monkeypatch, ema):
+    cfg, outputs = flower_config(data, tmp_path, samples=(16, 1), custom_hooks=[ema]), Outputs()
+    monkeypatch.chdir(tmp_path)
+    build(cfg).train()
+    cfg.load_from = 'epoch_1.pth'
+    cfg.dump('config.py')
+    build(cfg, outputs).test()
+    (tested,) = outputs.samples
+    assert main(['predict', 'config.py', 'epoch_1.pth', tested.img_path]) == 0
+    score = float(rows_of('predictions.csv')[0]['score'])
+    assert score == pytest.approx(float(tested.pred_score.max()), abs=1e-5)

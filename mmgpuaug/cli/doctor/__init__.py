@@ -10,6 +10,7 @@ from typing import Any
 from ...engine.hooks import probe_networks, viewers_of
 from ...engine.inspection import (
     distinct_loaders,
+    load_checkpoint,
     loader_names,
     loader_of,
     quiet_runner,
@@ -73,7 +74,7 @@ def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> No
             show_steps(runner, loaders, findings)
     with findings.section('A trial of each step'):
         if runner.cfg.get('load_from'):
-            runner.load_checkpoint(runner.cfg.load_from)
+            load_checkpoint(runner, runner.cfg.load_from)
         steps = [s for name in names for s in loader(name).pausing_steps()] + viewers_of(runner)
         probe_networks(steps, device_of(runner))
         for name in names:
