@@ -39,8 +39,8 @@ def quiet_runner(cfg: Config, cls: type[Runner] = GpuAugRunner, level: str = 'WA
 def load_checkpoint(runner: Any, filename: str) -> dict:
     """Give the model the weights that a test would score, though no run is started.
 
-    So the hooks that take part in loading are led as far as the test's first batch. ``EMAHook``, for
-    one, makes its copy of the model before the run, and puts the averaged weights in last.
+    So the hooks that take part in loading are led as far as the test's first batch. ``EMAHook``
+    makes its copy of the model before the run, and puts the averaged weights in last.
     """
     hooks = [one for one in runner.hooks if 'after_load_checkpoint' in one.get_triggered_stages()]
     for hook in hooks:

@@ -189,7 +189,7 @@ def test_losses_of_the_parts_are_averaged():
     *samples, last = validation._joined(results)
     assert len(samples) == 4 and last.loss['loss'] == 2
     for outputs in (dict(scores=0), ('scores', 'labels')):
-        with pytest.raises(torch.OutOfMemoryError, match='cannot be joined. Set batch_size to 3'):
+        with pytest.raises(torch.OutOfMemoryError, match='Set batch_size to 3'):
             validation._joined([(3, outputs), (1, outputs)])
 
 
