@@ -419,7 +419,9 @@ def test_a_users_own_load_step_is_cropped_or_refused(shapes, tmp_path, library):
     labels = LABELS[library]
     assert_same(samples(labels, CROP, labels), samples(labels, CROP))
     for key in ('img_shape', 'img'):
-        with pytest.raises(UsageError, match=r'UsersAnnotations adds gt_.*Put it before the crop'):
+        with pytest.raises(
+            UsageError, match=r'UsersAnnotations reads both img.*adds gt_.*Put it before the crop'
+        ):
             samples(CROP, dict(own, size_from=key))
     padded = [CROP, dict(type='Pad', size_divisor=64), own]
     with pytest.raises(UsageError, match='has not been cropped with the image'):
