@@ -53,11 +53,6 @@ def bench_empty_collate(samples: list) -> dict:
     return {}
 
 
-def sampler_of(loader: Any) -> BenchSampler:
-    own = isinstance(loader.sampler, BenchSampler)
-    return loader.sampler if own else loader.batch_sampler.sampler
-
-
 def batches_of(batch_size: int, count: int) -> dict[str, Any]:
     """The changes that make a dataloader give the same ``count`` batches on every pass."""
     sampler = dict(type='BenchSampler', samples=batch_size * count)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..compat import openmmlab
+from ..compat import openmmlab, pytorch
 from ..tuning.probe import batch_size_of
-from .sampling import sampler_of
 from .timing import synchronize
 
 
@@ -50,7 +49,7 @@ class Stopwatch(openmmlab.AfterEachIter):
 
     def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
         loader = getattr(runner, f'{mode}_dataloader')
-        self.steps += sampler_of(loader).epoch > 0
+        self.steps += pytorch.sampler_of(loader).epoch > 0
         skipped, timed = stretch(self.batches, loader.num_workers, loader.prefetch_factor)
         if self.steps == skipped:
             synchronize()

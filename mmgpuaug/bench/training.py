@@ -21,7 +21,7 @@ from ..guards.memory import unwrapped
 from ..tuning.caching import settle
 from ..tuning.limits import Limits
 from .routes import STOCK, Route
-from .sampling import batches_of, sampler_of
+from .sampling import batches_of
 from .stopwatch import Speed, Stopwatch, TimeIsUp, stretch
 from .timing import frozen_heap
 
@@ -68,7 +68,7 @@ def _turn(route: Route, phase: str, batches: int) -> Speed:
         try:
             getattr(runner, phase)()
             if phase != 'train':  # these loops have one epoch, which was the warm-up
-                sampler_of(getattr(runner, f'{phase}_dataloader')).set_epoch(1)
+                pytorch.sampler_of(getattr(runner, f'{phase}_dataloader')).set_epoch(1)
                 getattr(runner, phase)()
         except TimeIsUp as end:
             _stop_workers(getattr(runner, f'{phase}_loop'))

@@ -31,7 +31,7 @@ from mmpretrain.evaluation.metrics import retrieval
 from torch.utils.data import DataLoader
 
 from ..errors import UsageError
-from .pytorch import replaced
+from .pytorch import replaced, sampler_of
 
 _STORED_METHODS: dict[type, tuple[str, ...]] = {
     HistoryBuffer: ('min', 'max', 'mean', 'current'),
@@ -88,10 +88,8 @@ def reseed_loader(loader: DataLoader, fresh: int, seed: int) -> None:
 
     A sampler that was given a seed of its own keeps that.
     """
-    samplers: Any = loader.sampler, getattr(loader.batch_sampler, 'sampler', None)
-    for sampler in samplers:
-        if getattr(sampler, 'seed', None) == fresh:
-            sampler.seed = seed
+    if getattr(sampler := sampler_of(loader), 'seed', None) == fresh:
+        sampler.seed = seed
     init = getattr(loader.worker_init_fn, 'original', loader.worker_init_fn)
     if getattr(init, 'keywords', {}).get('seed') == fresh:
         init.keywords['seed'] = seed  # type: ignore[union-attr]

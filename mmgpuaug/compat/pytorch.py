@@ -34,6 +34,11 @@ def drop_idle_worker_options(loader: dict) -> None:
             loader.pop(key, None)
 
 
+def sampler_of(loader: DataLoader) -> Any:
+    """What orders its samples. Given a batch sampler, a loader's own ``sampler`` is not used."""
+    return getattr(loader.batch_sampler, 'sampler', loader.sampler)
+
+
 def on_cuda_start(call: Callable[[Callable[[], None]], Any]) -> None:
     """In a worker, put ``call`` in place of CUDA's start-up, which every real use of CUDA calls.
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from ..compat import pytorch
 from ..loader import Loader
 
 # Samplers whose order follows from the seed and the epoch alone, and whose length is exact.
@@ -23,12 +24,13 @@ _STATELESS = {
 def place_after(loader: Loader, iterations: int) -> tuple[int, Iterator]:
     """The number of the pass that the loop has come to, and the rest of that pass's indices."""
     sampler: Any = loader.batch_sampler
+    order = pytorch.sampler_of(loader)
     epoch, left = 0, iterations
     if _is_stateless(sampler) and _is_stateless(sampler.sampler) and len(sampler):
         epoch, left = divmod(iterations, len(sampler))
     while True:
-        if epoch:
-            _set_epoch(loader, epoch)
+        if epoch and hasattr(order, 'set_epoch'):  # as the loop does between passes
+            order.set_epoch(epoch)
         batches = iter(sampler)
         passed = sum(1 for _ in islice(batches, left))
         if passed in (left, 0):  # the loop itself fails on a sampler that is empty
@@ -38,11 +40,3 @@ def place_after(loader: Loader, iterations: int) -> tuple[int, Iterator]:
 
 def _is_stateless(sampler: Any) -> bool:
     return (type(sampler).__module__.partition('.')[0], type(sampler).__name__) in _STATELESS
-
-
-def _set_epoch(loader: Loader, epoch: int) -> None:
-    """As the loop does between passes."""
-    samplers: Any = loader.sampler, getattr(loader.batch_sampler, 'sampler', None)
-    sampler = next((one for one in samplers if hasattr(one, 'set_epoch')), None)
-    if sampler is not None:
-        sampler.set_epoch(epoch)

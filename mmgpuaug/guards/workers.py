@@ -11,7 +11,7 @@ from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
 
-from ..compat import openmmlab
+from ..compat import openmmlab, pytorch
 from ..loader import Loader
 from ..tuning import probe
 from ..tuning.fork import WorkerInit
@@ -53,7 +53,7 @@ def _start_again(loop: Any, loader: Any) -> None:
     """Give an iteration-based loop new workers, which begin at the batch that the old ones did."""
     kind = type(loop.dataloader_iterator)
     loop.dataloader_iterator = None
-    sampler = getattr(loader.batch_sampler, 'sampler', loader.sampler)
+    sampler = pytorch.sampler_of(loader)
     if isinstance(sampler, InfiniteSampler):  # it has given the old workers its first indices
         InfiniteSampler.__init__(sampler, sampler.dataset, sampler.shuffle, sampler.seed)
     with torch.random.fork_rng(devices=[]):  # an iterator draws a seed for its workers

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, SequentialSampler
 
+from ..compat import pytorch
 from ..files import nvcodec
 from ..loader import Loader
 from ..loader.decoding import TrialBatch
@@ -72,7 +73,7 @@ def why_workers(loader: Loader) -> str:
 
 def _is_shuffled(loader: Loader) -> bool:
     """All that tells a loader of training from one of validation, in the user's own loop."""
-    sampler = getattr(loader.batch_sampler, 'sampler', loader.sampler)
+    sampler = pytorch.sampler_of(loader)
     return not isinstance(sampler, SequentialSampler) and getattr(sampler, 'shuffle', True)
 
 
