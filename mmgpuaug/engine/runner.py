@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from .. import log
 from ..compat import openmmlab, pytorch
-from ..errors import UsageError, printable
+from ..errors import UsageError, printable, type_name
 from ..files import LoadOptions
 from ..files.tensors import shared_bytes
 from ..guards.caching import CacheHook
@@ -70,7 +70,9 @@ class GpuAugRunner(Runner):
             self._setup = Setup(typed)
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._shared, self._trains = SharedSteps(), False
+        # A subclass may have its own ``build_dataloader``, so ours is put round that one.
         self._build_stock_loader = self.build_dataloader
+        self.build_dataloader = self._build_other_loader
         self._skipped = shared_bytes(64 * torch.int64.itemsize).view(torch.int64)
         openmmlab.mend_retrieval_metrics()
         openmmlab.mend_hue()
@@ -133,7 +135,7 @@ class GpuAugRunner(Runner):
             arguments = dict(seed=seed, diff_rank_seed=diff_rank_seed, **others)
             name = config_tree.take_name(unbuilt, dataloader)
             if name is None:
-                return self._build_stock_loader(dataloader, **arguments)
+                return self._build_other_loader(dataloader, **arguments)
             loader = self.build_loader(dataloader, name, arguments)
             if isinstance(loader, Loader):
                 given[name] = loader
@@ -144,6 +146,16 @@ class GpuAugRunner(Runner):
         if given:  # our hooks look for them in the loop, which may keep them in objects of its own
             vars(loop).setdefault('gpuaug_loaders', list(given.values()))
         return loop
+
+    def _build_other_loader(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """One that a hook or a loop asks for. What its batches are for is not known."""
+        if isinstance(dataloader, Mapping):
+            log.warn_once(
+                f'a dataloader of {type_name(dataloader.get("dataset"))} runs as in stock, with '
+                'every step in its workers. Steps move only in one that a loop builds in its '
+                "__init__, once, with the dataset as the config's *_dataloader key has it."
+            )
+        return self._build_stock_loader(dataloader, *args, **kwargs)
 
     @property
     def built_cfg(self) -> Config:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import pytest
 import torch
@@ -136,14 +137,22 @@ class EditsItsDataset(IterBasedTrainLoop):
         self.dataloader_iterator = map(dict, self.dataloader_iterator)
 
 
-def test_the_guard_leaves_a_loops_own_iterator_in_place(data, tmp_path, monkeypatch):
+def test_a_loops_own_iterator_stays_and_a_loader_that_runs_as_in_stock_is_named(
+    data, tmp_path, monkeypatch
+):
     limits = dataclasses.replace(Limits.read(), cores=1)
     monkeypatch.setattr(Limits, 'read', lambda: limits)
+    monkeypatch.setattr('mmgpuaug.log._said', set())
     cfg = flower_config(data, tmp_path, workers=2, val_dataloader=None, val_cfg=None, val_evaluator=None)  # fmt: skip
     cfg.train_cfg = dict(type='EditsItsDataset', max_iters=1)
     (runner := build(cfg)).train()
     assert runner.iter == 1 and 'num_workers 2 -> ' in log_of(runner)
     runner.train_loop.dataloader_iterator = None  # which ends its workers
+    cfg.test_dataloader.dataset.type = 'ImageListDataset'
+    for _ in range(2):  # as a hook would in each epoch
+        runner.build_dataloader(cfg.test_dataloader, 1)
+    said = re.findall(r'a dataloader of (\w+) runs as in stock', log_of(runner))
+    assert said == ['CustomDataset', 'ImageListDataset']
 
 
 class Reversed(DataLoader):
