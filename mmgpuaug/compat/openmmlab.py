@@ -181,6 +181,11 @@ def build_inferencer_pipelines_with(adapt: Callable[[Any, Any, Callable], Any]) 
         cls._init_pipeline = build
 
 
+def dataset_meta_of(model: Any) -> Mapping:
+    """What mmpretrain's ``get_model`` has kept of a checkpoint's ``dataset_meta``."""
+    return getattr(model, '_dataset_meta', None) or {}
+
+
 def discards_batches_on_resume(loop: Any) -> bool:
     """Whether an iteration-based loop loads the batches before its iteration, to throw them away.
 

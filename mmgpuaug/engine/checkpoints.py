@@ -19,6 +19,13 @@ def our_meta(checkpoint: Mapping) -> dict:
     return (checkpoint.get('meta') or {}).setdefault('mmgpuaug', {})
 
 
+def add_to_dataset_meta(checkpoint: dict, entries: Mapping) -> None:
+    """If it has a ``dataset_meta``. That may be the dataset's own dict, which is left as it is."""
+    meta = checkpoint['meta']
+    if isinstance(meta.get('dataset_meta'), Mapping):
+        meta['dataset_meta'] = {**meta['dataset_meta'], **entries}
+
+
 def has_resumed(runner: Any) -> bool:
     """Whether a training that is about to begin goes on from an earlier one."""
     return runner.iter > 0

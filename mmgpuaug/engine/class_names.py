@@ -20,7 +20,7 @@ from ..guards.memory import unwrapped
 from ..loader import key_of, phase_of
 from ..loader.datasets import datasets_in
 from . import label_code
-from .checkpoints import has_resumed, our_meta
+from .checkpoints import add_to_dataset_meta, has_resumed, our_meta
 from .numbering import ClassNames, Match, names_in
 
 _LABEL_KEYS = ('gt_label', 'gt_label_difficult')
@@ -187,6 +187,10 @@ class ClassNamesHook(Hook):
         if self.teacher.is_sure and self.teacher.names.classes:
             names, users_code = asdict(self.teacher.names), self.teacher.users_code
             our_meta(checkpoint).update(class_names=names, label_code=users_code)
+            if self.teacher.names.folders:  # inferencers name a label by its place in this list
+                shown = self.teacher.names.shown()
+                if shown != names_in(checkpoint['meta'].get('dataset_meta')):
+                    add_to_dataset_meta(checkpoint, dict(classes=tuple(shown)))
 
     def before_train(self, runner: Any) -> None:
         if has_resumed(runner):
@@ -196,6 +200,7 @@ class ClassNamesHook(Hook):
         knows_more = len(self.teacher.names.classes) > len(own.names.classes)
         if not (has_resumed(runner) and self.teacher.is_sure and knows_more):
             self.teacher = own
+        _mention_another_order(self.teacher.names)
         self._teach(runner, 'val')  # so that a fault shows now, and not after an epoch
 
     def before_val(self, runner: Any) -> None:
@@ -212,6 +217,17 @@ class ClassNamesHook(Hook):
                 log.warn(line)
             if changes:
                 _spread(runner, phase, loader, before)
+
+
+def _mention_another_order(names: ClassNames) -> None:
+    for label, (listed, folder) in enumerate(zip(names.classes, names.shown(), strict=False)):
+        if listed != folder:
+            log.warn(
+                f'train_dataloader lists {listed!r} as class {label}, but its folders are numbered '
+                f'in sorted order, so that label is {folder!r}. Checkpoints name the labels after '
+                f'the folders. If code of yours renumbers them, set {_OPT_OUT}.'
+            )
+            return
 
 
 def _spread(runner: Any, phase: str, loader: DataLoader, old_classes: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Has mmpretrain's inferencers run our networks on their own device, and in eval mode."""
+"""Has mmpretrain's inferencers check our networks, and run them on their device, in eval mode."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from typing import Any
 
 from ..compat import openmmlab
 from ..kernels import Kernels, select_kernels
-from ..lazy import Run
+from ..lazy import Run, steps_in
 from ..loader.datasets import adopted
 from ..loader.pipeline import Pipeline
 from ..loader.recipe import Layout, Recipe
 from ..preprocessor.building import nested_steps
 from . import config_tree
+from .network_digests import check_inferencer
 
 
 def _pipeline(cfg: Any, model: Any, build: Callable[[Any], Any]) -> Any:
@@ -22,6 +23,10 @@ def _pipeline(cfg: Any, model: Any, build: Callable[[Any], Any]) -> Any:
         cfg = config_tree.detached(cfg)
         config_tree.anchor_paths(cfg)
     stock = build(cfg)
+    if (cfg.get('gpuaug') or {}).get('match_networks', True):
+        own = getattr(model.data_preprocessor, 'networks', ())
+        in_use = [*own, *steps_in(getattr(stock, 'transforms', ()))]
+        check_inferencer(openmmlab.dataset_meta_of(model), in_use)
     pipeline = adopted(stock)
     if not isinstance(pipeline, Pipeline) or not Layout(pipeline.transforms, {}).pauses:
         return stock

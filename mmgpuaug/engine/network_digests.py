@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mmengine.hooks import Hook
@@ -13,7 +13,10 @@ from ..guards.loaders import loaders_of
 from ..guards.memory import unwrapped
 from ..loader.datasets import steps_of
 from ..networks import NetworkStep
-from .checkpoints import has_resumed, our_meta
+from .checkpoints import add_to_dataset_meta, has_resumed, our_meta
+
+# An inferencer keeps only a checkpoint's ``dataset_meta``, so that has the networks too.
+_IN_DATASET_META = 'mmgpuaug_networks'
 
 
 class UsedNetwork(NamedTuple):
@@ -51,11 +54,14 @@ class NetworkDigestHook(Hook):
     def after_load_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         stored = our_meta(checkpoint).get('networks', ())
         self.trained_with = [UsedNetwork(**one) for one in stored]
+        if stored:  # a resume warns if the rest is not its dataset's metainfo
+            (checkpoint['meta'].get('dataset_meta') or {}).pop(_IN_DATASET_META, None)
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         self._remember(runner)
         if self.trained_with:
-            our_meta(checkpoint)['networks'] = [one._asdict() for one in self.trained_with]
+            stored = our_meta(checkpoint)['networks'] = [one._asdict() for one in self.trained_with]
+            add_to_dataset_meta(checkpoint, {_IN_DATASET_META: stored})
 
     def before_train(self, runner: Any) -> None:
         if has_resumed(runner):
@@ -74,27 +80,35 @@ class NetworkDigestHook(Hook):
         self.check(_steps_of(runner, 'test'))
 
     def check(self, steps: Iterable[Any]) -> None:
-        """Raise if a network among ``steps`` stands in for one of the training's.
-
-        One that is only added, such as a crop for a model that learnt from cropped files, is fine.
-        """
-        now = _networks(steps) if self.trained_with else []
-        in_use, known = ({one.digest for one in some} for some in (now, self.trained_with))
-        for new in (one for one in now if one.digest not in known):
-            for old in self.trained_with:
-                if old.step == new.step and old.digest not in in_use:
-                    raise UsageError(
-                        f"{new.step}'s network is not the one that the checkpoint was trained "
-                        f'with. The weights of {printable(new.source)} have the digest '
-                        f'{new.digest}; in training, those of {printable(old.source)} had '
-                        f"{old.digest}. Point the step's checkpoint at the old weights, or train "
-                        'again. To go on with the new ones, set gpuaug = '
-                        'dict(match_networks=False).'
-                    )
+        _check(self.trained_with, steps)
 
     def _remember(self, runner: Any) -> None:
         found = (*self.trained_with, *_networks(_steps_of(runner)))
         self.trained_with = list({(one.step, one.digest): one for one in found}.values())
+
+
+def check_inferencer(dataset_meta: Mapping, steps: Iterable[Any]) -> None:
+    """The hook's check, for an inferencer's steps and what it has kept of its checkpoint."""
+    _check([UsedNetwork(**one) for one in dataset_meta.get(_IN_DATASET_META, ())], steps)
+
+
+def _check(trained_with: Sequence[UsedNetwork], steps: Iterable[Any]) -> None:
+    """Raise if a network among ``steps`` stands in for one of the training's.
+
+    One that is only added, such as a crop for a model that learnt from cropped files, is fine.
+    """
+    now = _networks(steps) if trained_with else []
+    in_use, known = ({one.digest for one in some} for some in (now, trained_with))
+    for new in (one for one in now if one.digest not in known):
+        for old in trained_with:
+            if old.step == new.step and old.digest not in in_use:
+                raise UsageError(
+                    f"{new.step}'s network is not the one that the checkpoint was trained with. "
+                    f'The weights of {printable(new.source)} have the digest {new.digest}; in '
+                    f'training, those of {printable(old.source)} had {old.digest}. Point the '
+                    "step's checkpoint at the old weights, or train again. To go on with the new "
+                    'ones, set gpuaug = dict(match_networks=False).'
+                )
 
 
 def own_steps(runner: Any) -> list[Any]:

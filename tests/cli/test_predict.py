@@ -17,7 +17,7 @@ from ..engine.test_labels import TASKS
 from ..guards.test_validation import Outputs
 from ..networks.test_model_crops import RESIZE, scene
 from ..networks.test_ordinary import MINE, hosted
-from ..support import bright_crop, build, flower_config, photo_paths
+from ..support import bright_crop, build, flower_config, log_of, photo_paths
 
 
 def model(data, folder, steps, workers=0):
@@ -147,3 +147,14 @@ def test_a_model_with_averaged_weights_gets_the_scores_of_a_test(data, tmp_path,
     assert main(['predict', 'config.py', 'epoch_1.pth', tested.img_path]) == 0
     score = float(rows_of('predictions.csv')[0]['score'])
     assert score == pytest.approx(float(tested.pred_score.max()), abs=1e-5)
+
+
+def test_a_label_is_named_after_its_folder_whatever_the_order_of_classes(data, tmp_path):
+    cfg = flower_config(data, tmp_path, samples=(8, 2))
+    folders = sorted(path.name for path in (data / 'flowers/train').iterdir())
+    cfg.train_dataloader.dataset.classes = folders[1:] + folders[:1]
+    (runner := build(cfg)).train()
+    assert "lists 'dandelion' as class 0" in log_of(runner)
+    inferencer = ImageClassificationInferencer(cfg, pretrained=str(tmp_path / 'epoch_1.pth'))
+    (found,) = inferencer(str(photo_paths(data, 1)[0]))
+    assert found['pred_class'] == folders[found['pred_label']]

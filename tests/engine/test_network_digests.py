@@ -2,17 +2,18 @@
 
 import pytest
 import torch
+from mmpretrain import ImageClassificationInferencer
 
 from mmgpuaug.cli import main
 from mmgpuaug.errors import UsageError
 from mmgpuaug.networks.network import FrozenNetwork
 
-from ..support import BrightNet, bright_crop, build, flower_config, photo_paths
+from ..support import BrightNet, bright_crop, build, flower_config, log_of, photo_paths
 
 RESIZE = dict(type='Resize', scale=32)
 
 
-def test_other_weights_stop_a_test_a_resume_and_predict(data, tmp_path, capsys):
+def test_other_weights_stop_a_test_a_resume_predict_and_the_inferencer(data, tmp_path, capsys):
     def config(file, **rest):
         steps = [bright_crop(checkpoint=str(tmp_path / file)), RESIZE]
         return flower_config(data, tmp_path, steps, steps, samples=(4, 2), **rest)
@@ -39,10 +40,15 @@ def test_other_weights_stop_a_test_a_resume_and_predict(data, tmp_path, capsys):
     assert main(list(map(str, predict))) == 1 and not out.exists()
     assert old['digest'] in capsys.readouterr().err
     assert main([*map(str, predict), '--cfg-options', 'gpuaug.match_networks=False']) == 0
+    with pytest.raises(UsageError, match=words):
+        ImageClassificationInferencer(config('net.pth'), pretrained=trained)
+    for cfg in (config('moved.pth'), config('net.pth', gpuaug=dict(match_networks=False))):
+        ImageClassificationInferencer(cfg, pretrained=trained)
 
     longer = {'load_from': trained, 'train_cfg.max_epochs': 2}
     for file, resume, digest in (('moved.pth', True, old['digest']), ('net.pth', False, new)):
-        build(config(file, resume=resume, **longer)).train()
+        (runner := build(config(file, resume=resume, **longer))).train()
+        assert 'metainfo from the resumed checkpoint is different' not in log_of(runner)
         stored = torch.load(tmp_path / 'epoch_2.pth', weights_only=True)['meta']['mmgpuaug']
         assert [one['digest'] for one in stored['networks']] == [digest]
 
