@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from mmengine import Config, DictAction
+from mmengine.runner import Runner
 from mmpretrain.registry import RUNNERS
 
 from ..compat import openmmlab, pytorch
@@ -22,7 +24,7 @@ from ..guards.memory import device_of, unwrapped
 from ..kernels import select_kernels
 from ..kernels.select import COMPILING, may_compile
 
-_CONFIG_ENDINGS = ('.py', '.yaml', '.yml', '.json')
+CONFIG_ENDINGS = ('.py', '.yaml', '.yml', '.json')
 
 
 def config_parser(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -45,7 +47,7 @@ def read_config(path: str) -> Config:
         raise UsageError(f'The config {path} is no file.')
     # So that custom_imports finds the user's modules in the working folder, or beside the config.
     sys.path += [one for one in ('', str(Path(path).resolve().parent)) if one not in sys.path]
-    if Path(path).suffix not in _CONFIG_ENDINGS:
+    if Path(path).suffix not in CONFIG_ENDINGS:
         raise UsageError(f'{path} is no config: its name must end in .py, .yaml, .yml or .json.')
     cfg = read_config_file(path)
     if 'model' not in cfg:
@@ -71,9 +73,7 @@ def kernels_line(runner: Any) -> str:
 
 def run_stock_tool(name: str, arguments: Sequence[str]) -> None:
     """Run the config's library's own script, with our runner in the config that it makes."""
-    given = next(
-        (one for one in arguments if one.endswith(_CONFIG_ENDINGS) and Path(one).is_file()), None
-    )
+    given = _config_among(arguments)
     read = functools.cache(read_config)
     tool: Any = openmmlab.stock_tool(name, library_of(read(given)) if given else 'mmpretrain')
     tool.Config = SimpleNamespace(fromfile=read)
@@ -82,10 +82,22 @@ def run_stock_tool(name: str, arguments: Sequence[str]) -> None:
         tool.main()
 
 
+def _config_among(arguments: Sequence[str]) -> str | None:
+    """Only the script can parse its flags. An earlier run may have left a file that one names."""
+    files = [
+        (before.startswith('-'), not one.endswith('.py'), one)
+        for before, one in itertools.pairwise(['', *arguments])
+        if one.endswith(CONFIG_ENDINGS) and Path(one).is_file()
+    ]
+    return min(files)[-1] if files else None
+
+
 def _our_runner(cfg: Config) -> Any:
-    given = cfg.get('runner_type', 'Runner')
-    if getattr(given, '__name__', given) not in ('Runner', GpuAugRunner.__name__):
+    given = cfg.get('runner_type', Runner)
+    kind = RUNNERS.get(given) if isinstance(given, str) else given
+    if kind is Runner:
+        cfg.runner_type = GpuAugRunner.__name__
+    elif not (isinstance(kind, type) and issubclass(kind, GpuAugRunner)):
         return RUNNERS.build(offload(cfg))  # the config has a runner of its own
-    cfg.runner_type = GpuAugRunner.__name__
     add_our_import(cfg)  # so that the stock tools can run the dumped config too
     return RUNNERS.build(cfg)

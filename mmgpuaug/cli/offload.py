@@ -8,7 +8,7 @@ from pathlib import Path
 from ..engine.offload import offload_with_report
 from ..errors import UsageError
 from ..lazy.record import format_rows
-from .common import config_parser, load_config
+from .common import CONFIG_ENDINGS, config_parser, load_config
 
 
 def main(arguments: Sequence[str]) -> None:
@@ -18,7 +18,7 @@ def main(arguments: Sequence[str]) -> None:
     cfg, rows = offload_with_report(load_config(args))
     print(format_rows(rows))
     if args.out is not None:
-        if args.out.suffix not in ('.py', '.yaml', '.yml', '.json'):
+        if args.out.suffix not in CONFIG_ENDINGS:
             raise UsageError(f'--out {args.out} must end in .py, .yaml, .yml or .json.')
         if args.out.exists() and args.out.samefile(args.config):
             raise UsageError(

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from mmengine import Config
-from mmengine.registry import TRANSFORMS
+from mmengine.registry import RUNNERS, TRANSFORMS
 
-from mmgpuaug import offload
+from mmgpuaug import GpuAugRunner, offload
 from mmgpuaug.cli import COMMANDS, browse, main
 from mmgpuaug.compat import openmmlab
 from mmgpuaug.tuning.limits import Limits
@@ -62,6 +62,21 @@ train_cfg = dict(max_epochs=1)
     tested = run('test.py', 'work_dirs/recipe/epoch_2.pth')
     assert 'resumed epoch: 1, iter: 4' in resumed
     assert re.findall(r'top1: [\d.]+', resumed) == re.findall(r'top1: [\d.]+', tested) != []
+
+
+@RUNNERS.register_module()
+class OwnSubclass(GpuAugRunner):
+    def test(self):
+        print(f'The last step is {self.cfg.test_dataloader.dataset.pipeline[-1].type}.')
+
+
+def test_a_subclass_of_our_runner_gets_the_config_as_typed(data, tmp_path, capsys):
+    file = saved(flower_config(data, tmp_path, runner_type='OwnSubclass'), tmp_path)
+    (tmp_path / 'a.json').write_text('{"accuracy/top1": 50}')  # from an earlier run
+    flags = ['--out', str(tmp_path / 'a.json'), '--out-item', 'pred']
+    with mock.patch.object(OwnSubclass, 'test_evaluator'):
+        assert main(['test', *flags, file, 'weights.pth']) == 0
+    assert 'The last step is PackInputs.' in capsys.readouterr().out
 
 
 def test_help_and_errors_are_short(capsys):
