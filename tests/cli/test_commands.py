@@ -67,16 +67,15 @@ train_cfg = dict(max_epochs=1)
 @RUNNERS.register_module()
 class OwnSubclass(GpuAugRunner):
     def test(self):
-        print(f'The last step is {self.cfg.test_dataloader.dataset.pipeline[-1].type}.')
+        return dict(last_step=self.cfg.test_dataloader.dataset.pipeline[-1].type)
 
 
-def test_a_subclass_of_our_runner_gets_the_config_as_typed(data, tmp_path, capsys):
+def test_a_subclass_of_our_runner_gets_the_config_as_typed(data, tmp_path):
     file = saved(flower_config(data, tmp_path, runner_type='OwnSubclass'), tmp_path)
     (tmp_path / 'a.json').write_text('{"accuracy/top1": 50}')  # from an earlier run
-    flags = ['--out', str(tmp_path / 'a.json'), '--out-item', 'pred']
-    with mock.patch.object(OwnSubclass, 'test_evaluator'):
-        assert main(['test', *flags, file, 'weights.pth']) == 0
-    assert 'The last step is PackInputs.' in capsys.readouterr().out
+    flags = ['--out', str(tmp_path / 'a.json'), '--out-item', 'metrics']
+    assert main(['test', *flags, file, 'weights.pth']) == 0
+    assert (tmp_path / 'a.json').read_text() == '{"last_step": "PackInputs"}'
 
 
 def test_help_and_errors_are_short(capsys):

@@ -132,7 +132,7 @@ def test_a_training_with_two_loaders_in_an_object_of_its_own(data, tmp_path):
 @LOOPS.register_module()
 class EditsItsDataset(IterBasedTrainLoop):
     def __init__(self, runner, dataloader, **options):
-        dataloader.dataset.indices = 8
+        dataloader = {**dataloader, 'dataset': {**dataloader.dataset, 'indices': 8}}
         super().__init__(runner, dataloader, **options)
         self.dataloader_iterator = map(dict, self.dataloader_iterator)
 
