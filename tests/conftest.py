@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import torch
 
+from . import shortcuts
+
 if 'PYTEST_XDIST_WORKER' in os.environ:
     torch.set_num_threads(1)
 
@@ -30,6 +32,12 @@ def pytest_configure(config):
     if config.getoption('markexpr').split()[:1] != ['gpu']:
         os.environ['CUDA_VISIBLE_DEVICES'] = ''
         os.environ['TRITON_INTERPRET'] = '1'  # read when a kernel is defined
+        if find_spec('triton'):
+            shortcuts.interpret_quickly()
+    if find_spec('mmengine'):
+        shortcuts.leave_configs_unformatted()
+        shortcuts.give_each_runner_its_own_second()
+    shortcuts.seed_without_a_stack()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,6 +76,13 @@ def quick_collections():
     """mmengine collects garbage for each dataset, which takes half a second over all the imports."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(scope='session', autouse=True)
+def quick_starts():
+    """For the interpreters that tests start. This process must still collect what a test drops."""
+    paths = [str(ROOT / 'tests/startup'), os.environ.get('PYTHONPATH')]
+    os.environ['PYTHONPATH'] = os.pathsep.join(filter(None, paths))
 
 
 @pytest.fixture(scope='session')
