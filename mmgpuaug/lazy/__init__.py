@@ -1,11 +1,12 @@
 """Steps run as written, and only the pixels wait: the lazy image, and its way to a Plan."""
 
 from .adapters import ADAPTERS, Adapter, Declined, EightBit, adapter_for, register
+from .alone import run_alone
 from .forms import Patch, TensorForm, stacked
 from .image import LazyImage, LazyTensor
 from .reading import ReadOptions
 from .run import Run, current_run
-from .steps import BatchStep, PausingStep, Walker, run_alone, steps_in, unpaused_in
+from .steps import BatchStep, PausingStep, Walker, steps_in, unpaused_in
 from .values import Lazy, LazyDict, LazyList, peek
 from .waiting import WaitingImage, WaitingTensor, lazy_of, lifted, made, waiting
 

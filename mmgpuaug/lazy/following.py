@@ -8,9 +8,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..plan import Pixel, Plan
-from ..targets import Targets
+from ..targets import KINDS, MOVING_KEYS, Targets
+from ..targets.kinds import Map
 from .bases import Op
 from .values import Lazy, peek
 
@@ -41,18 +43,38 @@ class Followers:
     def moved(self) -> dict[str, np.ndarray]:
         return self.targets.moved(self._plan)
 
-    def shapes_changed_in(self, results: dict) -> list[str]:
-        """The boxes and keypoints that a step has given other values, after an op moved them."""
-        keys = [key for key in ('gt_bboxes', 'gt_keypoints') if self.ops and key in self.moved_keys]
-        made = ((key, peek(results, key)) for key in keys)
-        arrays = ((key, new, self.moved[key]) for key, new in made if isinstance(new, np.ndarray))
-        return [key for key, new, old in arrays if new.shape == old.shape and (new != old).any()]
+    def moved_again_in(self, results: dict) -> list[str]:
+        """The targets that ops have moved, and that a step has then given other places."""
+        keys = (key for key in MOVING_KEYS if self.ops and key in self.moved_keys)
+        made = ((key, _numbers_in(peek(results, key))) for key in keys)
+        return [
+            key
+            for key, new in made
+            if new is not None and _lies_elsewhere(key, new, self.moved[key])
+        ]
 
     def as_given(self) -> dict[str, Any]:
         classed = {key: one for key, one in self.given.items() if _has_a_class(one)}
         if classed and not (self._plan.stages or self._plan.label_swaps):
             return self.targets.values | classed  # so polygons stay polygons, and no box is dropped
         return {key: _like(self.given[key], value) for key, value in self.moved.items()}
+
+
+def _numbers_in(value: Any) -> np.ndarray | None:
+    """Those of an array, a tensor or mmdet's boxes. None for a target that nobody has read."""
+    value = getattr(value, 'tensor', value)
+    value = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+    return value if isinstance(value, np.ndarray) and value.dtype.kind in 'biuf' else None
+
+
+def _lies_elsewhere(key: str, new: np.ndarray, old: np.ndarray) -> bool:
+    """Other labels in a map are no move, and nor is a choice of some of the boxes."""
+    if isinstance(KINDS[key], Map):
+        return new.ndim == old.ndim and new.shape[-2:] != old.shape[-2:]
+    rows = {row.tobytes() for row in old}
+    return new.shape[1:] == old.shape[1:] and any(
+        row.tobytes() not in rows for row in new.astype(old.dtype)
+    )
 
 
 def _has_a_class(given: Any) -> bool:

@@ -61,6 +61,8 @@ class Run:
         files: Holds the files that were read ahead for the batch, if a loader has set it.
         new_kernels, training: For the steps that run on the model's device.
         ignore: The value of a segmentation map where there is no image.
+        unfollowed: The pipelines whose targets are treated as in stock, since a step of the user's
+            moves them. Whoever sets it fetches a sample again if that has added to it.
         run_pipeline: If it is set, the pipelines that a loader has adopted call it.
         watch: If it is set, it is called with each step, the results after it and its place in
             the recipe. A pipeline's own input comes with None for a step.
@@ -86,6 +88,7 @@ class Run:
     new_kernels: NewKernels = host_kernels
     training: bool = True
     ignore: int = 255
+    unfollowed: set[str] | None = None
     run_pipeline: Callable[[Any, Any], Any] | None = None
     watch: Callable[[Any, Any, tuple], None] | None = None
     record: Record | None = None

@@ -8,7 +8,7 @@ the batch; see ``together``.
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,9 +22,12 @@ from .adapters import ADAPTERS, Adapter, Walk, adapter_for, inherited_adapter
 from .cropped import Before, call_watched, crop_of
 from .image import LazyImage
 from .record import Outcome
-from .results import MASK_CHANNELS, SHOWN_KEYS, frame_of, guarded, lift, put_down, taken_back
-from .run import NeedsTrainingProcess, Run, current_run
-from .values import LazyDict, peek, real, unguarded
+from .results import MASK_CHANNELS, SHOWN_KEYS, guarded, lift, put_down, taken_back
+from .run import NeedsTrainingProcess, Run
+from .values import peek
+
+# What a step needs in order to take a target from the source's frame to the image's.
+_OF_THE_SOURCE = frozenset({'scale_factor', 'ori_shape', 'width', 'height'})
 
 
 class PausingStep:
@@ -163,7 +166,8 @@ class Walker:
 
     @classmethod
     def of(cls, run: Run, pipeline: Sequence[Any], name: str = '') -> Walker:
-        for adapter in map(inherited_adapter, reversed(pipeline)):
+        packs = () if name in (run.unfollowed or ()) else reversed(pipeline)
+        for adapter in map(inherited_adapter, packs):
             if adapter is not None and adapter.packs:
                 return cls(run, adapter.packs_targets(), pipeline, name)
         return cls(run, False, pipeline, name)
@@ -258,24 +262,41 @@ class Walker:
     def _call(self, step: Any, shown: dict, results: dict) -> Any:
         """``results`` gets the step's edits of ``shown``, since a dataset may still hold it."""
         followers = getattr(results.get('img'), 'followers', None)
+        read = set[str]()
+        if followers is not None:
+            shown.read = read  # type: ignore[attr-defined]
         try:
-            returned = call_watched(step, shown)
+            returned = call_watched(step, shown) if followers is None else step(shown)
         except KeyError as error:
             if error.args == ('img',) and 'inputs' in shown:
                 raise _after_the_pack(step) from error
             raise
         if followers is not None and isinstance(returned, dict):
-            for key in followers.shapes_changed_in(returned):
-                self.run.warnings.add(
-                    f'{type_name(step)} changes {key}, which have followed the image through every '
-                    'step before it. If it makes up for a stock step that leaves them behind, they '
-                    'now move twice, so remove it.'
-                )
+            for key in followers.moved_again_in(returned):
+                self._note_second_move(step, key, read & _OF_THE_SOURCE)
         if shown is not results:
             edited = taken_back(shown)
             results.clear()
             results.update(edited)
         return results if returned is shown else taken_back(returned)
+
+    def _note_second_move(self, step: Any, key: str, clues: set[str]) -> None:
+        """A step that works from the source's frame was written for stock, and gets stock's way."""
+        name, run = type_name(step), self.run
+        if clues and run.unfollowed is not None:
+            run.unfollowed.add(self.name)
+            self.follows = False
+            run.warnings.add(
+                f'{name} moves {key} itself, by {min(clues)}. So its pipeline treats masks, boxes '
+                'and keypoints as stock does, where most steps leave them behind. Without that '
+                'step they would follow every step.'
+            )
+        else:
+            run.warnings.add(
+                f'{name} changes {key}, which have followed the image through every step before '
+                'it. If it makes up for a stock step that leaves them behind, they now move twice, '
+                'so remove it.'
+            )
 
     def _make_ready(self, step: Any, adapter: Adapter, results: dict, at: tuple[int, ...]) -> str:
         """Give the adapter its lazy image. Returns why that cannot be, if so."""
@@ -331,49 +352,6 @@ def _after_the_pack(step: Any) -> MissingImageError:
         f'{type_name(step)} needs the image, and stands after the step that packs it. Put it '
         'before the pack step.'
     )
-
-
-def run_alone(step: Any, results: dict, otherwise: Callable[[dict], Any] | None = None) -> Any:
-    """Run one of our steps as an ordinary transform, which gives real pixels and targets.
-
-    Args:
-        otherwise: What to call for an image that the step's adapter does not take.
-    """
-    outer, own = current_run(), taken_back(results) if type(results) is LazyDict else dict(results)
-    run = Run(
-        outer.key, new_kernels=outer.new_kernels, training=outer.training, ignore=outer.ignore
-    )
-    run.hands_back, run.warnings, run.shared = outer.hands_back, outer.warnings, outer.shared
-    run.needs = outer.needs
-    carry = step.carries_targets if isinstance(step, BatchStep) else True
-    walker, image = Walker(run, follows=True), lift(own, run, carry)
-    if isinstance(step, BatchStep):
-        walk = walker.walk(step, own, ())
-    else:
-        adapter = inherited_adapter(step)
-        assert adapter is not None
-        if image is None or adapter.declines(image):
-            if otherwise is None:
-                raise unpackable(results, type_name(step))
-            return otherwise(results)
-        walk = _walk_adapter(walker, adapter, own)
-    with run.active():
-        own = walker.at_once(walk)
-    if own is None:
-        return None
-    put_down(own, as_given=True)
-    if carry and type(own.get('img')) is LazyImage:
-        own.update(frame_of(own['img']))
-    made = {key: real(value) for key, value in unguarded(own).items()}
-    results.clear()
-    results.update(made)
-    return results
-
-
-def _walk_adapter(walker: Walker, adapter: Adapter, results: dict) -> Walk:
-    if adapter.holds_steps:
-        return (yield from adapter.walk(walker, results, ()))
-    return adapter.transform(results)
 
 
 def steps_in(steps: Iterable[Any]) -> Iterator[Any]:

@@ -149,6 +149,8 @@ class Fetcher:
                     # As in torch, the iterator gets no ``iter``, and no ``next`` after its end.
                     samples = [] if ended else list(map(next, [source] * size))
                     ended = len(samples) < size
+                    if run.unfollowed:
+                        raise _moves_targets(run)
                     if not samples or (drop_last and ended):
                         return None
                     message = self.parcel(samples, ticket, run)
@@ -184,9 +186,13 @@ class Fetcher:
         """
         paused = {row: one for row, one in enumerate(map(paused_of, samples)) if one is not None}
         tasks = [one.task(run)._replace(row=row) for row, one in paused.items()]
+        unfollowed = len(run.unfollowed or ())
         ends = run_together(tasks, run, self.device)
+        moved_once = len(run.unfollowed or ()) == unfollowed
         for row, end in zip(paused, ends, strict=True):
-            if isinstance(end, dict):
+            if isinstance(end, dict) and not moved_once:
+                samples[row] = self._in_place_of(_moves_targets(run), ticket, first + row)
+            elif isinstance(end, dict):
                 dict.update(samples[row], end)
                 samples[row] = guarded(dict(dict.items(samples[row])))
             else:
@@ -252,8 +258,12 @@ class Fetcher:
         if run.record is not None:
             self._line(run, 0, 'the dataset')
         seed_globals(seed)
+        unfollowed = len(run.unfollowed or ())
         try:
-            return get()
+            sample = get()
+            if len(run.unfollowed or ()) == unfollowed:
+                return sample
+            changes = {}
         except DecodeFailed as failure:
             if not run.defers:
                 raise failure.error from None
@@ -369,6 +379,14 @@ def _setting(run: Run, **changes: Any) -> Iterator[None]:
         yield
     finally:
         vars(run).update(before)
+
+
+def _moves_targets(run: Run) -> UsageError:
+    return UsageError(
+        f'A step of the pipeline {min(run.unfollowed or ())!r} moves targets that have followed '
+        'the image already, and an iterable dataset cannot be asked for the sample again. Remove '
+        'the step that scales or shifts them by scale_factor or ori_shape.'
+    )
 
 
 def _roots(value: Any) -> list:

@@ -181,6 +181,7 @@ class Loader(DataLoader):
             new_kernels=options.new_kernels,
             training=options.phase == 'train',
             ignore=options.ignore,
+            unfollowed=set(),
             watch=self.watch,
         )
         return self.fetcher_class(

@@ -138,7 +138,7 @@ class Receiver:
         return batch
 
     def _explicit(self, samples: list, ticket: Ticket, batch: PackedBatch) -> Any:
-        run = self.fetcher.new_run(ticket)
+        run = self.fetcher.new_run(ticket, unfollowed=None)
         resumed = self.resume(
             samples, ticket.key if ticket.indices else None, batch, run.training, run
         )

@@ -4,12 +4,13 @@ import contextlib
 import copy
 
 import cv2
+import mmcv
 import numpy as np
 import pytest
 import torch
 from mmengine.dataset import Compose
 from mmpretrain.datasets import PackInputs
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 
 from mmgpuaug import GpuDataPreprocessor
 
@@ -23,6 +24,7 @@ from ..support import (
     our_loader,
     photo_paths,
     stock,
+    stock_samples,
     with_stock,
 )
 from .test_user_code import INVERT, Custom, same_as_stock
@@ -160,15 +162,72 @@ def test_a_mask_follows_whatever_ends_the_pipeline(kind, after):
     assert np.array_equal(batch['data_samples'][0].gt_seg_map, batch['inputs'][0, 0])
 
 
-def test_a_step_that_moves_boxes_again_is_named():
-    def rescales(results):
-        results['gt_bboxes'] *= np.tile(results['scale_factor'], 2)
+def rescales(results):
+    results['gt_bboxes'] = results['gt_bboxes'] * np.tile(results['scale_factor'], 2)
+    return results
+
+
+def normalises(results):
+    results['gt_bboxes'] /= np.tile(results['ori_shape'][::-1], 2)
+    return results
+
+
+def rescales_the_map(results):
+    results['gt_seg_map'] = mmcv.imrescale(results['gt_seg_map'], results['scale_factor'][0])
+    return results
+
+
+def boxed(count):
+    image, boxes = noise(20, 40, 3), np.float32([[8, 8, 12, 12], [0, 2, 30, 18]])
+    sample = dict(img=image, ori_shape=(20, 40), gt_seg_map=image[..., 0])
+    return [dict(sample, gt_bboxes=boxes + k) for k in range(count)]
+
+
+HALVE, PACK_BOXES = dict(type='ResizeEdge', scale=10), dict(PACK, algorithm_keys=['gt_bboxes'])
+
+
+@pytest.mark.parametrize('pause', [[], [dict(type='RunInPreprocessor', transforms=[copy.copy])]])
+@pytest.mark.parametrize('step', [rescales, normalises, rescales_the_map])
+def test_a_step_that_makes_up_for_stock_gets_stocks_targets(step, pause):
+    keys = ['gt_bboxes', 'gt_seg_map']
+    steps = [
+        *pause,
+        dict(type='RandomFlip', prob=0.5),
+        HALVE,
+        step,
+        dict(PACK, algorithm_keys=keys),
+    ]
+    loader = our_loader(InMemory(boxed(4), steps), size=2)
+    for first, batch in zip((0, 2), loader, strict=True):
+        theirs = stock_samples(InMemory(boxed(4), steps), [first, first + 1], batch.key)
+        for ours, one in zip(batch['data_samples'], theirs, strict=True):
+            assert all(np.allclose(ours.get(key), one['data_samples'].get(key)) for key in keys)
+    (warning,) = loader.findings.warnings.first.values()
+    assert warning.startswith(f'{step.__name__} moves gt_') and 'as stock does' in warning
+
+
+def test_such_a_step_stops_a_dataset_that_cannot_be_asked_again():
+    class Stream(IterableDataset):
+        def __init__(self):
+            self.pipeline = Compose([stock(HALVE), rescales, stock(PACK_BOXES)])
+
+        def __iter__(self):
+            return map(self.pipeline, boxed(2))
+
+    with pytest.raises(ValueError, match='Remove the step that scales'):
+        list(our_loader(Stream(), size=2))
+
+
+@pytest.mark.parametrize('shift, warnings', [(0, []), (1, ['edits changes gt_bboxes'])])
+def test_boxes_follow_for_a_step_that_picks_some_or_works_in_the_images_frame(shift, warnings):
+    def edits(results):
+        assert results['img_shape' if shift else 'ori_shape']
+        results['gt_bboxes'] = results['gt_bboxes'][:1] + shift
         return results
 
-    sample = dict(img=noise(20, 20, 3), gt_bboxes=np.float32([[8, 8, 12, 12]]))
-    steps = [dict(type='ResizeEdge', scale=10), rescales, dict(PACK, algorithm_keys=['gt_bboxes'])]
-    list(loader := our_loader(InMemory([sample], steps)))
-    assert list(loader.findings.warnings.first) == ['rescales changes gt_bboxes']
+    (batch,) = loader = our_loader(InMemory(boxed(1), [HALVE, edits, PACK_BOXES]))
+    assert np.allclose(batch['data_samples'][0].gt_bboxes - shift, [[4, 4, 6, 6]])
+    assert list(loader.findings.warnings.first) == warnings
 
 
 def test_an_edit_of_the_mean_and_std_holds():
