@@ -53,7 +53,7 @@ class Address(NamedTuple):
     def is_distant(self) -> bool:
         """Whether reading it means waiting for another machine."""
         if self.backend.reach is Reach.FILE_SYSTEM:
-            return _is_on_a_network(os.path.dirname(self.path))
+            return _is_on_a_network(''.join(self.path.rpartition(os.sep)[:2]))
         return self.backend.reach is Reach.SERVER
 
 
@@ -66,6 +66,12 @@ class Stamp(NamedTuple):
     size: int
     modified_ns: int
     changed_ns: int
+
+
+def read_file(path: str) -> bytes:
+    """With no buffer, which would cost three calls of the system."""
+    with open(path, 'rb', buffering=0) as file:
+        return file.read()
 
 
 def stamp_of(path: str) -> Stamp | None:

@@ -98,6 +98,8 @@ def _orientation(segments: bytes) -> int:
 
     EXIF parsers disagree on damaged and repeated segments; asking OpenCV cannot differ from stock.
     """
+    if b'\x01\x12' not in segments and b'\x12\x01' not in segments:  # its tag, in either byte order
+        return 1
     jpeg, orientations = _probe()
     image = cv2.imdecode(np.frombuffer(b'\xff\xd8' + segments + jpeg, 'u1'), cv2.IMREAD_GRAYSCALE)
     return 1 if image is None else orientations[image.tobytes()]

@@ -11,16 +11,10 @@ import PIL
 from PIL import Image, ImageFile
 
 from ..kernels.memory import is_out_of_memory
-from .backends import Backend, Reach
+from .backends import Backend, Reach, read_file
 from .decode import bad_file
 
-
-def _read(path: str) -> bytes:
-    with open(path, 'rb', buffering=0) as file:
-        return file.read()
-
-
-FILE_SYSTEM = Backend(_read, 'open', Reach.FILE_SYSTEM, thread_safe=True)
+FILE_SYSTEM = Backend(read_file, 'open', Reach.FILE_SYSTEM, thread_safe=True)
 
 
 def decoded_by_pillow(file: str | bytes | os.PathLike | IO[bytes]) -> Image.Image:

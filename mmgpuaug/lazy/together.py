@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..plan import Key, global_seed
@@ -38,14 +39,19 @@ def saved_state(seed: int | None) -> RandomState | int:
 
     The generators are then seeded anew, so that whatever draws next does not repeat its draws.
     """
-    now = RandomState.now()
-    fork = random.getrandbits(128)
-    state: RandomState | int = now
+    state: RandomState | int = RandomState.now()
+    upcoming = _next_draws()
     if seed is not None:
         seed_globals(seed)
-        state = seed if now.equals(RandomState.now()) else now
-    seed_globals(fork)
+        state = seed if _next_draws() == upcoming else state
+    seed_globals(upcoming[0])
     return state
+
+
+def _next_draws() -> tuple[int, float, float]:
+    """They tell two states apart, much sooner than reading those does."""
+    by_torch = torch.rand((), dtype=torch.float64, device='cpu').item()
+    return random.getrandbits(128), np.random.random_sample(), by_torch
 
 
 def run_together(tasks: Sequence[Task], run: Run, device: torch.device) -> list[Any]:

@@ -103,11 +103,13 @@ class Fetcher:
     def __getitem__(self, ticket: Ticket) -> tuple[Parcel, Any]:
         """The parcel, and what the collate function has made of all that is not in it."""
         run, start, cpu = self.new_run(ticket, defers=True), time.monotonic(), time.process_time()
-        with (
-            self.ahead.batch(ticket, run),
-            global_seed(ticket.key.number('collate'), _HOST),
-            run.active(),
-        ):
+        # Each sample seeds the generators, and in a worker nobody needs them back as they were.
+        seeded = (
+            contextlib.nullcontext()
+            if in_worker()
+            else global_seed(ticket.key.number('collate'), _HOST)
+        )
+        with self.ahead.batch(ticket, run), seeded, run.active():
             try:
                 message = self._fetched(ticket, run)
                 run.raise_swallowed()

@@ -81,10 +81,6 @@ class RandomState(NamedTuple):
         np.random.set_state(self.numpy)
         torch.set_rng_state(torch.frombuffer(bytearray(self.torch), dtype=torch.uint8))
 
-    def equals(self, other: RandomState) -> bool:
-        alike = self.python == other.python and self.torch == other.torch
-        return alike and all(map(np.array_equal, self.numpy, other.numpy))
-
 
 def seed_globals(seed: int) -> None:
     """Seed Python, NumPy and torch on the host."""

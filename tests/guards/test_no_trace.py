@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from mmengine import fileio
@@ -92,7 +93,7 @@ def outcome(cfg, *hooks, machine=ROOMY, **options):
 
 def assert_alike(first, second):
     assert first[0] == second[0]
-    assert all(one.equals(other) for one, other in zip(first[1], second[1], strict=True))
+    np.testing.assert_equal(first[1], second[1])
     torch.testing.assert_close(first[2], second[2], rtol=0, atol=0)
 
 

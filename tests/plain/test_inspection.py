@@ -71,7 +71,7 @@ def test_looking_changes_no_batch_and_no_generator(loader):
     plain, seen = (loader(generator=torch.Generator().manual_seed(3)) for _ in 'ab')
     before = RandomState.now()
     str(seen), seen.verify(images=2)
-    assert RandomState.now().equals(before)
+    np.testing.assert_equal(RandomState.now(), before)
     torch.testing.assert_close(list(seen), list(plain), rtol=0, atol=0)
 
 

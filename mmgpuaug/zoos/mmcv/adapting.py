@@ -11,8 +11,8 @@ from mmcv.transforms.utils import cache_randomness
 from ...compat import repeated_draws
 from ...compat.functions import with_globals
 from ...lazy import Adapter, register
-from .choosing import QUICK_NUMPY
 from .functions import LAZY_MMCV
+from .scalars import QUICK_NAMES, QUICK_NUMPY
 
 A = TypeVar('A', bound=type[Adapter])
 
@@ -44,6 +44,6 @@ def _on_lazy_images(stock: type) -> type:
         used = method.__code__.co_names if inspect.isfunction(method) else ()
         if 'mmcv' in used:
             members[name] = method = with_globals(method, mmcv=LAZY_MMCV)
-        if 'choice' in used and 'np' in used:
+        if 'np' in used and not QUICK_NAMES.isdisjoint(used):
             members[name] = with_globals(method, np=QUICK_NUMPY)
     return type(stock.__name__, (stock,), members)

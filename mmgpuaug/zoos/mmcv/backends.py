@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine import fileio
 
-from ...files.backends import Backend, Reach
+from ...files.backends import Backend, Reach, read_file
 
 # For each of stock's classes: its own `get`, what that reaches, and whether threads may call it.
 # Petrel's client keeps a connection for each thread. Memcached's has one buffer for all reads.
@@ -38,4 +38,5 @@ def backend_of(step: Any, path: str) -> Backend:
     if get is None or getattr(backend.get, '__func__', None) is not get:
         reach = Reach.SERVER if '://' in path else Reach.UNKNOWN
         thread_safe = getattr(backend, 'thread_safe', False) is True
-    return Backend(backend.get, f'{type(backend).__qualname__}({arguments})', reach, thread_safe)
+    get = read_file if reach is Reach.FILE_SYSTEM else backend.get
+    return Backend(get, f'{type(backend).__qualname__}({arguments})', reach, thread_safe)

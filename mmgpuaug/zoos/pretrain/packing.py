@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from mmcv.transforms import Compose
 from mmpretrain.datasets.transforms import PackInputs, PackMultiTaskInputs
 
@@ -45,6 +47,8 @@ class Pack(_Packing):
         put_down(results)
         rest = dict(results)
         image = rest.pop('img')
+        if type(rest.get('gt_label')) is int and 'gt_label' not in self._packed_keys():
+            rest['gt_label'] = _label(rest['gt_label'])
         sample = super().transform(rest)['data_samples']  # type: ignore[misc]
         for holder in tasks_of(sample):
             openmmlab.set_metainfo(holder, extra_metainfo(results, holder))
@@ -63,6 +67,11 @@ class Pack(_Packing):
         if 'task_handlers' not in vars(self):
             return _keys_of(self)
         return [key for pack in self.task_handlers.values() for key in _keys_of(pack)]
+
+
+def _label(number: int) -> torch.Tensor:
+    """What stock makes of it with ``torch.LongTensor``, which takes five times as long."""
+    return torch.from_numpy(np.array([number], np.int64))
 
 
 def _keys_of(pack: Any) -> Sequence[str]:

@@ -73,7 +73,8 @@ class SolarizeAdd(EightBit):
 @adapts(stock.GaussianBlur)
 class GaussianBlur(EightBit):
     def declines(self, image: LazyImage) -> str:
-        return 'it has a radius for each axis' if np.ndim(self.radius) else super().declines(image)
+        has_axes = isinstance(self.radius, list | tuple | np.ndarray)
+        return 'it has a radius for each axis' if has_axes else super().declines(image)
 
     def transform(self, results: dict) -> dict:
         if not self.random_disable():

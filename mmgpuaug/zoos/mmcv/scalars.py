@@ -1,15 +1,20 @@
-"""``np.random.choice`` with the same draws, sooner. Its checks cost more than a step's ops."""
+"""NumPy's functions for one value, with the same results and draws, sooner.
+
+On a single number, NumPy's checks cost more than all of a step's ops.
+"""
 
 from __future__ import annotations
 
 import bisect
 import functools
+import math
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 _NAMES = frozenset({str, type(None)})
+_NUMBERS, _BOTH = (int, float), [True, True]
 
 
 def choice(options: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
@@ -23,6 +28,19 @@ def choice(options: Any, size: Any = None, replace: bool = True, p: Any = None) 
     return np.random.choice(options, size, replace, p)
 
 
+def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
+    are_numbers = size is None and isinstance(low, _NUMBERS) and isinstance(high, _NUMBERS)
+    if are_numbers and math.isfinite(span := float(high) - float(low)):
+        return float(low) + span * np.random.random_sample()
+    return np.random.uniform(low, high, size)
+
+
+def clip(value: Any, *bounds: Any, **options: Any) -> Any:
+    if type(value) is float and not options and [type(one) in _NUMBERS for one in bounds] == _BOTH:
+        return np.float64(min(max(value, bounds[0]), bounds[1]))
+    return np.clip(value, *bounds, **options)
+
+
 @functools.lru_cache(64)
 def _checked(options: tuple, p: tuple) -> tuple[np.ndarray, list[float]]:
     np.random.RandomState(0).choice(options, p=p)  # raises NumPy's own errors
@@ -30,6 +48,6 @@ def _checked(options: tuple, p: tuple) -> tuple[np.ndarray, list[float]]:
     return np.array(options), (bounds / bounds[-1]).tolist()
 
 
-QUICK_NUMPY = SimpleNamespace(
-    **{**vars(np), 'random': SimpleNamespace(**{**vars(np.random), 'choice': choice})}
-)
+QUICK_NAMES = frozenset({'choice', 'uniform', 'clip'})
+_RANDOM = SimpleNamespace(**{**vars(np.random), 'choice': choice, 'uniform': uniform})
+QUICK_NUMPY = SimpleNamespace(**{**vars(np), 'random': _RANDOM, 'clip': clip})
