@@ -100,6 +100,22 @@ def nvimgcodec():
         missing('nvImageCodec is not installed, or does not work here')
 
 
+@pytest.fixture(scope='module')
+def jpeg_paths(data, tmp_path_factory):
+    from .fake_codec import write_kinds
+
+    return write_kinds(data, tmp_path_factory.mktemp('kinds'))
+
+
+@pytest.fixture
+def card():
+    """A stand-in for nvImageCodec on a card."""
+    from .fake_codec import fake_codec
+
+    with fake_codec() as card:
+        yield card
+
+
 @pytest.fixture(
     params=[
         pytest.param(('reference', 'cpu'), id='reference'),

@@ -34,6 +34,11 @@ def write_kinds(data, root, count=16):
     return paths
 
 
+def fails_on_grey(kind, file, window, image):
+    """For `Card.change`."""
+    return None if kind == 'grey' else image
+
+
 class Call(NamedTuple):
     """One call of `decode`. `targets` are the first and last addresses that it wrote to."""
 

@@ -39,6 +39,8 @@ from .conftest import ROOT
 
 LOAD, PACK = dict(type='LoadImageFromFile'), dict(type='PackInputs')
 NORM = dict(mean=[123.675, 116.28, 103.53], std=[58.395, 57.12, 57.375], to_rgb=True)
+MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
+NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 CPU = ('cpu', torch.device('cpu'))
 
 
@@ -156,6 +158,12 @@ def stock_images(samples):
     return [sample['inputs'].permute(1, 2, 0).numpy() for sample in samples]
 
 
+def are_equal(ours, theirs):
+    """Whether two lists hold the same tensors or arrays. An empty or a shorter one is an error."""
+    equal = torch.equal if isinstance(ours[0], torch.Tensor) else np.array_equal
+    return all(equal(*pair) for pair in zip(ours, theirs, strict=True))
+
+
 def error(ours, theirs):
     """Mean absolute difference, in grey levels."""
     theirs = np.atleast_3d(theirs)
@@ -265,6 +273,17 @@ def build(cfg, *hooks, stock_runner=False):
 
 def log_of(runner):
     return runner.log.getvalue()
+
+
+def hook(**methods):
+    """A hook whose methods are functions of the runner and, in an iteration, of the batch."""
+
+    def method(function):
+        return lambda self, runner, batch_idx=None, data_batch=None, outputs=None: (
+            function(runner) if data_batch is None else function(runner, data_batch)
+        )
+
+    return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
 
 
 class Watch(Hook):

@@ -23,11 +23,19 @@ from mmgpuaug.engine.options import Options
 
 from ..engine.test_several_loaders import day_and_night
 from ..files.support import copies, listed_config, serving, trained
-from ..guards.test_workers import hook
-from ..support import Watch, bright_crop, build, flower_config, log_of, photo_paths, photos
+from ..support import (
+    NO_VALIDATION,
+    Watch,
+    bright_crop,
+    build,
+    flower_config,
+    hook,
+    log_of,
+    photo_paths,
+    photos,
+)
 
 TRAIN, VAL = 8, 2
-NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 @pytest.fixture

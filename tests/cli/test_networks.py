@@ -13,7 +13,7 @@ from mmgpuaug.cli.browse import sheet_rows
 from ..networks.test_mask_by_seg import bright_mask
 from ..networks.test_model_crops import RESIZE
 from ..networks.test_ordinary import HAMMING, MINE, hosted
-from ..support import LOAD, PACK, bright_crop, build, flower_config, log_of
+from ..support import LOAD, NO_VALIDATION, PACK, bright_crop, build, flower_config, log_of
 from .test_commands import saved
 
 
@@ -63,7 +63,7 @@ def test_masks_whose_foreground_is_ignored_are_named(data, tmp_path, capsys, for
         mmcv.imwrite(mask, str(tmp_path / f'masks/{number}.png'))
         mmcv.imwrite(mask, str(tmp_path / f'images/{number}.png'))
     masks = dict(type='LoadAnnotations', with_bbox=False, with_label=False, with_seg=True)
-    cfg = flower_config(data, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None, test_cfg=None, test_dataloader=None, test_evaluator=None)  # fmt: skip
+    cfg = flower_config(data, tmp_path, **NO_VALIDATION, test_cfg=None, test_dataloader=None, test_evaluator=None)  # fmt: skip
     cfg.model = dict(type='BinarySegmentor', network=dict(type='SmallUNet', depth=2))
     cfg.data_preprocessor.type = 'GpuDataPreprocessor'
     pipeline = [LOAD, masks, RESIZE, dict(PACK, algorithm_keys=['gt_seg_map'])]

@@ -12,8 +12,8 @@ from mmgpuaug import DeviceTransform, UsageError
 from mmgpuaug.guards.batches import part
 from mmgpuaug.loader import stage
 
-from ..support import Watch, batch_of, bright_crop, build, noise, plan_for, preprocessor_for
-from .test_hooks import as_in_stock, config, hook, steps_of
+from ..support import Watch, batch_of, bright_crop, build, hook, noise, plan_for, preprocessor_for
+from .test_hooks import as_in_stock, config, steps_of
 from .test_runner import INVERT, RESIZE, assert_same_inputs
 
 CROP = dict(type='CenterCrop', crop_size=32)  # its pixels are exactly stock's

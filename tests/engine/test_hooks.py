@@ -10,7 +10,6 @@ import pytest
 import torch
 from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
-from mmengine.hooks import Hook
 from mmengine.registry import TRANSFORMS
 from mmpretrain.datasets import PackInputs, RandomResizedCrop
 from mmpretrain.structures import DataSample
@@ -19,25 +18,25 @@ from torchvision.utils import make_grid
 from mmgpuaug import DeviceTransform
 from mmgpuaug.loader import Batch, PackedBatch
 
-from ..support import LOAD, PACK, Watch, bright_crop, build, flower_config, log_of
+from ..support import (
+    LOAD,
+    NO_VALIDATION,
+    PACK,
+    Watch,
+    are_equal,
+    bright_crop,
+    build,
+    flower_config,
+    hook,
+    log_of,
+)
 from .test_runner import INVERT, RESIZE, assert_same_inputs
 
 TWO_EPOCHS = {'train_cfg.max_epochs': 2}
 
 
-def hook(**methods):
-    """A hook whose methods are functions of the runner and, in an iteration, of the batch."""
-
-    def method(function):
-        return lambda self, runner, batch_idx=None, data_batch=None, outputs=None: (
-            function(runner) if data_batch is None else function(runner, data_batch)
-        )
-
-    return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
-
-
 def config(data, tmp_path, train=(RESIZE,), **options):
-    changes = dict(val_cfg=None, val_dataloader=None, val_evaluator=None, samples=(16, 4))
+    changes = dict(NO_VALIDATION, samples=(16, 4))
     return flower_config(data, tmp_path, list(train), **{**changes, **options})
 
 
@@ -191,7 +190,7 @@ def test_a_hook_reads_stocks_batch(data, tmp_path, workers, decode):
     cfg = config(data, tmp_path, steps, workers=workers, gpuaug=dict(decode=decode))
     as_in_stock(cfg, before_train_iter=read)
     for ours, theirs in zip(seen[:2], seen[2:], strict=True):
-        assert ours[0] == theirs[0] and all(map(torch.equal, ours[1], theirs[1]))
+        assert ours[0] == theirs[0] and are_equal(ours[1], theirs[1])
 
 
 def blank_a_corner(_, batch):
@@ -287,11 +286,7 @@ def test_workers_that_are_not_forked_use_the_ring_and_get_no_network(data, tmp_p
     )
     runner.train_dataloader.ring.slot_bytes = 16 << 20
     runner.train()
-    assert (
-        all(map(torch.equal, *(watch.inputs(True) for watch in watches)))
-        and len(slots) == 2
-        and all(slots)
-    )
+    assert are_equal(*(watch.inputs(True) for watch in watches)) and len(slots) == 2 and all(slots)
 
 
 def test_a_parameter_from_the_sample_in_a_typed_pipeline(data, tmp_path):

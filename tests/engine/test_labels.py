@@ -17,7 +17,7 @@ from mmgpuaug import UsageError, offload
 from mmgpuaug.cli import main
 from mmgpuaug.preprocessor import module
 
-from ..support import build, flower_config
+from ..support import NO_VALIDATION, build, flower_config
 
 LABELS = {
     'two classes': lambda i: dict(gt_label=i % 2),
@@ -104,7 +104,7 @@ SETUPS = {  # labels, head, the preprocessor's num_classes, and whether stock ca
 
 
 def config(data, tmp_path, labels, model_head, num_classes, mixup=False):
-    changes = dict(val_cfg=None, val_dataloader=None, val_evaluator=None, samples=(8, 2))
+    changes = dict(NO_VALIDATION, samples=(8, 2))
     cfg = flower_config(data, tmp_path, [dict(type='Resize', scale=32)], **changes)
     cfg.train_dataloader.dataset.update(type='Labelled', labels=labels)
     cfg.model.head, cfg.data_preprocessor.num_classes = model_head, num_classes

@@ -14,18 +14,20 @@ from mmengine.registry import TRANSFORMS
 from mmgpuaug import offload
 
 from ..support import (
+    MIXING,
+    NO_VALIDATION,
     PACK,
     BrightNet,
     Watch,
     bright_crop,
     build,
     flower_config,
+    hook,
     log_of,
     photo_paths,
     stock_samples,
 )
-from .test_hooks import hook
-from .test_runner import MIXING, RESIZE, assert_same_inputs
+from .test_runner import RESIZE, assert_same_inputs
 
 AUGMENT = [
     dict(type='RandomResizedCrop', scale=32, backend='pillow'),
@@ -108,9 +110,7 @@ def test_when_the_workers_prepare_tritons_launches(data, tmp_path):
         'train_cfg.max_epochs': 1,
         'train_dataloader.batch_size': 3,
     }
-    cfg = config(
-        data, tmp_path, AUGMENT, val_cfg=None, val_dataloader=None, val_evaluator=None, **changes
-    )
+    cfg = config(data, tmp_path, AUGMENT, **NO_VALIDATION, **changes)
     cfg.train_dataloader.dataset.indices = [3, 100, 200]
     alone = batches(cfg, census)
     cfg.train_dataloader.num_workers = 1
@@ -141,7 +141,7 @@ def test_an_iteration_based_loop_that_restarts_its_loader_and_is_resumed(
     data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr('mmengine.runner.loops.time', type('Quick', (), dict(sleep=lambda _: None)))
-    cfg = config(data, tmp_path, AUGMENT, val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg = config(data, tmp_path, AUGMENT, **NO_VALIDATION)
     cfg.train_cfg, cfg.train_dataloader.sampler.shuffle = dict(by_epoch=False, max_iters=7), False
     cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=3))
     whole = batches(cfg)

@@ -21,6 +21,7 @@ from mmgpuaug.networks import CropBySeg, factories, model_crops
 
 from ..support import (
     LOAD,
+    MIXING,
     PACK,
     InMemory,
     Watch,
@@ -37,7 +38,6 @@ from ..support import (
 WRITTEN = {one: Path(__file__).with_name(f'written_by_{one}') for one in ('0.1.0', '0.2.0')}
 OWN = factories.resolve(f'{WRITTEN["0.2.0"]}/own.py:__dict__')
 RESIZE = dict(type='Resize', scale=32)
-MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
 
 
 def trained(cfg, folder):

@@ -13,7 +13,7 @@ from benchmarks.remote import SlowServer, without_a_proxy
 from mmgpuaug.cache import CacheRoom, NodeCache
 from mmgpuaug.files import backends
 
-from ..support import Watch, build, flower_config, photo_paths
+from ..support import NO_VALIDATION, Watch, build, flower_config, photo_paths
 
 
 class CountingServer(SlowServer):
@@ -82,7 +82,7 @@ def listed_config(data, work_dir, paths, steps=None, workers=0, epochs=2, **gpua
     cfg = flower_config(data, work_dir, steps, workers=workers, gpuaug=gpuaug)
     cfg.train_dataloader.dataset.update(data_root='', ann_file=str(listed), indices=None)
     cfg.train_dataloader.sampler.shuffle, cfg.train_cfg.max_epochs = False, epochs
-    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg.update(NO_VALIDATION)
     cfg.data_preprocessor.update(mean=[0] * 3, std=[256] * 3)  # which rounds nothing
     cfg.default_hooks = dict(checkpoint=None)
     return cfg

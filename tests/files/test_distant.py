@@ -15,9 +15,8 @@ from mmpretrain.datasets import PackInputs
 
 from mmgpuaug.files import BadFileError, LoadOptions, reader
 
-from ..engine.test_hooks import hook
 from ..loader.support import Files
-from ..support import our_loader, stock, stock_samples
+from ..support import hook, our_loader, stock, stock_samples
 from .support import as_nfs, cached, copies, listed_config, serving, trained
 from .test_backends import CROP, Retrying, assert_as_stock, register_backend  # noqa: F401
 

@@ -20,6 +20,7 @@ from mmgpuaug.zoos.pretrain.image_list import ImageListDataset
 from ..conftest import missing
 from ..support import (
     LOAD,
+    NO_VALIDATION,
     PACK,
     build,
     error,
@@ -81,9 +82,7 @@ def odd_names(data, tmp_path):
     for folder, name, path in zip('菊菊のの', NAMES, photo_paths(data, 4), strict=True):
         (tmp_path / 'data' / folder).mkdir(parents=True, exist_ok=True)
         shutil.copy(path, tmp_path / 'data' / folder / name)
-    cfg = flower_config(
-        data, tmp_path / 'work', val_cfg=None, val_dataloader=None, val_evaluator=None
-    )
+    cfg = flower_config(data, tmp_path / 'work', **NO_VALIDATION)
     cfg.train_dataloader.dataset.update(data_root=str(tmp_path / 'data'), indices=None)
     return cfg
 

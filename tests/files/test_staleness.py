@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from ..engine.test_hooks import hook
-from ..support import bright_crop, log_of, photos
+from ..support import bright_crop, hook, log_of, photos
 from .support import as_nfs, copies, listed_config, trained
 
 RESIZE = dict(type='Resize', scale=32)

@@ -21,10 +21,10 @@ from mmgpuaug.tuning import choice, decoder_check, pace
 from mmgpuaug.tuning.decoder import settle_auto
 from mmgpuaug.tuning.pace import Feed, Outlook, Pace
 
-from ..fake_codec import KINDS, fake_codec, write_kinds
+from ..fake_codec import KINDS, fails_on_grey, fake_codec
 from ..loader.support import CPU, file_loader, model_input
-from ..support import Watch, bright_crop, build, flower_config, free_port, log_of
-from .test_workers import ROOMY, guarded, hook
+from ..support import Watch, bright_crop, build, flower_config, free_port, hook, log_of
+from .test_workers import ROOMY, guarded
 
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
 ADVICE = 'training waits for train_dataloader'
@@ -71,23 +71,14 @@ class Machine:
             yield
 
 
-@pytest.fixture(scope='module')
-def paths(data, tmp_path_factory):
-    return write_kinds(data, tmp_path_factory.mktemp('kinds'))
-
-
 @pytest.fixture
-def card():
-    with fake_codec() as card:
-        yield card
-
-
-@pytest.fixture
-def config(data, tmp_path, paths):
+def config(data, tmp_path, jpeg_paths):
     def config(steps=None, workers=1, iterations=24, repeats=1, **options):
         cfg = flower_config(data, tmp_path, steps, workers=workers, samples=(1, 4))
         cfg.gpuaug = {'cache': False, **options}
-        files = dict(cfg.train_dataloader.dataset, data_root=str(paths[0].parents[1]), indices=None)
+        files = dict(
+            cfg.train_dataloader.dataset, data_root=str(jpeg_paths[0].parents[1]), indices=None
+        )
         cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=repeats, dataset=files)
         cfg.train_dataloader.sampler = dict(type='InfiniteSampler')
         cfg.train_cfg = dict(by_epoch=False, max_iters=iterations, val_interval=iterations)
@@ -227,9 +218,9 @@ def test_what_is_known_of_auto_before_training(config, options, reason):
     assert "scores must come from stock's own pixels" in loaders['val'].choices['decode']
 
 
-def verdict(paths, machine, cached=0.0):
+def verdict(jpeg_paths, machine, cached=0.0):
     """That of one rank, on a real batch of all the files."""
-    loader = file_loader(paths, [dict(type='RandomResizedCrop', scale=32)])
+    loader = file_loader(jpeg_paths, [dict(type='RandomResizedCrop', scale=32)])
     loader.routing.trial = trial = Trial(range(1))
     model_input(loader)
     waited = machine.decoded.seconds - machine.model
@@ -251,10 +242,6 @@ def shifts_grey_windows(kind, file, window, image):
     return np.roll(image, 1, 1) if kind == 'grey' and window[0].start else image
 
 
-def fails_on_grey(kind, file, window, image):
-    return None if kind == 'grey' else image
-
-
 @pytest.mark.parametrize(
     'change, refused, words',
     [
@@ -265,9 +252,9 @@ def fails_on_grey(kind, file, window, image):
         (mock.Mock(side_effect=torch.OutOfMemoryError('no room')), KINDS, 'no room'),
     ],
 )
-def test_a_kind_that_the_decoder_gets_wrong_stays_in_the_workers(paths, card, change, refused, words):  # fmt: skip
+def test_a_kind_that_the_decoder_gets_wrong_stays_in_the_workers(jpeg_paths, card, change, refused, words):  # fmt: skip
     card.change = change
-    found = verdict(paths, Machine())
+    found = verdict(jpeg_paths, Machine())
     assert found['kinds'] == [kind for kind in KINDS if kind not in refused]
     assert found['is_faulty'] and words in found['why']
 
@@ -283,8 +270,10 @@ def test_a_kind_that_the_decoder_gets_wrong_stays_in_the_workers(paths, card, ch
         (Machine(), 0.8, False),
     ],
 )
-def test_the_card_must_be_the_quicker_with_all_that_it_costs(paths, card, machine, cached, taken):
-    found = verdict(paths, machine, cached)
+def test_the_card_must_be_the_quicker_with_all_that_it_costs(
+    jpeg_paths, card, machine, cached, taken
+):
+    found = verdict(jpeg_paths, machine, cached)
     assert found['kinds'] == KINDS * taken and not found['is_faulty']
 
 
@@ -293,7 +282,7 @@ def test_other_files_than_jpegs_start_no_decoder(tmp_path, card):
     assert 'no plain JPEGs' in verdict([tmp_path / 'a.pgm'], Machine())['why'] and not card.started
 
 
-def test_the_time_of_a_decoder_counts_its_threads_on_the_host(paths, card):
+def test_the_time_of_a_decoder_counts_its_threads_on_the_host(jpeg_paths, card):
     def huffman():
         while time.thread_time() < 0.02:
             pass
@@ -303,7 +292,7 @@ def test_the_time_of_a_decoder_counts_its_threads_on_the_host(paths, card):
         thread.join()
         return image
 
-    loader = file_loader(paths[:1], [])
+    loader = file_loader(jpeg_paths[:1], [])
     loader.routing.trial, card.change = Trial(range(1)), slow
     model_input(loader)
     assert min(decoder_check.check_decoder(loader.routing.trial.batches, CPU).effort) >= 0.02

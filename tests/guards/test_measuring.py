@@ -14,8 +14,8 @@ from mmengine.registry import FUNCTIONS, TRANSFORMS
 from mmgpuaug.guards import WorkerGuardHook
 from mmgpuaug.loader import child
 
-from ..support import build, flower_config, log_of
-from .test_workers import RESIZE, ROOMY, guarded, hook
+from ..support import build, flower_config, hook, log_of
+from .test_workers import RESIZE, ROOMY, guarded
 
 
 @TRANSFORMS.register_module()

@@ -16,8 +16,8 @@ from mmgpuaug.guards import WorkerGuardHook
 from mmgpuaug.plan.randomness import RandomState
 
 from ..files.test_backends import register_backend  # noqa: F401
-from ..support import Watch, build, flower_config, log_of
-from .test_workers import RESIZE, ROOMY, guarded, hook
+from ..support import Watch, build, flower_config, hook, log_of
+from .test_workers import RESIZE, ROOMY, guarded
 
 OFF = dict(workers=False, validation=False, memory_log=False, cache=False, decode='worker')
 EVENTS = []  # a worker adds to its own copy

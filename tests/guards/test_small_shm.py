@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader
 from mmgpuaug.tuning.fork import WorkerInit
 
 from ..loader.support import Images, in_ring, indices, is_exact, loader_of
-from ..support import flower_config, log_of
-from .test_workers import MIB, ROOMY, guarded, hook
+from ..support import flower_config, hook, log_of
+from .test_workers import MIB, ROOMY, guarded
 
 DOCKER = replace(ROOMY, shared_memory=64 * MIB)
 

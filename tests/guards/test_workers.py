@@ -67,17 +67,6 @@ def guarded(cfg, machine, *hooks, **options):
     return runner
 
 
-def hook(**methods):
-    """A hook whose methods are functions of the runner and, in an iteration, of the batch."""
-
-    def method(function):
-        return lambda self, runner, batch_idx=None, data_batch=None, outputs=None: (
-            function(runner) if data_batch is None else function(runner, data_batch)
-        )
-
-    return type('OwnHook', (Hook,), {name: method(one) for name, one in methods.items()})()
-
-
 def test_the_ring_counts_against_the_cgroups_limit(data, tmp_path):
     """1 GiB of shared memory is in use. The kernel lists it as file cache, but it never gives way."""
     for version, stat in (

@@ -16,27 +16,16 @@ from mmgpuaug.loader import decoding, stage, upload
 from mmgpuaug.loader.decoding import DeviceDecoder
 from mmgpuaug.loader.head import Head
 
-from ..fake_codec import KINDS, fake_codec, write_kinds
-from ..support import Watch, build, flower_config, log_of, noise, photos
+from ..fake_codec import KINDS, fails_on_grey
+from ..support import Watch, are_equal, build, flower_config, log_of, noise, photos
 from .support import CPU, file_loader, jpeg, model_input
 
 pytestmark = pytest.mark.usefixtures('nvimgcodec')
 CROP = [dict(type='RandomResizedCrop', scale=32)]
 
 
-@pytest.fixture(scope='module')
-def paths(data, tmp_path_factory):
-    return write_kinds(data, tmp_path_factory.mktemp('kinds'))
-
-
-@pytest.fixture
-def card():
-    with fake_codec() as card:
-        yield card
-
-
-def inputs(paths, steps=CROP, seed=0, **read):
-    return model_input(file_loader(paths, steps, **read), seed)[1]['inputs']
+def inputs(jpeg_paths, steps=CROP, seed=0, **read):
+    return model_input(file_loader(jpeg_paths, steps, **read), seed)[1]['inputs']
 
 
 def train(data, tmp_path, root, workers=0, dataset=(), steps=None, **options):
@@ -50,10 +39,12 @@ def train(data, tmp_path, root, workers=0, dataset=(), steps=None, **options):
 
 
 @pytest.mark.parametrize('seed', range(6))
-def test_any_mixture_of_files_and_pixels_is_one_call_into_one_buffer(paths, tmp_path, card, seed):
+def test_any_mixture_of_files_and_pixels_is_one_call_into_one_buffer(
+    jpeg_paths, tmp_path, card, seed
+):
     rng = np.random.default_rng(seed)
     mmcv.imwrite(noise(50, 60, 3), str(tmp_path / 'a.png'))
-    files = [*rng.permutation(paths)[:7], *[tmp_path / 'a.png'] * (seed % 3)]
+    files = [*rng.permutation(jpeg_paths)[:7], *[tmp_path / 'a.png'] * (seed % 3)]
     files, kinds = list(rng.permutation(files)), frozenset(KINDS[: 4 - seed % 2])
     steps = CROP if seed < 4 else [dict(type='Resize', scale=32)]
     sources, result = model_input(file_loader(files, steps, device_kinds=kinds), seed)
@@ -70,11 +61,11 @@ def test_any_mixture_of_files_and_pixels_is_one_call_into_one_buffer(paths, tmp_
         staged.data
     )
     assert staged.data[:64].tolist() == list(range(64))
-    assert all(map(np.array_equal, staged.images.arrays(), stage(sources, CPU).images.arrays()))
+    assert are_equal(staged.images.arrays(), stage(sources, CPU).images.arrays())
 
 
-def test_the_engine_gets_all_of_a_batch_whatever_came_first(paths, card):
-    files, jpegs = model_input(file_loader(paths[:1], CROP, device_kinds=True))[0].encoded()
+def test_the_engine_gets_all_of_a_batch_whatever_came_first(jpeg_paths, card):
+    files, jpegs = model_input(file_loader(jpeg_paths[:1], CROP, device_kinds=True))[0].encoded()
     decoder, size = DeviceDecoder(), 3 * jpegs[0].window[2] * jpegs[0].window[3]
     assert upload.decodes_on(CPU)  # doctor's look, with a decoder of its own
     card.calls.clear()
@@ -85,10 +76,6 @@ def test_the_engine_gets_all_of_a_batch_whatever_came_first(paths, card):
     assert ':preallocate_batch_size=256' in card.started[-1]
 
 
-def fails_on_grey(kind, file, window, image):
-    return None if kind == 'grey' else image
-
-
 @pytest.mark.parametrize(
     'change, failed, cause',
     [
@@ -97,17 +84,17 @@ def fails_on_grey(kind, file, window, image):
         (mock.Mock(side_effect=RuntimeError('CUDA: out of memory')), 16, 'it ran out of memory'),
     ],
 )  # fmt: skip
-def test_what_the_card_fails_on_is_counted_and_decoded_on_the_host(paths, card, change, failed, cause):  # fmt: skip
-    card.change, loader = change, file_loader(paths, CROP, device_kinds=True)
-    assert torch.equal(model_input(loader)[1]['inputs'], inputs(paths))
+def test_what_the_card_fails_on_is_counted_and_decoded_on_the_host(jpeg_paths, card, change, failed, cause):  # fmt: skip
+    card.change, loader = change, file_loader(jpeg_paths, CROP, device_kinds=True)
+    assert torch.equal(model_input(loader)[1]['inputs'], inputs(jpeg_paths))
     tally = loader.routing.decoder.take_tally()
     assert (tally.files, tally.failures) == (16, Counter({cause: failed}))
     assert loader.routing.decoder.take_tally().files == 0
 
 
-def test_failures_are_logged_with_each_epoch(data, tmp_path, paths, card):
+def test_failures_are_logged_with_each_epoch(data, tmp_path, jpeg_paths, card):
     card.change = fails_on_grey
-    runner, _ = train(data, tmp_path, paths[0].parent.parent, workers=1, decode='device')
+    runner, _ = train(data, tmp_path, jpeg_paths[0].parent.parent, workers=1, decode='device')
     log = log_of(runner)
     assert log.count('decoder on cpu failed on') == 1
     assert log.count('in train: 16 JPEGs, of which it failed on 4 (for 4, it gave no image)') == 1
@@ -116,8 +103,8 @@ def test_failures_are_logged_with_each_epoch(data, tmp_path, paths, card):
     assert not card.alive
 
 
-def test_the_library_decodes_every_kind_in_all_phases(data, tmp_path, paths, either_device):
-    root = paths[0].parent.parent
+def test_the_library_decodes_every_kind_in_all_phases(data, tmp_path, jpeg_paths, either_device):
+    root = jpeg_paths[0].parent.parent
     with mock.patch.object(decoding, 'decode_stored') as on_host:
         runner, found = train(data, tmp_path, root, workers=1, decode='device')
     assert not on_host.called and f'the {either_device.type} decoder in train' in log_of(runner)
@@ -128,8 +115,8 @@ def test_the_library_decodes_every_kind_in_all_phases(data, tmp_path, paths, eit
 
 
 @pytest.mark.gpu
-def test_on_a_card_the_decoded_pixels_are_in_memory_of_torch(paths):
-    sources = model_input(file_loader(paths * 16, CROP, device_kinds=True))[0]
+def test_on_a_card_the_decoded_pixels_are_in_memory_of_torch(jpeg_paths):
+    sources = model_input(file_loader(jpeg_paths * 16, CROP, device_kinds=True))[0]
     device, before = torch.device('cuda', 0), torch.cuda.memory_allocated()
     sources.decoder.take_tally()
     staged = stage(sources, device)

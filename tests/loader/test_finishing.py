@@ -13,15 +13,9 @@ from mmgpuaug.kernels.reference import ReferenceKernels
 from mmgpuaug.lazy import ReadOptions
 from mmgpuaug.preprocessor import GpuDataPreprocessor
 
-from ..support import Watch, bright_crop, build, flower_config, noise, photo_paths, python
+from ..engine.test_repeats import AUGMENT
+from ..support import MIXING, Watch, bright_crop, build, flower_config, noise, photo_paths, python
 from .support import CPU, file_loader, model_input
-
-AUGMENT = [
-    dict(type='RandomResizedCrop', scale=32, backend='pillow'),
-    dict(type='RandAugment', policies='timm_increasing', num_policies=2, magnitude_level=9),
-    dict(type='RandomErasing', mode='rand'),
-]
-MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
 
 
 def inputs_of(cfg):

@@ -19,13 +19,15 @@ from mmgpuaug.files import EncodedImage
 from mmgpuaug.guards.batches import still_paused
 from mmgpuaug.tuning.limits import Limits
 
-from ..guards.test_workers import GIB, MIB, ROOMY, guarded, hook
+from ..guards.test_workers import GIB, MIB, ROOMY, guarded
 from ..support import (
+    NO_VALIDATION,
     BrightNet,
     Watch,
     bright_crop,
     build,
     flower_config,
+    hook,
     log_of,
 )
 from .support import in_ring, sources_of
@@ -153,7 +155,7 @@ def test_it_serves_whatever_a_users_code_reads(data, tmp_path, user, place, work
         steps.insert(place, dict(type=user))
 
     def edit(cfg):
-        cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+        cfg.update(NO_VALIDATION)
         if place is None:
             cfg.train_dataloader.collate_fn = dict(type=user)
 
@@ -183,7 +185,7 @@ def test_a_step_that_a_hook_edits_is_a_miss(data, tmp_path):
 def test_a_known_box_is_all_that_is_read_of_a_large_photograph(data, tmp_path, cache):
     crop = bright_crop(model=dict(type='BrightNet', level=130), margin=50)
     cfg = flower_config(data, tmp_path, [crop, RESIZE], gpuaug=dict(cache=cache))
-    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None, train_cfg=dict(by_epoch=True, max_epochs=3))  # fmt: skip
+    cfg.update(**NO_VALIDATION, train_cfg=dict(by_epoch=True, max_epochs=3))  # fmt: skip
     cfg.train_dataloader.dataset.update(data_root=str(data / 'fundus/images'), with_label=False, indices=2)  # fmt: skip
     cfg.train_dataloader.sampler.shuffle, watch, epochs = False, Watch(), []
 
@@ -213,7 +215,7 @@ def test_large_photographs_keep_their_workers_and_take_little_shared_memory(data
     # A smaller crop than a tenth has under a megapixel, and may take its batch out of its slot.
     steps, held = [dict(type='RandomResizedCrop', scale=224, crop_ratio_range=(0.1, 1.0))], []
     cfg = flower_config(data, tmp_path, steps, workers=2, gpuaug=dict(cache=False))
-    cfg.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg.update(NO_VALIDATION)
     images = dict(cfg.train_dataloader.dataset, data_root=str(data / 'fundus/images'), with_label=False, indices=16)  # fmt: skip
     cfg.train_dataloader.batch_size = batch_size
     cfg.train_dataloader.dataset = dict(type='RepeatDataset', times=4, dataset=images)

@@ -13,7 +13,7 @@ from mmgpuaug import log
 from mmgpuaug.loader import prefetch, upload
 
 from ..conftest import DATA
-from ..support import Watch, build, flower_config, python
+from ..support import NO_VALIDATION, Watch, build, flower_config, python
 from .support import Images, indices, is_exact, loader_of, sources_of
 
 
@@ -132,7 +132,7 @@ def test_a_batch_too_large_to_upload_is_handed_on_as_it_is(calls, monkeypatch):
 
 
 def test_batches_skipped_on_resume_cost_no_device_work(data, tmp_path, calls):
-    cfg = flower_config(data, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None)
+    cfg = flower_config(data, tmp_path, **NO_VALIDATION)
     cfg.train_dataloader.sampler.type = 'InfiniteSampler'
     cfg.train_cfg = dict(by_epoch=False, max_iters=5)
     cfg.default_hooks = dict(checkpoint=dict(type='CheckpointHook', by_epoch=False, interval=5))

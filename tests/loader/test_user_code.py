@@ -21,6 +21,7 @@ from mmgpuaug import DeviceTransform, GpuDataPreprocessor, offload
 
 from ..support import (
     LOAD,
+    NO_VALIDATION,
     Watch,
     bright_crop,
     build,
@@ -304,8 +305,7 @@ def test_a_hook_may_shut_persistent_workers_down(cleared):
 
 
 def config(data, folder, steps, **options):
-    unused = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
-    return flower_config(data, folder, steps, samples=(8, 4), **unused, **options)
+    return flower_config(data, folder, steps, samples=(8, 4), **NO_VALIDATION, **options)
 
 
 def inputs_of(cfg, *hooks, **options):

@@ -20,7 +20,6 @@ from mmgpuaug.loader import PackedBatch
 from mmgpuaug.loader.cuda_use import holds_cuda
 from mmgpuaug.networks import CropBySeg
 
-from ..engine.test_hooks import hook
 from ..support import (
     LOAD,
     PACK,
@@ -29,6 +28,7 @@ from ..support import (
     build,
     error,
     flower_config,
+    hook,
     images_of,
     log_of,
     photos,

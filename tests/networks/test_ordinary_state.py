@@ -9,9 +9,8 @@ import pytest
 import torch
 from mmpretrain.registry import TRANSFORMS
 
-from ..engine.test_hooks import hook
 from ..engine.test_labels import TASKS
-from ..support import bright_crop, log_of
+from ..support import NO_VALIDATION, bright_crop, hook, log_of
 from .test_ordinary import (
     HANDED_BACK,
     RESIZE,
@@ -107,7 +106,7 @@ class MakesTasks:
 
 
 def test_it_may_make_the_labels_of_several_tasks(data, tmp_path):
-    cfg = config(data, tmp_path, [hosted(dict(type='MakesTasks')), RESIZE], val_cfg=None, val_dataloader=None, val_evaluator=None)  # fmt: skip
+    cfg = config(data, tmp_path, [hosted(dict(type='MakesTasks')), RESIZE], **NO_VALIDATION)  # fmt: skip
     cfg.train_dataloader.dataset.pipeline[-1] = dict(type='PackMultiTaskInputs', multi_task_fields=['gt_label'])  # fmt: skip
     cfg.model.head = TASKS
     ours, theirs = (

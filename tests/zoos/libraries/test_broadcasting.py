@@ -13,7 +13,7 @@ from benchmarks.zoo_recipes import CLASSES
 from mmgpuaug import offload
 from mmgpuaug.cli import main
 from mmgpuaug.lazy.record import Place
-from tests.support import our_loader
+from tests.support import NO_VALIDATION, our_loader
 
 from .recipes import small
 from .support import (
@@ -140,7 +140,7 @@ def test_verify_takes_a_tracker_and_the_explicit_form_leaves_it(collages, tmp_pa
     for annotation in videos['annotations']:
         annotation['instance_id'] = annotation['id'] % 4
     (tmp_path / 'videos.json').write_text(json.dumps(videos))
-    cfg = small('Mask R-CNN', collages, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None, test_cfg=None, test_dataloader=None, test_evaluator=None)  # fmt: skip
+    cfg = small('Mask R-CNN', collages, tmp_path, **NO_VALIDATION, test_cfg=None, test_dataloader=None, test_evaluator=None)  # fmt: skip
     cfg.model.data_preprocessor.type = 'TrackDataPreprocessor'
     files = dict(ann_file=str(tmp_path / 'videos.json'), data_prefix=dict(img_path=str(collages / 'images')))  # fmt: skip
     dataset = dict(type='BaseVideoDataset', metainfo=dict(classes=CLASSES), pipeline=[*TRACKING[:3], each(FLIP, shared=True), PACK], **files)  # fmt: skip

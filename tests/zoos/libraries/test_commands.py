@@ -10,7 +10,7 @@ from PIL import Image
 from mmgpuaug.cli import main
 from mmgpuaug.cli.browse import sheet_rows
 from mmgpuaug.compat import openmmlab
-from tests.support import python
+from tests.support import NO_VALIDATION, python
 
 from .recipes import TWO_LINES, small
 
@@ -59,7 +59,7 @@ def test_doctor(collages, tmp_path, capsys, name):
 def test_a_damaged_file_is_named_or_skipped(collages, tmp_path, capsys, name):
     folder = shutil.copytree(collages, tmp_path / 'data')
     (folder / 'images/3.jpg').write_bytes((folder / 'images/3.jpg').read_bytes()[:900])
-    config = written(name, folder, tmp_path, val_cfg=None, val_dataloader=None, val_evaluator=None)
+    config = written(name, folder, tmp_path, **NO_VALIDATION)
     assert main(['doctor', config, '--scan']) == 1 and '3.jpg' in capsys.readouterr().out
     assert main(['train', config]) and '3.jpg' in capsys.readouterr().err
     assert not main(['train', config, '--cfg-options', 'gpuaug.on_bad_file=skip'])

@@ -9,13 +9,11 @@ from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATASETS
 
 from tests.files.support import Epochs, cached, serving
+from tests.support import NO_VALIDATION, our_loader
 from tests.support import build as build_runner
-from tests.support import our_loader
 
 from .recipes import small
 from .support import BOXES, LOAD, PACKS, assert_same, build, dataset_config, with_stocks
-
-NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 def scribble(results):

@@ -13,7 +13,7 @@ from pycocotools import mask as coco
 
 from mmgpuaug import log
 from mmgpuaug.cli import main
-from tests.support import our_loader
+from tests.support import NO_VALIDATION, our_loader
 
 from .support import (
     BOXES,
@@ -128,8 +128,7 @@ def test_the_cause_is_given_before_stocks_shape_error(folder, said):
 
 
 def scanned(name, folder, tmp_path, capsys):
-    alone = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
-    alone.update(test_cfg=None, test_dataloader=None, test_evaluator=None)
+    alone = dict(NO_VALIDATION, test_cfg=None, test_dataloader=None, test_evaluator=None)
     status = main(['doctor', written(name, folder, tmp_path, **alone), '--scan'])
     table, _, advice = capsys.readouterr().out.partition('== What to change')
     return status, table.partition('== Files and labels of train')[2], advice

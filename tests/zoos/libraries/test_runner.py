@@ -16,13 +16,12 @@ from mmgpuaug import offload
 from mmgpuaug.files import EncodedImage
 from mmgpuaug.loader import Batch, PackedBatch
 from mmgpuaug.loader.routing import Routing
-from tests.support import Watch, bright_crop, build, log_of
+from tests.support import NO_VALIDATION, Watch, bright_crop, build, log_of
 
 from .recipes import fundus_unet, small
 from .support import assert_same, assert_same_batches
 
 RECIPES = ['ADE20K', 'Mask R-CNN', 'YOLOX', 'RTMDet']
-NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 class Arrivals(Hook):
