@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -54,7 +55,7 @@ class ImageMaskDataset(ImageListDataset):
         self.size = None if size is None else width_height('ImageMaskDataset: size', size)
         self.masks, self.mask_suffix = Path(data_root, masks), mask_suffix
         self.split, self.class_id = split, class_id
-        self._kept: list[dict] = []
+        self._kept: dict[str, dict] = {}  # by path, since a subset numbers the images anew
         super().__init__(data_root=data_root, data_prefix=images, with_label=False, **kwargs)
 
     def load_data_list(self) -> list[dict]:
@@ -87,13 +88,12 @@ class ImageMaskDataset(ImageListDataset):
     def full_init(self) -> None:
         super().full_init()
         if self.size and not self._kept:
-            self._kept = [self._read(self.get_data_info(i)) for i in range(len(self))]
+            infos = map(self.get_data_info, range(len(self)))
+            self._kept = {info['img_path']: self._read(info) for info in infos}
 
     def prepare_data(self, idx: int) -> Any:
         info = self.get_data_info(idx)
-        arrays = (
-            {k: v.copy() for k, v in self._kept[idx].items()} if self.size else self._read(info)
-        )
+        arrays = copy.deepcopy(self._kept[info['img_path']]) if self.size else self._read(info)
         shape = arrays['img'].shape[:2]
         return self.pipeline({**info, **arrays, 'img_shape': shape, 'ori_shape': shape})
 
@@ -120,14 +120,15 @@ def read_mask(path: str, class_id: int | None = None) -> np.ndarray:
         raise UsageError(f'Cannot read the mask {path}: {error}. Mend or remove it.') from error
     values = np.asarray(picture)
     if class_id is not None:
-        if values.ndim == 3 and (values[..., :3] != values[..., :1]).any():
+        values = np.atleast_3d(values)
+        if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
             raise UsageError(f'{path} is in colour, so class_id has no meaning. Leave that out.')
-        return np.atleast_3d(values)[..., 0] == class_id
+        return values[..., 0] == class_id
     if picture.mode == 'P':
         # An editor may order a palette as it likes; then black is the background, if there is one.
         colours = np.reshape(picture.getpalette() or (), (-1, 3)).any(axis=1)
         shown = colours.take(values, mode='clip')
-        return shown if shown.any() and not shown.all() else values != 0
+        return shown if colours.any() and not shown.all() else values != 0
     if picture.has_transparency_data and values.ndim == 3:
         values, opaque = values[..., :-1], values[..., -1] > 127
         coloured = values.any(axis=2) & opaque

@@ -82,11 +82,17 @@ class BinarySegmentor(BaseModel):
                 sample.pred_seg_map = mask
             return data_samples
         labels = torch.stack([sample.gt_seg_map for sample in data_samples])
-        known, truth = (labels != IGNORE).float(), (labels == 1).float()
+        known, truth = (one.float() for one in _known_and_marked(labels))
         entropy = F.binary_cross_entropy_with_logits(logits, truth, known)
         guess = logits.sigmoid() * known
         dice = (2 * (guess * truth).sum() + 1) / (guess.sum() + truth.sum() + 1)
         return {'loss_entropy': entropy, 'loss_dice': 1 - dice}
+
+
+def _known_and_marked(labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """As for a crop network, the foreground is any class but 0."""
+    known = labels != IGNORE
+    return known, known & (labels != 0)
 
 
 def _at_full_size(_: Any, inputs: tuple[torch.Tensor], output: Any) -> torch.Tensor:
@@ -103,15 +109,20 @@ def _at_full_size(_: Any, inputs: tuple[torch.Tensor], output: Any) -> torch.Ten
 
 @offered(METRICS)
 class MaskIoU(BaseMetric):
-    """The mean overlap of ``pred_seg_map`` with ``gt_seg_map``, in percent."""
+    """The mean overlap of ``pred_seg_map`` with ``gt_seg_map``, in percent.
+
+    An image in which nothing is marked and nothing is found does not count.
+    """
 
     default_prefix = 'mask'
 
     def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
-            truth = sample['gt_seg_map'] == 1
-            guess = sample['pred_seg_map'] & (sample['gt_seg_map'] != IGNORE)
-            self.results.append(float((truth & guess).sum() / (truth | guess).sum().clamp(min=1)))
+            known, truth = _known_and_marked(sample['gt_seg_map'])
+            guess = sample['pred_seg_map'] & known
+            both, either = int((truth & guess).sum()), int((truth | guess).sum())
+            self.results.append(both / either if either else None)
 
     def compute_metrics(self, results: list) -> dict:
-        return {'IoU': 100 * float(np.mean(results))}
+        overlaps = [one for one in results if one is not None]
+        return {'IoU': 100 * float(np.mean(overlaps or 0))}

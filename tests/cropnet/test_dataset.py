@@ -8,7 +8,7 @@ from mmengine.registry import MODELS
 from PIL import Image
 
 from mmgpuaug import UsageError
-from mmgpuaug.cropnet import ImageMaskDataset
+from mmgpuaug.cropnet import ImageMaskDataset, MaskIoU
 
 from ..support import noise
 
@@ -64,6 +64,22 @@ def test_the_split_and_the_class(tmp_path):
     (tmp_path / 'one').mkdir()
     root = folder(tmp_path / 'one', ['palette.png'])
     assert [ImageMaskDataset(root, class_id=n)[0]['gt_seg_map'].sum() for n in (1, 2)] == [0, TRUTH.sum()]  # fmt: skip
+
+
+def test_an_empty_mask_is_empty_whatever_its_palette_and_lowers_no_score(tmp_path):
+    root = folder(tmp_path, ['palette.png'])
+    palette(np.ones_like(TRUTH), [255, 0, 0, 0, 0, 0]).save(tmp_path / 'masks/palette.png')
+    empty, metric = torch.from_numpy(ImageMaskDataset(root)[0]['gt_seg_map']), MaskIoU()
+    grey = torch.from_numpy(TRUTH * 128)
+    pairs = (empty, empty > 0), (empty, grey > 0), (grey, grey > 0)
+    metric.process(None, [dict(gt_seg_map=truth, pred_seg_map=guess) for truth, guess in pairs])
+    assert not empty.any() and metric.evaluate(3) == {'mask/IoU': 50}
+
+
+def test_a_subset_has_its_own_images(tmp_path):
+    root = folder(tmp_path, ['0 and 1.png', 'palette.png'])
+    dataset = ImageMaskDataset(root, size=(24, 20), class_id=2)
+    assert [dataset.get_subset([n])[0]['gt_seg_map'].any() for n in (0, 1)] == [False, True]
 
 
 def test_a_missing_damaged_or_unfitting_mask_is_named(tmp_path):
