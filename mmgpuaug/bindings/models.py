@@ -82,7 +82,12 @@ class _OpenMMLab(library.Library):
     def configured_model(self, path: str) -> nn.Module:
         return ConfiguredModel(path)
 
+    def allow_checkpoints(self) -> None:
+        openmmlab.allow_mmengine_checkpoints()
+
     def download_checkpoint(self, address: str) -> Any:
+        if address.startswith(('http://', 'https://')):  # mmengine would unpickle anything
+            return super().download_checkpoint(address)
         return CheckpointLoader.load_checkpoint(address, map_location='cpu')
 
     def hook_dense_models(self) -> bool:
@@ -90,4 +95,3 @@ class _OpenMMLab(library.Library):
 
 
 library.current = _OpenMMLab()
-openmmlab.allow_mmengine_checkpoints()

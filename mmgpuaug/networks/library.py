@@ -23,6 +23,9 @@ class Library:
         """It has the attributes ``model``, which takes the weights, and ``settings``."""
         raise UsageError(f'model={path!r} would be a config of OpenMMLab. {_OTHERWISE}')
 
+    def allow_checkpoints(self) -> None:
+        """Before each load: let torch's safe loader read the library's own checkpoints."""
+
     def download_checkpoint(self, address: str) -> Any:
         return torch.hub.load_state_dict_from_url(address, map_location='cpu', weights_only=True)
 

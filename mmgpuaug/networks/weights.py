@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -57,8 +58,12 @@ def _unwrapped(state: Mapping, wanted: Mapping) -> Mapping:
 
 
 def _read(checkpoint: str) -> Any:
+    library.current.allow_checkpoints()
     if '://' in checkpoint:
-        return library.current.download_checkpoint(checkpoint)
+        try:
+            return library.current.download_checkpoint(checkpoint)
+        except pickle.UnpicklingError as error:
+            raise _unreadable(checkpoint, error) from error
     path = Path(checkpoint).expanduser()
     if not path.is_file():
         raise UsageError(f'checkpoint={checkpoint!r} is no file (looked for {path.resolve()}).')
@@ -69,13 +74,17 @@ def _read(checkpoint: str) -> Any:
             return load_file(path)
         return torch.load(path, map_location='cpu', weights_only=True)
     except Exception as error:
-        refused = re.search(r'GLOBAL (\S+)', str(error))
-        cause = (
-            f"It holds a {refused[1]}, which torch's safe loader refuses"
-            if refused
-            else 'It may be damaged, or hold a whole pickled model'
-        )
-        raise UsageError(
-            f'checkpoint={checkpoint!r} cannot be read as weights ({type(error).__name__}). '
-            f'{cause}: save the weights alone, with torch.save(model.state_dict(), path).'
-        ) from error
+        raise _unreadable(checkpoint, error) from error
+
+
+def _unreadable(checkpoint: str, error: Exception) -> UsageError:
+    refused = re.search(r'GLOBAL (\S+)', str(error))
+    cause = (
+        f"It holds a {refused[1]}, which torch's safe loader refuses"
+        if refused
+        else 'It may be damaged, or hold a whole pickled model'
+    )
+    return UsageError(
+        f'checkpoint={checkpoint!r} cannot be read as weights ({type(error).__name__}). {cause}: '
+        'save the weights alone, with torch.save(model.state_dict(), path).'
+    )

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from mmengine.logging import HistoryBuffer
 from torch import nn
 
 from mmgpuaug import UsageError, log
@@ -99,6 +100,17 @@ def test_an_object_that_the_safe_loader_refuses_is_named(tmp_path):
         CropBySeg(Traceable, tmp_path / 'w.pth').load()
 
 
+def test_mmengines_history_is_read_after_another_loader_has_cleared_the_safe_list(tmp_path):
+    state = dict(state_dict=Traceable(7).state_dict(), log=HistoryBuffer([1.0], [1]))
+    torch.save(state, tmp_path / 'w.pth')
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()  # onedl-mmengine removes ours when it loads a model
+    try:
+        assert CropBySeg(Traceable, tmp_path / 'w.pth').network.module[0].bias.item() == -7
+    finally:
+        torch.serialization.add_safe_globals(allowed)
+
+
 def test_a_checkpoint_of_another_network_is_refused(tmp_path):
     torch.save(DemoUNet(width=4).state_dict(), tmp_path / 'w.pth')
     for model, message in (('DemoUNet', 'of another shape'), ('BrightNet', 'missing')):
@@ -106,3 +118,15 @@ def test_a_checkpoint_of_another_network_is_refused(tmp_path):
             preprocessor_for(
                 [bright_crop(model=dict(type=model), checkpoint=tmp_path / 'w.pth'), RESIZE]
             )
+
+
+def test_a_checkpoint_from_a_server_goes_through_the_safe_loader(tmp_path, monkeypatch):
+    monkeypatch.setenv('TORCH_HOME', str(tmp_path))
+    (kept := tmp_path / 'hub/checkpoints').mkdir(parents=True)  # so nothing is downloaded
+    network = nn.Linear(1, 1)
+    torch.save(network.state_dict(), kept / 'weights.pth')
+    torch.save(dict(state_dict=network.state_dict(), note=tmp_path), kept / 'object.pth')
+    loaded = CropBySeg(nn.Linear(1, 1), 'http://127.0.0.1/weights.pth').network.module
+    assert torch.equal(loaded.weight, network.weight)
+    with pytest.raises(UsageError, match=r'holds a pathlib.*safe loader refuses'):
+        CropBySeg(nn.Linear(1, 1), 'http://127.0.0.1/object.pth').load()
