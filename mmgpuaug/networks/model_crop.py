@@ -110,7 +110,7 @@ class ModelCrop(ViewingStep):
         weakref.finalize(self, _save_in, os.getpid(), store)
         return store
 
-    @cached_property
+    @property
     def _owner(self) -> bytes:
         return xxhash.xxh3_64_digest(self._key.encode())
 
@@ -212,8 +212,9 @@ class ModelCrop(ViewingStep):
         if not self.cache:
             return _unpacked(self._new_boxes(looks, calls, range(len(looks))))
         store, owner, origins = self.store, self._owner, [look.origin for look in looks]
+        network = self._key
         pairs = [
-            [cache_key(self._key, o.history, one) for one in (o.pixels, o.file)] for o in origins
+            [cache_key(network, o.history, one) for one in (o.pixels, o.file)] for o in origins
         ]
         found = [store.sure(pixel) or store.sure(file, by_file=True) for pixel, file in pairs]
         if not all(found):

@@ -123,14 +123,19 @@ class ViewingStep(NetworkStep, Scaling):
         return self.resize_shape, mean, std, self.to_rgb, self.interp.name
 
     @cached_property
+    def _fingerprints(self) -> tuple:
+        """Those of the network and the adapter. A worker's copy has only these of them."""
+        return self.network.fingerprints, identity.fingerprint(self.adapt)
+
+    @property
     def _key(self) -> str:
-        """All that can change a box or a mask, beside the image."""
-        network = self.network.fingerprints, identity.fingerprint(self.adapt), bool(self.amp)
+        """All that can change a box or a mask, beside the image. A hook may edit the settings."""
+        network = *self._fingerprints, bool(self.amp)
         return repr((self.name, network, self._view, self.reduction(), self.settings()))
 
     def load(self) -> None:
         super().load()
-        _ = self.cache and self._key
+        _ = self.cache and self._fingerprints
 
     def needs_pixel_hash(self, has_file: bool) -> bool:
         return bool(self.cache)

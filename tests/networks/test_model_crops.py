@@ -222,6 +222,14 @@ def test_the_cache_is_keyed_by_content_and_by_the_steps_before():
     assert [step(name, [first])[1] for name in ('random', 'random', 'uncached')] == [1, 1, 1]
 
 
+def test_an_edited_setting_gives_new_boxes():
+    image, crop = scene((60, 40, 120, 60)), CropBySeg(dict(type='BrightNet'), resize_shape=(128, 192), margin=0)  # fmt: skip
+    image[40:60, 90:120] = 130
+    assert crop(dict(img=image))['source_crop'] == (60, 40, 120, 60)
+    crop.threshold = 0.99
+    assert crop(dict(img=image))['source_crop'] == (60, 40, 90, 60)
+
+
 @pytest.mark.parametrize('workers', [0, 1])
 def test_samples_with_and_without_a_known_box_share_a_batch(data, workers):
     paths = photo_paths(data, 6)
