@@ -184,7 +184,9 @@ class _CachedResults(AbsentStep):
         values = [_pickled((key, results[key])) for key in sorted(rest, key=str)]
         if image is False or not all(values):
             return None
-        return xxhash.xxh3_128_digest(b''.join([self._token, _pickled(image), *values]))
+        # The record of a crop keeps the whole annotations only where they are scored.
+        head = _pickled((run.training, image))
+        return xxhash.xxh3_128_digest(b''.join([self._token, head, *values]))
 
     def get(self, key: bytes | None, run: Run, counts_a_miss: bool = True) -> dict | None:
         kept = run.read.cache.for_this_run.get_bytes(key) if key and run.read.cache else None

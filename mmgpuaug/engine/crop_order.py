@@ -1,4 +1,4 @@
-"""Refuses an mmseg or mmdet pipeline in which a crop network stands where it cannot be right."""
+"""Refuses an mmseg or mmdet pipeline in which a step of ours stands where it cannot be right."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..lazy import ADAPTERS, Adapter
 from ..loader import phase_of
 from ..networks import ModelCrop
 from ..preprocessor.building import lookup, nested_steps
+from ..transforms.layout import CropWindow, Letterbox, RotateToPortrait
 from .config_tree import Feed, Site
 
 # The stock steps that load annotations, and are no subclass of mmcv's.
@@ -22,12 +23,14 @@ _RESIZERS = ('RandomResize', 'RandomChoiceResize', 'ResizeShortestEdge')
 
 def check_crop_order(feed: Feed, scope: str | None) -> None:
     """This knows stock's steps alone. A sample that a user's step leaves wrong stops the run."""
+    is_scored = phase_of(feed.name) in ('val', 'test')
     for site in feed.sites:
         steps = [_Step(one, lookup(one, scope=scope)) for one in _steps_through(site, feed)]
-        if any(step.crops for step in steps):
-            is_scored = phase_of(feed.name) in ('val', 'test')
-            if fault := _fault(steps, is_scored):
-                raise UsageError(f'{site.path}: {fault}')
+        fault = _layout_fault(steps) if is_scored else ''
+        if not fault and any(step.crops for step in steps):
+            fault = _crop_fault(steps, is_scored)
+        if fault:
+            raise UsageError(f'{site.path}: {fault}')
 
 
 def _steps_through(site: Site, feed: Feed) -> list:
@@ -44,10 +47,24 @@ class _Step:
         self.loads = mmcv.LoadAnnotations in bases or self.name in _LOADERS
         self.moves = adapter.moves_pixels is True or self.name in _RESIZERS
         self.packs = adapter.packs is True and not adapter.holds_steps
-        self.meta_keys = config.get('meta_keys') if isinstance(config, Mapping) else None
+        self.kind, self.arguments = kind, config if isinstance(config, Mapping) else {}
 
 
-def _fault(steps: list[_Step], is_scored: bool) -> str:
+def _layout_fault(steps: list[_Step]) -> str:
+    """Both libraries undo only a scaling and a flip, and padding at the right and the bottom."""
+    # mmseg knows of padding only if its preprocessor has added it.
+    is_mmdets = any(step.name == 'PackDetInputs' for step in steps)
+    for step in steps:
+        is_undone = is_mmdets and step.arguments.get('position') in ('top-left', (0, 0), [0, 0])
+        if step.kind in (CropWindow, Letterbox, RotateToPortrait) and not is_undone:
+            return (
+                f'the model cannot undo {step.name} in its predictions, so they would not fit the '
+                'annotations. In validation and test use Resize, and let the data_preprocessor pad.'
+            )
+    return ''
+
+
+def _crop_fault(steps: list[_Step], is_scored: bool) -> str:
     crop = moved = packed = ''
     for step in steps:
         if step.crops and packed:
@@ -75,7 +92,8 @@ def _fault(steps: list[_Step], is_scored: bool) -> str:
                 f"a tracker's predictions cannot be put back in the source behind {crop}. Crop the "
                 'frames beforehand, or leave the crop out of validation and test.'
             )
-        if step.packs and is_scored and 'ori_shape' not in (step.meta_keys or ['ori_shape']):
+        meta_keys = step.arguments.get('meta_keys') or ['ori_shape']
+        if step.packs and is_scored and 'ori_shape' not in meta_keys:
             return (
                 f"{step.name} leaves out 'ori_shape', which tells the model of {crop}'s window. "
                 'Add it to meta_keys.'

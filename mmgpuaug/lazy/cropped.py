@@ -107,6 +107,7 @@ def crop_sample(
         kept, later = crop.kept.copy(), kept
         kept[crop.kept] = later
     fresh = {key: value for key, value in loaded.items() if key not in crop.inside}
+    background = crop.background if background is None else background
     crop = replace(crop, background=background, kept=kept, inside=crop.inside.union(done))
     _note(results, crop, fresh, run)
 

@@ -29,6 +29,7 @@ def call_and_note_reads(step: Any, results: dict) -> tuple[Any, set[str], Record
     """What the step returns, the keys that it has read, and what it has used of the records."""
     shown, fields = LazyDict(dict.items(results)), set[str]()
     is_watched = _watch_instances(shown, fields)
+    matrix = results.get('homography_matrix')
     shown.read = read = set[str]()
     returned = step(shown)
     shown.read = None
@@ -39,8 +40,12 @@ def call_and_note_reads(step: Any, results: dict) -> tuple[Any, set[str], Record
     results.clear()
     results.update(dict.items(shown))
     returned = results if returned is shown else returned
-    placed = _end_watch(returned, fields) if is_watched and isinstance(returned, dict) else []
-    return returned, set(read), Records((*placed, *paths), bool(fields))
+    if not isinstance(returned, dict):
+        return returned, read, Records()
+    if peek(returned, 'homography_matrix') is not matrix:  # mmdet's steps read it to add their move
+        read = read - {'homography_matrix'}
+    placed = _end_watch(returned, fields) if is_watched else []
+    return returned, read, Records((*placed, *paths), bool(fields))
 
 
 def _watch_instances(results: dict, fields: set[str]) -> bool:

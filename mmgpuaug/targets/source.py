@@ -41,12 +41,11 @@ def to_source(
     given = [value for value in (boxes, keypoints, masks) if value is not None]
     if len(given) != 1:
         raise UsageError('to_source takes exactly one of boxes, keypoints and masks.')
-    if sample.get('homography_matrix') is None:
-        raise UsageError('The sample has no homography_matrix: no device pipeline has handled it.')
-    matrix, (height, width) = (
-        np.asarray(sample.get('homography_matrix')),
-        sample.get('source_shape'),
-    )
+    for key in ('homography_matrix', 'source_shape'):
+        if sample.get(key) is None:
+            raise UsageError(f'The sample has no {key}: no device pipeline has handled it.')
+    matrix = np.asarray(sample.get('homography_matrix'))
+    height, width = sample.get('source_shape')
     is_tensor = isinstance(given[0], torch.Tensor)
     values = given[0].detach() if is_tensor else torch.from_numpy(np.array(given[0]))
     if masks is not None:

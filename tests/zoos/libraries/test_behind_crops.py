@@ -10,7 +10,7 @@ import pytest
 import torch
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
-from mmengine.dataset import pseudo_collate
+from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import DATASETS, TRANSFORMS
 from mmseg.models import EncoderDecoder
 
@@ -149,6 +149,10 @@ def finds_an_instance(results):
     results['instances'] = [dict(bbox=bright_box(results), bbox_label=0, ignore_flag=0)]
 
 
+def loads_and_resizes(results):
+    return Compose([support.build(TRANSFORMS, one, 'mmdet') for one in (LABELS['mmdet'], RESIZE)])(results)  # fmt: skip
+
+
 def labels_by_row(results):
     for row in range(len(results['gt_bboxes_labels'])):
         results['gt_bboxes_labels'][row] = results['instances'][row]['bbox_label']
@@ -252,6 +256,7 @@ def test_annotations_that_load_again_after_the_resize_are_scored(shapes, tmp_pat
         ('mmdet', [LABELS['mmdet'], CROP, own(boxes_in_place)], 'reads both gt_bboxes and instances'),
         ('mmseg', [LABELS['mmseg'], CROP, own(map_in_place)], 'reads both gt_seg_map and seg_map_path'),
         ('mmdet', [CROP, own(hides_an_instance)], "UsersEdit uses img .* with the bbox of instances.*Put it before the crop"),
+        ('mmdet', [CROP, own(loads_and_resizes)], 'reads both img and instances'),
         ('mmdet', [CROP, own(clips_the_instances)], 'uses img_shape .* with the bbox of instances'),
         ('mmdet', [CROP, own(finds_an_instance)], 'uses img .* with new instances'),
         ('mmseg', [CROP, own(hides_the_ground)], 'uses img .* with seg_map_path'),

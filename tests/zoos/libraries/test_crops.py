@@ -263,6 +263,28 @@ def test_two_crops_a_mask_and_a_users_own_crop(shapes, tmp_path, uncropped, libr
         assert_as_uncropped(scored(cfg), uncropped[library])
 
 
+def twice_the_size(images):
+    return nn.functional.interpolate(images, scale_factor=2.0)
+
+
+def test_boxes_come_back_from_our_other_steps_that_scale(shapes, tmp_path):
+    box = dict(type='Letterbox', size=128, position='top-left')
+    larger = dict(type='ApplyToBatch', function=f'{__name__}:twice_the_size', keeps_geometry=True)
+    cfg = for_testing('mmdet', shapes, tmp_path, [box, larger, LABELS['mmdet']], **{'test_evaluator.metric': 'bbox'})  # fmt: skip
+    assert scored(cfg)[0]['coco/bbox_mAP'] > 85
+
+
+def test_validation_does_not_get_the_crops_that_training_has_kept(shapes, tmp_path):
+    own = dict(type='RunInPreprocessor', transforms=[dict(type='UsersCrop')], cache=True)
+    cfg = config(
+        'mmseg', shapes, tmp_path, [own, LABELS['mmseg'], RESIZE], gpuaug=dict(cache='50MB')
+    )
+    cfg.update(val_dataloader=copy.deepcopy(cfg.test_dataloader), val_evaluator=cfg.test_evaluator, val_cfg={})  # fmt: skip
+    runner = build(cfg)
+    runner.train()
+    assert runner.message_hub.get_scalar('val/mIoU').min() > 98
+
+
 def test_sliding_windows(shapes, tmp_path, uncropped):
     sliding = {'model.test_cfg': dict(mode='slide', crop_size=(64, 64), stride=(48, 48))}
     cfg = for_testing('mmseg', shapes, tmp_path, ORDERS['last'](LABELS['mmseg']), **sliding)
@@ -297,7 +319,7 @@ def test_views_at_test_time(shapes, tmp_path, uncropped, library):
 )
 def test_what_a_segmentor_predicts_outside(shapes, tmp_path, background, changes, expected):
     crop = dict(CROP, background=background)
-    plain = for_testing('mmseg', shapes, tmp_path, [crop, RESIZE, LABELS['mmseg']], **changes)
+    plain = for_testing('mmseg', shapes, tmp_path, [crop, CROP, RESIZE, LABELS['mmseg']], **changes)
     for cfg in (plain, with_views('mmseg', shapes, tmp_path, crop, **changes)):
         cfg.test_dataloader.dataset.indices = 1
         (sample,) = scored(cfg)[1]
@@ -448,6 +470,8 @@ def test_what_cannot_be_made_right_stops_the_run(shapes, tmp_path):
         (for_testing, [CROP, RESIZE, dict(type='LoadProposals')], 'LoadProposals comes after both'),
         (for_testing, [PACKS['mmdet'], CROP], 'already packed'),
         (config, [CROP, dict(type='InstaBoost')], 'InstaBoost comes after CropBySeg'),
+        (for_testing, [dict(type='Letterbox', size=64)], 'cannot undo Letterbox'),
+        (for_testing, [dict(type='RotateToPortrait'), RESIZE], 'cannot undo RotateToPortrait'),
         (for_testing, [CROP, dict(type='PackTrackInputs')], "a tracker's predictions"),
         (for_testing, [CROP, dict(PACKS['mmdet'], meta_keys=['img_id'])], "leaves out 'ori_shape'"),
     ],
