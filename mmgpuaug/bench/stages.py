@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..engine.inspection import loader_of, quiet_runner
-from ..guards.memory import unwrapped
+from ..guards.parts import preprocessor_of
 from ..loader import Loader
 from ..networks import model_crops
 from ..tuning.caching import settle
@@ -30,7 +30,7 @@ class StagedEpoch:
         self.batch_size = runner.cfg[f'{phase}_dataloader']['batch_size']
         changes = batches_of(self.batch_size, batches)
         self.loader = loader_of(runner, phase, num_workers=0, **changes)
-        self.preprocessor = unwrapped(runner).data_preprocessor
+        self.preprocessor = preprocessor_of(runner)
         self.batches, self.training = batches, phase == 'train'
         crops = model_crops(self.loader.steps()) if isinstance(self.loader, Loader) else []
         settle({phase: self.loader}, {}, Limits.read(), repeated=True)

@@ -17,7 +17,7 @@ from ..compat import pytorch
 from ..engine.config_tree import detached
 from ..engine.inspection import loader_of, quiet_runner
 from ..errors import UsageError
-from ..guards.memory import unwrapped
+from ..guards.parts import preprocessor_of
 from ..tuning.caching import settle
 from ..tuning.limits import Limits
 from .routes import STOCK, Route
@@ -61,7 +61,7 @@ def _turn(route: Route, phase: str, batches: int) -> Speed:
     with quiet_runner(cfg, route.runner_class, 'ERROR') as runner:
         if route.feed is not None:
             feed = route.feed(runner, phase)
-            unwrapped(runner).data_preprocessor.forward = lambda *_, **__: next(feed)
+            preprocessor_of(runner).forward = lambda *_, **__: next(feed)
         elif phase == 'val':
             settle({phase: runner.val_dataloader}, {}, Limits.read(), repeated=True)
         runner.register_hook(Stopwatch(batches))
@@ -115,5 +115,5 @@ def _one_batch(cfg: Config, runner: Runner, phase: str) -> Iterator[dict]:
     changes = batches_of(runner.cfg[key]['batch_size'], 1)
     changes['collate_fn'] = cfg[key].get('collate_fn', dict(type='pseudo_collate'))
     loader = loader_of(runner, phase, num_workers=0, **changes)
-    prepared = unwrapped(runner).data_preprocessor(next(iter(loader)), phase == 'train')
+    prepared = preprocessor_of(runner)(next(iter(loader)), phase == 'train')
     return itertools.repeat(prepared)

@@ -13,7 +13,7 @@ from mmengine import Config
 from ..engine.inspection import loader_of, preprocessed, quiet_runner, trial_size
 from ..engine.verification.stock import Stock
 from ..errors import UsageError
-from ..guards.memory import unwrapped
+from ..guards.parts import preprocessor_of
 from ..networks import ViewingStep
 from ..verification.snapshots import Snapshot, Snapshots
 from .common import config_parser, load_config, positive
@@ -47,7 +47,7 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
         loader = loader_of(runner, phase, batch_size=size, **changes)
         loader.watch = snapshots = Snapshots(deepest=1)
         classes = getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
-        preprocessor, key = unwrapped(runner).data_preprocessor, copy.copy(loader.keys).for_pass()
+        preprocessor, key = preprocessor_of(runner), copy.copy(loader.keys).for_pass()
         theirs, indices = Stock(runner, loader) if stock else None, iter(loader.sampler)
         for batch in itertools.islice(loader, number // size):
             results = preprocessed(preprocessor, batch, training)

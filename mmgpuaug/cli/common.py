@@ -20,7 +20,7 @@ from ..compat.config_files import read_config_file
 from ..engine import GpuAugRunner, offload
 from ..engine.config_tree import add_our_import, detached, library_of
 from ..errors import UsageError
-from ..guards.memory import device_of, unwrapped
+from ..guards.parts import device_of, preprocessor_of
 from ..kernels import select_kernels
 from ..kernels.select import COMPILING, may_compile
 
@@ -64,7 +64,7 @@ def load_config(args: argparse.Namespace) -> Config:
 
 def kernels_line(runner: Any) -> str:
     """Says where the runner's pixels are made, and by which kernel set."""
-    asked = getattr(unwrapped(runner).data_preprocessor, 'kernels', 'auto')
+    asked = getattr(preprocessor_of(runner), 'kernels', 'auto')
     device = device_of(runner)
     if asked != 'reference' and may_compile(device):  # the commands do not show the log
         print(f'Now {COMPILING}', file=sys.stderr)

@@ -12,7 +12,7 @@ from rich.progress import track
 from .. import log
 from ..engine.inspection import distinct_loaders, in_order, loader_of, quiet_runner
 from ..errors import UsageError, describe
-from ..guards.memory import unwrapped
+from ..guards.parts import preprocessor_of
 from ..guards.workers import WorkerGuardHook
 from ..loader import Batch, PackedBatch
 from ..networks import ModelCrop, model_crops
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> None:
 
 def _fill(runner: Any, name: str, batch_size: int) -> list[ModelCrop]:
     loader = loader_of(runner, name, **in_order(batch_size))
-    preprocessor = unwrapped(runner).data_preprocessor
+    preprocessor = preprocessor_of(runner)
     crops = model_crops(loader.steps()) + getattr(preprocessor, 'crops', [])
     if not crops:
         return []

@@ -13,7 +13,7 @@ from ..engine import config_tree
 from ..engine.inspection import distinct_loaders, loader_names, quiet_runner
 from ..engine.verification import verify
 from ..errors import UsageError
-from ..guards.memory import unwrapped
+from ..guards.parts import preprocessor_of
 from ..loader import phase_of
 from ..verification.report import Report, text_of
 from .common import config_parser, kernels_line, load_config, positive
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str]) -> int:
         print(kernels_line(runner), flush=True)
         reports = verify(runner, names, args.number)
         print(text_of(reports))
-        rows = _worst_pair(reports, unwrapped(runner).data_preprocessor)
+        rows = _worst_pair(reports, preprocessor_of(runner))
     if rows:
         contact_sheet(rows, args.out)
         print(f'The worst pair is in {args.out}.')

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader
 from .. import log
 from ..compat import data_lists, openmmlab, pytorch
 from ..errors import UsageError, type_name
-from ..guards.loaders import held_by_loop, loaders_of
-from ..guards.memory import unwrapped
+from ..guards.parts import held_by_loop, loaders_of, model_of
 from ..loader import key_of, phase_of
 from ..loader.datasets import datasets_in
 from . import label_code
@@ -36,7 +35,7 @@ _OPT_IN = 'gpuaug = dict(match_classes=dict(always=True))'
 
 def is_retriever(runner: Any) -> bool:
     """It compares queries with a gallery or with texts, which may be of other classes."""
-    return hasattr(unwrapped(runner), 'prototype')
+    return hasattr(model_of(runner), 'prototype')
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class Teacher:
         """Why the user may have matched labels and scores already, so that we would do it twice."""
         if unnamed := sorted(match.taught.keys() & labels - match.given.keys()):
             return f'it has the label {unnamed[0]}, for which it has no class'
-        scores = getattr(getattr(unwrapped(runner), 'head', None), 'num_classes', None)
+        scores = getattr(getattr(model_of(runner), 'head', None), 'num_classes', None)
         if isinstance(scores, int) and scores < len(match.taught):
             return f'the model scores only {scores} of those {len(match.taught)} classes'
         code = (

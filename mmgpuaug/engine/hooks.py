@@ -15,23 +15,18 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from .. import log
 from ..compat import openmmlab
-from ..guards.loaders import our_loaders
-from ..guards.memory import device_of, unwrapped
+from ..guards.parts import device_of, our_loaders, preprocessor_networks
 from ..loader import Loader
-from ..networks import ModelCrop, ViewingStep, model_crops
+from ..networks import ViewingStep, model_crops
 from ..networks.model_crop import log_counts
 from .resuming import place_after
 
 
 def viewers_of(runner: Any) -> list[ViewingStep]:
     """The crops and masks whose networks run in this process, as the pipelines stand now."""
-    steps = list(getattr(getattr(unwrapped(runner), 'data_preprocessor', None), 'networks', ()))
+    steps = preprocessor_networks(runner)
     steps += [step for loader in our_loaders(runner).values() for step in loader.pausing_steps()]
     return list({id(step): step for step in steps if isinstance(step, ViewingStep)}.values())
-
-
-def crops_of(runner: Any) -> list[ModelCrop]:
-    return model_crops(viewers_of(runner))
 
 
 def probe_networks(steps: Sequence[Any], device: torch.device) -> None:

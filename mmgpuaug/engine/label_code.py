@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..compat import pytorch
 from ..errors import type_name
-from ..guards.loaders import held_by_loop
-from ..guards.memory import unwrapped
+from ..guards.parts import held_by_loop, model_of
 from ..loader.datasets import datasets_in, is_library, steps_of
 
 
@@ -31,7 +30,7 @@ def after_loader(runner: Any, phase: str) -> str:
     loop = getattr(runner, f'{phase}_loop')
     evaluators = held_by_loop(runner, phase, Evaluator)
     metrics = [metric for evaluator in evaluators for metric in evaluator.metrics]
-    return _first([*_scoring_parts(unwrapped(runner)), loop, *evaluators, *metrics, *runner.hooks])
+    return _first([*_scoring_parts(model_of(runner)), loop, *evaluators, *metrics, *runner.hooks])
 
 
 def _scoring_parts(model: Any) -> list[Any]:

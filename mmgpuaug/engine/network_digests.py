@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from mmengine.hooks import Hook
 
 from ..errors import UsageError, printable
-from ..guards.loaders import loaders_of
-from ..guards.memory import unwrapped
+from ..guards.parts import loaders_of, preprocessor_networks
 from ..loader.datasets import steps_of
 from ..networks import NetworkStep
 from .checkpoints import add_to_dataset_meta, has_resumed, our_meta
@@ -111,14 +110,10 @@ def _check(trained_with: Sequence[UsedNetwork], steps: Iterable[Any]) -> None:
                 )
 
 
-def own_steps(runner: Any) -> list[Any]:
-    """The network steps of the preprocessor's own pipelines."""
-    return list(getattr(getattr(unwrapped(runner), 'data_preprocessor', None), 'networks', ()))
-
-
 def _steps_of(runner: Any, phase: str | None = None) -> list[Any]:
     loaders = loaders_of(runner, phase).values()
-    return own_steps(runner) + [step for loader in loaders for step in steps_of(loader.dataset)]
+    steps = [step for loader in loaders for step in steps_of(loader.dataset)]
+    return preprocessor_networks(runner) + steps
 
 
 def _networks(steps: Iterable[Any]) -> list[UsedNetwork]:

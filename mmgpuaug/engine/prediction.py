@@ -12,11 +12,12 @@ from mmpretrain.datasets import PackInputs
 
 from ..errors import UsageError, type_name
 from ..guards import WorkerGuardHook
+from ..guards.parts import preprocessor_networks
 from ..loader import phase_of
 from ..tuning.limits import Limits
 from . import config_tree
 from .inspection import in_order, loader_of
-from .network_digests import NetworkDigestHook, own_steps
+from .network_digests import NetworkDigestHook
 
 
 class _Files(BaseDataset):
@@ -47,7 +48,7 @@ def predictions(runner: Any, paths: Sequence[str], batch_size: int | None) -> It
     loader.options.cache = 0  # each file is read once, and none is to stay in a cache_dir
     for hook in runner.hooks:
         if isinstance(hook, NetworkDigestHook):
-            hook.check([*own_steps(runner), *loader.pausing_steps()])
+            hook.check([*preprocessor_networks(runner), *loader.pausing_steps()])
     with contextlib.suppress(UsageError):  # its sample of the files may meet a bad one
         WorkerGuardHook().guard({name: loader}, Limits.read())
     changes = {**in_order(1), 'sampler': [0], 'num_workers': 0}

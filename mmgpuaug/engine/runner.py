@@ -27,8 +27,7 @@ from ..files import LoadOptions
 from ..files.tensors import shared_bytes
 from ..guards.caching import CacheHook
 from ..guards.decoder import DecoderHook
-from ..guards.loaders import loaders_of, our_loaders
-from ..guards.memory import device_of, unwrapped
+from ..guards.parts import device_of, loaders_of, our_loaders, preprocessor_of
 from ..lazy import ReadOptions
 from ..lazy.run import host_kernels
 from ..loader import Batch, Loader, LoaderOptions, key_of, phase_of
@@ -193,7 +192,7 @@ class GpuAugRunner(Runner):
         if not explicit:
             return None
         config, pipelines = explicit
-        built = unwrapped(self).data_preprocessor.pipelines
+        built = preprocessor_of(self).pipelines
         built.update(
             {k: build_pipeline(k, steps) for k, steps in pipelines.items() if k not in built}
         )
@@ -229,7 +228,7 @@ class GpuAugRunner(Runner):
 
     def _loader_options(self, name: str) -> LoaderOptions:
         options, setup = self.options, self._setup
-        preprocessor = getattr(unwrapped(self), 'data_preprocessor', None)
+        preprocessor = preprocessor_of(self)
         hindrance = (
             setup.hindrance if setup else '' if options.offload else 'gpuaug.offload is False'
         )

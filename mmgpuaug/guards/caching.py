@@ -7,7 +7,7 @@ from typing import Any
 from ..compat import openmmlab
 from ..tuning.caching import log_use, report, settle
 from ..tuning.limits import Limits
-from .loaders import loaders_of, our_loaders
+from .parts import loaders_of, our_loaders
 from .timing import BeforeFirstBatch
 
 

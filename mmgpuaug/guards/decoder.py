@@ -10,7 +10,7 @@ from ..loader import Loader
 from ..tuning import ranks
 from ..tuning.choice import has_tickets
 from ..tuning.decoder import Loop, Watch, log_tally, settle_auto
-from .loaders import our_loaders
+from .parts import our_loaders
 from .timing import BeforeFirstBatch
 
 _CHOICE = 'decode/choice'  # in the message hub, which checkpoints hold

@@ -8,29 +8,15 @@ from typing import Any
 
 import psutil
 import torch
-from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
 from .. import log
 from ..cache import cached_bytes
 from ..compat import openmmlab
 from ..files.cgroups import available_memory
+from .parts import device_of
 
 _HOST_INTERVAL = 0.2  # seconds; reading the host's figure is a noticeable part of a short step
-
-
-def unwrapped(runner: Any) -> Any:
-    """The model inside DDP and test-time augmentation."""
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    return model.module if hasattr(model, 'merge_preds') else model
-
-
-def device_of(runner: Any) -> torch.device:
-    preprocessor = getattr(unwrapped(runner), 'data_preprocessor', None)
-    device = torch.device(getattr(preprocessor, 'device', 'cpu'))
-    if device.type == 'cuda' and device.index is None:  # to another thread, that would mean GPU 0
-        return torch.device('cuda', torch.cuda.current_device())
-    return device
 
 
 def memory_report(device: torch.device | str | None = None) -> str:

@@ -11,7 +11,8 @@ from mmengine.registry import HOOKS
 from .. import log
 from ..compat import openmmlab
 from ..errors import UsageError
-from .memory import device_of, memory_report
+from .memory import memory_report
+from .parts import device_of
 
 MIB = 1 << 20
 _LEAST_FREE = 100 * MIB

@@ -25,8 +25,8 @@ from ..kernels.memory import is_out_of_memory, may_be_out_of_memory, release_hos
 from ..lazy.values import unguarded
 from . import batches
 from .forecast import forecast, holdings
-from .loaders import our_loaders
-from .memory import device_of, memory_report
+from .memory import memory_report
+from .parts import device_of, our_loaders
 from .reservation import ReserveMemoryHook
 
 _SHARDING = re.compile(r'\.fsdp\.|deepspeed|colossalai|\.DTensor$')

@@ -17,7 +17,7 @@ from ..tuning import probe
 from ..tuning.fork import WorkerInit
 from ..tuning.limits import Limits
 from ..tuning.workers import WorkerGuard, settings_of
-from .loaders import loaders_of
+from .parts import loaders_of
 from .timing import BeforeFirstBatch
 
 probe.SAMPLE_CLASSES.append(BaseDataElement)

@@ -16,7 +16,7 @@ from mmpretrain import ImageClassificationInferencer
 from mmgpuaug import GpuAugRunner, UsageError, offload
 from mmgpuaug.cli import main
 from mmgpuaug.compat import openmmlab
-from mmgpuaug.engine.hooks import crops_of
+from mmgpuaug.engine.hooks import viewers_of
 
 from ..conftest import ROOT
 from ..support import (
@@ -89,7 +89,7 @@ def test_the_crop_network_is_frozen_and_in_no_checkpoint(data, tmp_path):
     runner = build(cfg)
     runner.train()
     torch.testing.assert_close(network.cpu().state_dict(), before, atol=0, rtol=0)
-    assert {crop.network.module for crop in crops_of(runner)} == {network}
+    assert {crop.network.module for crop in viewers_of(runner)} == {network}
     checkpoint = CheckpointLoader.load_checkpoint(str(tmp_path / 'epoch_1.pth'), 'cpu')
     assert not any(
         'norm' in key or 'preprocessor' in key
@@ -121,7 +121,7 @@ def test_one_network_with_four_workers_on_large_images(data, tmp_path):
     runner = build(cfg)
     runner.train()
     assert runner.train_dataloader.num_workers == 4 and 'holds a network' not in log_of(runner)
-    assert len({id(crop.network) for crop in crops_of(runner)}) == 1
+    assert len({id(crop.network) for crop in viewers_of(runner)}) == 1
     assert 'in val: 8 images, 0 through the network' in log_of(runner)
     assert 'accuracy/top1' in log_of(runner)
 

@@ -17,7 +17,7 @@ from ...engine.inspection import (
     trial_size,
 )
 from ...guards import memory_report
-from ...guards.memory import device_of, unwrapped
+from ...guards.parts import device_of, preprocessor_of
 from ...networks import model_crops
 from ...tuning.limits import Limits
 from ..common import config_parser, kernels_line, load_config, positive
@@ -81,7 +81,7 @@ def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> No
             try_loader(runner, loader(name), limits, findings)
         steps += [step for one in loaders.values() for step in one.pausing_steps()]
         problems = [crop.problem() for crop in model_crops(steps)]
-        found = getattr(unwrapped(runner).data_preprocessor, 'findings', None)
+        found = getattr(preprocessor_of(runner), 'findings', None)
         findings.advice += filter(None, dict.fromkeys([*problems, found and found.mask_problem]))
         print(memory_report(device_of(runner)))
     with findings.section('The image cache'):

@@ -9,7 +9,7 @@ from ... import log
 from ...engine.class_names import is_retriever
 from ...engine.scan import Scan, left_out, scan, skips_bad_files
 from ...files.formats import count_by_ending
-from ...guards.memory import unwrapped
+from ...guards.parts import preprocessor_of
 from ...loader.names import phase_of
 from .findings import Findings
 
@@ -18,7 +18,7 @@ def scan_files(runner: Any, name: str, loader: Any, findings: Findings) -> None:
     """``name`` is the loader's, such as ``'train'`` or ``'val.day'``."""
     dataset, load, trains = loader.dataset, loader.options.load, phase_of(name) == 'train'
     unseen_classes = not trains and is_retriever(runner)
-    preprocessor = unwrapped(runner).data_preprocessor
+    preprocessor = preprocessor_of(runner)
     one_hot = getattr(preprocessor, 'to_onehot', False)
     indices = one_hot or getattr(preprocessor, 'check_labels', False)
     classes = preprocessor.num_classes if indices and not unseen_classes else None

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...compat import pytorch
 from ...engine.inspection import preprocessed
-from ...guards.memory import unwrapped
+from ...guards.parts import preprocessor_of
 from ...lazy.record import Outcome, Record, format_rows
 from ...loader.parcel import RECORDED_BATCHES
 from .findings import Findings
@@ -18,7 +18,7 @@ from .findings import Findings
 
 def show_steps(runner: Any, loaders: dict[str, Any], findings: Findings) -> None:
     """Load some batches, and say what happened to them."""
-    preprocessor, rows = unwrapped(runner).data_preprocessor, []
+    preprocessor, rows = preprocessor_of(runner), []
     for name, loader in loaders.items():
         pytorch.reconfigure_loader(loader, num_workers=min(loader.num_workers, 1))
         with contextlib.closing(loader):

@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from ...compat import pytorch
 from ...guards import WorkerGuardHook
-from ...guards.memory import unwrapped
+from ...guards.parts import preprocessor_of
 from ...loader import Loader, phase_of
 from ...plan import Key, global_seed
 from ...tuning.limits import Limits
@@ -32,7 +32,7 @@ def verify(runner: Any, names: Sequence[str], images: int) -> list[Report]:
     trains = loader_names(runner.cfg, ['train'])  # which give val its cache
     loaders = {name: _built(runner, name) for name in dict.fromkeys([*trains, *names])}
     WorkerGuardHook().guard(loaders, Limits.read())
-    preprocessor = unwrapped(runner).data_preprocessor
+    preprocessor = preprocessor_of(runner)
     augments = getattr(preprocessor, 'batch_augments', None)
     reports = list(map(Report, names))
     with pytorch.replaced(preprocessor, 'batch_augments', None) if augments else nullcontext():
@@ -66,7 +66,7 @@ def _built(runner: Any, name: str, **changes: Any) -> Loader:
 class _Comparison(Comparison):
     def __init__(self, runner: Any, loader: Loader, report: Report, images: int) -> None:
         self.runner, self.loader, self.training = runner, loader, loader.options.phase == 'train'
-        batches, preprocessor = self._chosen(images), unwrapped(runner).data_preprocessor
+        batches, preprocessor = self._chosen(images), preprocessor_of(runner)
         super().__init__(loader, Stock(runner, loader), report, batches, preprocessor)
 
     def _chosen(self, images: int) -> list[list[Any]]:

@@ -17,7 +17,7 @@ from mmpretrain.datasets.transforms import MultiView, RandomErasing
 
 from ...errors import type_name
 from ...files import is_packable
-from ...guards.memory import unwrapped
+from ...guards.parts import preprocessor_of
 from ...lazy import ADAPTERS, LazyImage, Run, Walker, adapter_for, peek, steps_in
 from ...lazy.cropped import call_watched
 from ...loader import Loader, pipelines_of
@@ -50,7 +50,7 @@ class Stock:
 
     def __init__(self, runner: Any, loader: Loader) -> None:
         self._options, self._collate, self._run = loader.options, loader.collate_fn, Run()
-        self._pipelines = getattr(unwrapped(runner).data_preprocessor, 'pipelines', {})
+        self._pipelines = getattr(preprocessor_of(runner), 'pipelines', {})
         self.decoder_error = MOST_ERROR if loader.options.read.device_kinds else 0.0
         given = config_tree.loader_configs(runner.built_cfg)[loader.options.name]
         config = config_tree.detached(dict(loader=given))

@@ -1,10 +1,12 @@
-"""Finds the dataloaders of a run."""
+"""Finds the parts of a run: its model, preprocessor and device, and its dataloaders."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from mmengine.model import is_model_wrapper
 from mmengine.runner import BaseLoop
 from torch.utils.data import DataLoader
 
@@ -12,6 +14,29 @@ from ..compat import openmmlab
 from ..loader import PHASES, Loader
 
 _DEPTH = 4  # a loop of the user's may hold a list of loops, each with a dict of loaders
+
+
+def model_of(runner: Any) -> Any:
+    """The model inside DDP and test-time augmentation."""
+    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+    return model.module if hasattr(model, 'merge_preds') else model
+
+
+def preprocessor_of(runner: Any) -> Any:
+    """None for a model that has none."""
+    return getattr(model_of(runner), 'data_preprocessor', None)
+
+
+def preprocessor_networks(runner: Any) -> list[Any]:
+    """The network steps that the explicit form has put in the preprocessor's own pipelines."""
+    return list(getattr(preprocessor_of(runner), 'networks', ()))
+
+
+def device_of(runner: Any) -> torch.device:
+    device = torch.device(getattr(preprocessor_of(runner), 'device', 'cpu'))
+    if device.type == 'cuda' and device.index is None:  # to another thread, that would mean GPU 0
+        return torch.device('cuda', torch.cuda.current_device())
+    return device
 
 
 def loaders_of(runner: Any, phase: str | None = None) -> dict[str, DataLoader]:
