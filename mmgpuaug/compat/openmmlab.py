@@ -252,13 +252,20 @@ def reading_checkpoints_with(read: Callable[..., Any]) -> contextlib.AbstractCon
 
 
 class AfterEachEpoch(Hook):
-    """A hook with one method for the end of a training epoch, a validation and a test."""
+    """A hook with one method for the end of a training epoch, a validation and a test.
+
+    In an epoch-based training it is called again before validation, with nothing new to report.
+    """
 
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         raise NotImplementedError
 
     def _after_epoch(self, runner: Any, mode: str = 'train') -> None:
         self.after_any_epoch(runner, mode)
+
+    def before_val(self, runner: Any) -> None:
+        """An iteration-based training has one epoch, so each validation ends a stretch of it."""
+        self.after_any_epoch(runner)
 
 
 class AfterEachIter(Hook):

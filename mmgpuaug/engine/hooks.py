@@ -58,9 +58,6 @@ class ModelCropHook(openmmlab.AfterEachEpoch):
             if self.every_n_train_iters(runner, -(-len(loader.dataset) // batch)):
                 self.after_any_epoch(runner)
 
-    def before_val(self, runner: Any) -> None:
-        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
-
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         steps = viewers_of(runner)
         if not steps:
@@ -111,13 +108,13 @@ class LoopKeysHook(Hook):
         loader.keys.expect_loop(start)
 
 
-class SkippedFilesHook(Hook):
+class SkippedFilesHook(openmmlab.AfterEachEpoch):
     """Logs how many files the training's workers have skipped."""
 
     def __init__(self, counts: torch.Tensor) -> None:
         self.counts, self.reported = counts, 0
 
-    def after_train_epoch(self, runner: Any) -> None:
+    def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         total = int(self.counts.sum())
         new, self.reported = total - self.reported, total
         if new:
@@ -125,5 +122,3 @@ class SkippedFilesHook(Hook):
                 f'a bad file was skipped {new} time(s), and another sample drawn in its place. '
                 '`python -m mmgpuaug doctor CONFIG --scan` lists such files.'
             )
-
-    before_val = after_train_epoch  # iteration-based training has one epoch

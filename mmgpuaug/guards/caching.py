@@ -18,9 +18,6 @@ class CacheHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
         # It is registered after the worker guard, and so runs after it.
         report(settle(loaders_of(runner), {}, Limits.read()))
 
-    def before_val(self, runner: Any) -> None:
-        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
-
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         for name, loader in our_loaders(runner, mode).items():
             if figures := log_use(name, loader):

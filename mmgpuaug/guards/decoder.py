@@ -43,9 +43,6 @@ class DecoderHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
             loader.routing.trial = None
             loader.routing.decoder.close()
 
-    def before_val(self, runner: Any) -> None:
-        self.after_any_epoch(runner)  # iteration-based training has no end of epoch before it
-
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         if self._watch is not None:
             self._watch.meter.interrupt()

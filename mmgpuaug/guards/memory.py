@@ -111,30 +111,21 @@ class MemoryLogHook(openmmlab.AfterEachIter, openmmlab.AfterEachEpoch):
         self._host = self._device = 0
         self._read_at = 0.0
 
-    def before_run(self, runner: Any) -> None:
-        self._process, self._where = psutil.Process(), device_of(runner)
-
     def after_any_iter(self, runner: Any, batch_idx: int, outputs: Any, mode: str) -> None:
         if not self._host or time.monotonic() - self._read_at > _HOST_INTERVAL:
-            self._host = max(self._host, self._process.memory_info().rss)
+            self._host = max(self._host, psutil.Process().memory_info().rss)
             self._read_at = time.monotonic()
-        if self._where.type == 'cuda':
-            self._device = max(self._device, torch.cuda.max_memory_allocated(self._where))
-
-    def before_val(self, runner: Any) -> None:
-        self._log(runner, 'train')  # iteration-based training has no end of epoch before it
+        if (device := device_of(runner)).type == 'cuda':
+            self._device = max(self._device, torch.cuda.max_memory_allocated(device))
 
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
-        self._log(runner, mode)
-
-    def _log(self, runner: Any, phase: str) -> None:
         if not self._host:
             return
         peaks = {'host': self._host}
-        if self._where.type == 'cuda':
+        if (device := device_of(runner)).type == 'cuda':
             peaks['device'] = self._device
-            torch.cuda.reset_peak_memory_stats(self._where)
-        runner.message_hub.update_info(f'peak_memory/{phase}', peaks)
+            torch.cuda.reset_peak_memory_stats(device)
+        runner.message_hub.update_info(f'peak_memory/{mode}', peaks)
         sizes = ', '.join(f'{log.amount(size)} on the {where}' for where, size in peaks.items())
-        log.info(f'peak memory in {phase}: {sizes}.')
+        log.info(f'peak memory in {mode}: {sizes}.')
         self._host = self._device = 0

@@ -42,9 +42,8 @@ class ReserveMemoryHook(openmmlab.AfterEachIter, openmmlab.AfterEachEpoch):
             )
         self.fraction, self.headroom = fraction, int(headroom * MIB)
         self.held = 0  # what torch's allocator should have, tensors included
-        self._taken = self._retries = (
-            0  # what it had after the last taking, and its failed requests
-        )
+        self._taken = 0  # what it had when the hold was last restored
+        self._retries = 0  # how many of its requests had failed by then
         self._checked_at, self._warned = 0.0, False
 
     def before_run(self, runner: Any) -> None:
