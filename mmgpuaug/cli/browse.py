@@ -15,6 +15,7 @@ from ..engine.verification.stock import Stock
 from ..errors import UsageError
 from ..guards.parts import preprocessor_of
 from ..networks import ViewingStep
+from ..verification.differences import model_inputs
 from ..verification.snapshots import Snapshot, Snapshots
 from .common import config_parser, load_config, positive
 from .pictures import Cell, add_annotations, contact_sheet, model_input, network_cell, step_cell
@@ -98,14 +99,8 @@ def _add_inputs(
     at_source_size: bool,
 ) -> None:
     """A cell for each view of each sample. ``last`` has each one's last image before the pack."""
-    for number, result in enumerate(results, 1):
-        inputs = result['inputs']
-        has_views = isinstance(inputs, list) or inputs.ndim == 5
-        for view, images in enumerate(inputs) if has_views else [(None, inputs)]:
-            count = view + 1 if view is not None else number * (len(results) > 1)
-            name = f'{title}, view {count}' if count else title
-            for row, pixels, sample, before in zip(
-                rows, images, result['data_samples'], last, strict=True
-            ):
-                row.append(model_input(name, pixels, sample, preprocessor, classes, view, before))
-                add_annotations(row[-1], sample, classes, at_source_size)
+    for row, views, before in zip(rows, model_inputs(results, len(rows)), last, strict=True):
+        for number, (pixels, sample, view, _) in enumerate(views, 1):
+            name = title if view is None and len(views) == 1 else f'{title}, view {number}'
+            row.append(model_input(name, pixels, sample, preprocessor, classes, view, before))
+            add_annotations(row[-1], sample, classes, at_source_size)

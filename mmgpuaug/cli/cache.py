@@ -13,7 +13,7 @@ from .. import log
 from ..cache import Folder
 from ..cache.disk import DiskCache
 from ..engine import config_tree
-from ..engine.inspection import in_order, loader_names, loader_of, quiet_runner
+from ..engine.inspection import in_order, loader_of, loaders_of_a_run, quiet_runner
 from ..engine.options import Options
 from ..errors import UsageError, printable
 from ..guards import WorkerGuardHook
@@ -66,8 +66,7 @@ def _naming(folder: Folder) -> Iterator[None]:
 
 
 def _fill_all(runner: Any, folder: Folder) -> None:
-    names = loader_names(runner.cfg, ['train', 'val']) or loader_names(runner.cfg) or ['train']
-    loaders = {name: _in_order(runner, name) for name in names}
+    loaders = {name: _in_order(runner, name) for name in loaders_of_a_run(runner.cfg)}
     WorkerGuardHook().guard(loaders, Limits.read())  # which may refuse the folder, so it is first
     with _naming(folder):
         folder.open()
@@ -81,7 +80,7 @@ def _fill_all(runner: Any, folder: Folder) -> None:
 
 
 def _in_order(runner: Any, name: str) -> Loader:
-    size = config_tree.loader_configs(runner.cfg).get(name, {}).get('batch_size', 1)
+    size = config_tree.loader_configs(runner.cfg)[name].get('batch_size', 1)
     loader = loader_of(runner, name, **in_order(size), pin_memory=False)
     # Nobody reads these batches, so no pixel is made that the cache does not keep.
     loader.options.prefetch = loader.options.shares_plans = loader.options.fast_kernels = False

@@ -19,7 +19,8 @@ from ..preprocessor.building import lookup
 from ..zoos import MODULES
 
 _FILE_KEYS = ('model', 'function', 'checkpoint', 'adapter', 'cache')
-PHASES = ('train', 'test', 'val')
+# Where validation and test have one pipeline, the explicit form names it after the first of them.
+_PHASES_IN_ORDER = ('train', 'test', 'val')
 
 
 class Site(NamedTuple):
@@ -142,7 +143,7 @@ def loaders_in(value: Any, name: str) -> dict[str, Any]:
 
 def loader_configs(cfg: Config | Mapping) -> dict[str, Any]:
     """All the dataloaders of a config, by name."""
-    found = (loaders_in(cfg.get(f'{phase}_dataloader'), phase) for phase in PHASES)
+    found = (loaders_in(cfg.get(f'{phase}_dataloader'), phase) for phase in _PHASES_IN_ORDER)
     return {name: config for some in found for name, config in some.items()}
 
 

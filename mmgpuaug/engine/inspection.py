@@ -57,6 +57,14 @@ def loader_names(cfg: Config, phases: Sequence[str] = PHASES) -> list[str]:
     return [name for phase in phases for name in names if phase_of(name) == phase]
 
 
+def loaders_of_a_run(cfg: Config) -> list[str]:
+    """Those of training and validation or, if the config has neither, those of its test."""
+    names = loader_names(cfg, ['train', 'val']) or loader_names(cfg)
+    if not names:
+        raise UsageError('The config has no train_dataloader, val_dataloader or test_dataloader.')
+    return names
+
+
 def distinct_loaders(cfg: Config) -> list[str]:
     """Those of :func:`loader_names`, less a test whose dataset is one of validation's."""
     configs = config_tree.loader_configs(cfg)

@@ -13,10 +13,9 @@ from mmpretrain.datasets import PackInputs
 from ..errors import UsageError, type_name
 from ..guards import WorkerGuardHook
 from ..guards.parts import preprocessor_networks
-from ..loader import phase_of
 from ..tuning.limits import Limits
 from . import config_tree
-from .inspection import in_order, loader_of
+from .inspection import in_order, loader_names, loader_of
 from .network_digests import NetworkDigestHook
 
 
@@ -39,9 +38,8 @@ class _Files(BaseDataset):
 
 def predictions(runner: Any, paths: Sequence[str], batch_size: int | None) -> Iterator[Any]:
     """For each file in turn, the model's data sample, or the error that the file led to."""
-    configs = config_tree.loader_configs(runner.built_cfg)  # those of the test come first
-    name = next((name for name in configs if phase_of(name) != 'train'), 'test')
-    config = configs.get(name, {})
+    name = next(iter(loader_names(runner.cfg, ['test', 'val'])), 'test')
+    config = config_tree.loader_configs(runner.built_cfg).get(name, {})
     dataset = dict(type=_Files, paths=paths, pipeline=_steps(config))
     size = batch_size or config.get('batch_size', 1)
     loader = loader_of(runner, name, dataset=dataset, persistent_workers=False, **in_order(size))

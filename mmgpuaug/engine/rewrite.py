@@ -80,7 +80,7 @@ class Rewrite:
                 pytorch.drop_idle_worker_options(feed.loader)
 
     def _hindrance(self) -> str:
-        """Also finds the preprocessor and its pipelines."""
+        """Find our preprocessor and its pipelines. Returns why there is none, if so."""
         replacements = dict(_PREPROCESSORS)
         if self.library in zoos.MODULES:
             zoo = importlib.import_module(self.module)

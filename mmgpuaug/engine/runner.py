@@ -65,13 +65,15 @@ class GpuAugRunner(Runner):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         typed = kwargs.get('cfg') or {}
         self.options, self._setup = Options.of(typed), None
-        if kwargs.get('model') is not None and kwargs['model'] is typed.get('model'):  # from_cfg
+        # Only parts that ``from_cfg`` has taken from the config are ours to rewrite.
+        if kwargs.get('model') is not None and kwargs['model'] is typed.get('model'):
             self._setup = Setup(typed)
             kwargs.update({key: self._setup.cfg.get(key) for key in _REWRITTEN})
         self._shared, self._trains = SharedSteps(), False
         # A subclass may have its own ``build_dataloader``, so ours is put round that one.
         self._build_stock_loader = self.build_dataloader
         self.build_dataloader = self._build_other_loader
+        # The workers of training count here the bad files that they skip.
         self._skipped = shared_bytes(64 * torch.int64.itemsize).view(torch.int64)
         openmmlab.mend_retrieval_metrics()
         openmmlab.mend_hue()
@@ -80,9 +82,8 @@ class GpuAugRunner(Runner):
         for hook in (*self.options.guards(), ModelCropHook()):
             if not any(type(other) is type(hook) for other in self.hooks):  # from custom_hooks
                 self.register_hook(hook)
-        for hook in (SkippedFilesHook(self._skipped), LoopKeysHook()):
-            self.register_hook(hook)
-        for hook in (CacheHook(), DecoderHook(), self._shared):
+        skipped = SkippedFilesHook(self._skipped)
+        for hook in (skipped, LoopKeysHook(), CacheHook(), DecoderHook(), self._shared):
             self.register_hook(hook)
         if self.options.batch_alloc:
             self.register_hook(LossWeightHook())
@@ -179,7 +180,8 @@ class GpuAugRunner(Runner):
         if not isinstance(loader, Loader):
             log.warn(f'{key_of(name)} is a {type(loader).__name__}, so its steps run as in stock.')
             return loader
-        if not loader.prepare():  # which also makes a fault show now
+        # To prepare it now also makes a fault in its networks show before the run starts.
+        if not loader.prepare():
             explicit = None if loader.options.hindrance else self._in_explicit_form(config, name)
             loader = loader if explicit is None else self._our_loader(explicit, name, arguments)
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))

@@ -69,12 +69,8 @@ class _Checker:
     """Checks a sample with the load steps of its dataset."""
 
     def __init__(self, leaf: Any, load: LoadOptions, classes: int | None, one_hot: bool) -> None:
-        self.loader, self._load, self._classes, self._one_hot = (
-            _loader(leaf),
-            load,
-            classes,
-            one_hot,
-        )
+        self.loader, self._load = _loader(leaf), load
+        self._classes, self._one_hot = classes, one_hot
         self._annotators = [step for step in _steps(leaf) if isinstance(step, LoadAnnotations)]
         # Only mmseg's datasets have an ignore_index, and their classes are those of their maps.
         self._ignored = getattr(leaf, 'ignore_index', None)

@@ -8,7 +8,7 @@ from typing import Any
 from mmengine import Config
 
 from ..errors import UsageError
-from ..loader import key_of, phase_of
+from ..loader import PHASES, key_of, phase_of
 from ..preprocessor.building import with_from_key
 from . import config_tree
 from .named_form import NamedForm
@@ -33,7 +33,7 @@ class Setup:
             try:
                 _prepare(rewrite, feed)
             except UsageError as error:
-                if phase_of(feed.name) not in config_tree.PHASES:
+                if phase_of(feed.name) not in PHASES:
                     raise
                 self.faults[feed.name] = error
         rewrite.write_metrics()

@@ -1,4 +1,4 @@
-"""When the guards that measure do so."""
+"""The moment at which the guards measure: just before a run's first batch."""
 
 from __future__ import annotations
 

@@ -40,7 +40,8 @@ class WorkerGuardHook(WorkerGuard, BeforeFirstBatch):
         }
         loop: Any = openmmlab.built_loop(runner, 'train')
         by_iteration = isinstance(loop, IterBasedTrainLoop)
-        # That loop makes its iterator when it is built, and a DataLoader of torch's then starts.
+        # That loop makes its iterator when it is built. A DataLoader of torch's has started its
+        # workers by then, while one of ours waits until a batch is wanted.
         own: Any = openmmlab.iterated_loader(loop)
         started = own in loaders.values() and not isinstance(own, Loader)
         before = settings_of(own) if started else None

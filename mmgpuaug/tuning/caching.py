@@ -20,7 +20,7 @@ from ..loader import Loader, LoaderOptions, leaf_datasets, phase_of
 from ..loader.datasets import datasets_in
 from .budget import room_left
 from .limits import Limits
-from .probe import Measurement, measure_all
+from .probe import Measurement, asks_for_cache, measure_all
 from .ranks import world_size
 
 _SHARE_OF_MEMORY = 4  # cache='auto' takes at most one part in so many
@@ -114,15 +114,11 @@ def _why_no_cache(options: LoaderOptions, repeated: bool) -> str:
         return f'{options.option("cache")} is False'
     if options.hindrance:
         return 'its steps run as in stock'
-    if options.decode == 'device' and not _is_asked_for(options):
+    if options.decode == 'device' and not asks_for_cache(options):
         return "decode='device' leaves the workers nothing to keep"
     if options.cache_dir is None and not (repeated and options.phase != 'test'):
         return 'each image is read once'
     return ''
-
-
-def _is_asked_for(options: LoaderOptions) -> bool:
-    return options.cache != 'auto' or options.cache_dir is not None
 
 
 def _refuse_a_folder_among_classes(
@@ -170,7 +166,7 @@ def _name_of_run(loader: Loader) -> str:
 def _node_cache(options: LoaderOptions, limits: Limits, need: int, run: str) -> NodeCache:
     asked = None if isinstance(options.cache, str) else options.cache
     node = NodeCache(limits.memory * limits.ranks // _SHARE_OF_MEMORY, name=run, ranks=limits.ranks)
-    node.asked_for, node.option = _is_asked_for(options), options.option('cache_dir')
+    node.asked_for, node.option = asks_for_cache(options), options.option('cache_dir')
     if options.cache_dir is None:
         free = room_left([], limits) * limits.ranks
         node.memory = min(asked or node.memory, free)

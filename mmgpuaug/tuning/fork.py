@@ -87,10 +87,7 @@ class WorkerInit:
     def __call__(self, worker_id: int) -> None:
         # A collection writes to every object that it visits, and so copies the parent's pages.
         gc.freeze()
-        if type(multiprocessing.current_process()).__name__ == 'ForkProcess' or (
-            type(multiprocessing.current_process()).__name__ == 'Process'
-            and multiprocessing.get_start_method() == 'fork'
-        ):
+        if _was_forked():
             pytorch.on_cuda_start(partial(_explain_cuda, self.in_config))
         if self.original is not None:
             self.original(worker_id)
@@ -100,6 +97,13 @@ class WorkerInit:
         worker = torch.utils.data.get_worker_info()
         if self.reseed and worker is not None:
             seed_globals(worker.seed + (ranks.rank() << 16))
+
+
+def _was_forked() -> bool:
+    """A process has the class of its context, or a plain one that takes the default method."""
+    kind = type(multiprocessing.current_process()).__name__
+    by_default = kind == 'Process' and multiprocessing.get_start_method() == 'fork'
+    return kind == 'ForkProcess' or by_default
 
 
 def _explain_cuda(in_config: bool, start: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..lazy.run import NeedsTrainingProcess
-from ..loader import Loader, PackedBatch
+from ..loader import Loader, LoaderOptions, PackedBatch
 from ..loader.child import Child
 from ..loader.fetch import Fetcher
 from .fork import WorkerInit, is_in_config
@@ -140,6 +140,11 @@ def batch_size_of(loader: DataLoader) -> int:
     return int(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1)
 
 
+def asks_for_cache(options: LoaderOptions) -> bool:
+    """Whether the user has given the image cache a size or a folder."""
+    return options.cache != 'auto' or options.cache_dir is not None
+
+
 def measure_all(loaders: Mapping[str, DataLoader]) -> dict[str, Measurement]:
     """Load a few samples of each loader as its workers will. It raises nothing.
 
@@ -182,6 +187,5 @@ def _start_probe(loader: DataLoader) -> Child[Measurement]:
     probe = _Probe(loader.dataset, loader.collate_fn, batch_size_of(loader), None, init)
     if isinstance(loader, Loader):
         loader.prepare()
-        probe.fetcher, options = loader.fetcher(), loader.options
-        probe.cache_asked_for = options.cache != 'auto' or options.cache_dir is not None
+        probe.fetcher, probe.cache_asked_for = loader.fetcher(), asks_for_cache(loader.options)
     return Child(probe, loader.dataset, loader.multiprocessing_context or torch.multiprocessing)

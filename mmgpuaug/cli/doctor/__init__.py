@@ -11,8 +11,8 @@ from ...engine.hooks import probe_networks, viewers_of
 from ...engine.inspection import (
     distinct_loaders,
     load_checkpoint,
-    loader_names,
     loader_of,
+    loaders_of_a_run,
     quiet_runner,
     trial_size,
 )
@@ -44,22 +44,23 @@ def main(arguments: Sequence[str]) -> int:
     with findings.section('Machine'):
         print(machine_table(limits))
     with contextlib.ExitStack() as stack:
-        runner = None
+        names: list[str] = []
         with findings.section('Model'):
             runner = stack.enter_context(quiet_runner(cfg))
             print(kernels_line(runner))
-        if runner is not None:
-            _examine(runner, limits, args.scan, findings)
+            names = loaders_of_a_run(cfg)
+        if names:
+            _examine(runner, names, limits, args.scan, findings)
     print('\n== What to change')
-    lines = [f'FAIL: {line}' for line in findings.failures] + [
-        f'note: {a}' for a in findings.advice
-    ]
+    lines = [f'FAIL: {line}' for line in findings.failures]
+    lines += [f'note: {line}' for line in findings.advice]
     print('\n'.join(lines) or 'Nothing: the run should go through.')
     return int(bool(findings.failures))
 
 
-def _examine(runner: Any, limits: Limits, scans: bool, findings: Findings) -> None:
-    names = loader_names(runner.cfg, ['train', 'val']) or loader_names(runner.cfg) or ['test']
+def _examine(
+    runner: Any, names: list[str], limits: Limits, scans: bool, findings: Findings
+) -> None:
     scanned = distinct_loaders(runner.cfg) if scans else []
 
     @functools.cache  # building a dataset may walk a million files

@@ -15,7 +15,7 @@ from ...plan import Key
 from ...tuning.caching import estimate_need
 from ...tuning.limits import Limits
 from ...tuning.probe import measure_all
-from ...tuning.survey import some_indices
+from ...tuning.sizes import some_indices
 from .findings import Findings
 
 _TIMED = 8  # samples

@@ -18,10 +18,8 @@ from .findings import Findings
 
 def check_workers(runner: Any, names: list[str], limits: Limits, findings: Findings) -> dict:
     """Returns the loaders of these names, as the guard leaves them."""
-    default, configs = (
-        loader_defaults(runner.cfg).get('persistent_workers', False),
-        loader_configs(runner.cfg),
-    )
+    configs = loader_configs(runner.cfg)
+    default = loader_defaults(runner.cfg).get('persistent_workers', False)
     persistent = {name: configs[name].get('persistent_workers', default) for name in names}
     loaders = {name: loader_of(runner, name, persistent_workers=persistent[name]) for name in names}
     guard = next((hook for hook in runner.hooks if isinstance(hook, WorkerGuardHook)), None)

@@ -29,7 +29,8 @@ from .stock import Stock
 
 def verify(runner: Any, names: Sequence[str], images: int) -> list[Report]:
     """Compare so many images of each of these loaders, in each of ``PASSES`` passes."""
-    trains = loader_names(runner.cfg, ['train'])  # which give val its cache
+    # Validation gets an image cache only beside a training, so its loaders are always built.
+    trains = loader_names(runner.cfg, ['train'])
     loaders = {name: _built(runner, name) for name in dict.fromkeys([*trains, *names])}
     WorkerGuardHook().guard(loaders, Limits.read())
     preprocessor = preprocessor_of(runner)
