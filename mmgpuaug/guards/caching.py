@@ -16,7 +16,8 @@ class CacheHook(BeforeFirstBatch, openmmlab.AfterEachEpoch):
 
     def before_first_batch(self, runner: Any) -> None:
         # It is registered after the worker guard, and so runs after it.
-        report(settle(loaders_of(runner), {}, Limits.read()))
+        if not all(loader.cache.settled for loader in our_loaders(runner).values()):
+            report(settle(loaders_of(runner), {}, Limits.read()))
 
     def after_any_epoch(self, runner: Any, mode: str = 'train') -> None:
         for name, loader in our_loaders(runner, mode).items():
