@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from mmgpuaug.bench.routes import OURS, config_routes
-from mmgpuaug.bench.sampling import sampler_of
 from mmgpuaug.bench.timing import threads
+from mmgpuaug.compat.pytorch import sampler_of
 from mmgpuaug.engine.inspection import loader_of, quiet_runner
 from mmgpuaug.kernels import Execution, select_kernels
 from mmgpuaug.kernels.memory import release_host_buffers

@@ -10,11 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from ..files.cgroups import available_memory
-from ..files.shared import SharedFile
+from ..files.shared import MADV_POPULATE_WRITE, SharedFile
 from .store import HEAD, ImageCache, Record, head_of, is_time_to_look
 
 _FIRST = 16  # the offset of the first record. Before it is the count of the bytes that are taken.
-_MADV_POPULATE_WRITE = 23
 
 
 class Memory:
@@ -83,7 +82,7 @@ class MemoryCache(ImageCache):
         """Through the mapping, since a file lets only one process at a time call ``write``."""
         mapped, page = self.memory.mapped, offset - offset % mmap.PAGESIZE
         try:  # one call is quicker than a fault for each page, and fails without a bus error
-            mapped.madvise(_MADV_POPULATE_WRITE, page, offset - page + HEAD + array.nbytes)
+            mapped.madvise(MADV_POPULATE_WRITE, page, offset - page + HEAD + array.nbytes)
         except OSError as error:
             if error.errno != errno.EINVAL:  # Linux before 5.14
                 raise

@@ -23,6 +23,7 @@ from .cgroups import available_memory
 # Many builds of Python, such as uv's, lack ``os.memfd_create``. glibc has had it since 2.27.
 _LIBC: Any = ctypes.CDLL(None, use_errno=True) if sys.platform == 'linux' else None
 HAS_SHARED_FILES = hasattr(_LIBC, 'memfd_create')
+MADV_POPULATE_WRITE = 23  # Linux 5.14 and later; Python has no name for it
 _MFD_CLOEXEC = 1
 _WORD = 16  # bytes in a key, and in a value
 _EMPTY = bytes(2 * _WORD)

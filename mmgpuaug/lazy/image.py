@@ -173,6 +173,14 @@ class LazyImage(Lazy):
         """The same image, now that ``base`` is what its ops make."""
         return self.but(base=base, ops=())
 
+    def after(self, count: int) -> LazyImage:
+        """The image as its first ``count`` ops leave it."""
+        return self.but(ops=self.ops[:count], size=self.sizes()[count])
+
+    def sizes(self) -> list[Any]:
+        """That of its base, and then that after each op."""
+        return [self.base.size, *(op.size for op in self.ops)]
+
     def then(self, function: Callable, settings: tuple = (), *values: Any) -> LazyImage:
         """With one more op, which leaves each pixel in its place."""
         return self._then(function, settings, values, self.size)

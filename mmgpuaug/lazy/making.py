@@ -117,15 +117,14 @@ def shrunk(piece: LazyImage) -> LazyImage:
     """The same image. If its source is heavy, it is made here as far as its smallest size."""
     if not (isinstance(piece.base, Source) and is_heavy(piece.base)):
         return piece
-    areas = [math.prod(size) for size in (piece.base.size, *(op.size for op in piece.ops))]
+    areas = list(map(math.prod, piece.sizes()))
     count = areas.index(min(areas))
     return made_through(piece, count) if count else piece
 
 
 def made_through(image: LazyImage, count: int) -> LazyImage:
     """The same image, from an array of its own that its first ``count`` ops make on the host."""
-    size = image.ops[count - 1].size if count else image.base.size
-    made = executed([image.but(ops=image.ops[:count], size=size)], host_kernels).result()
+    made = executed([image.after(count)], host_kernels).result()
     (view,) = made.arrays()
     loaded = Loaded(by_rows(view, np.empty(view.shape, view.dtype)), made.pixel.masks)
     return image.but(base=Source(loaded, _read_of(image)), ops=image.ops[count:])

@@ -79,7 +79,7 @@ def _from_shared(
     images: Sequence[LazyImage], roots: Sequence[Root], on_fixed: OnFixed | None
 ) -> tuple[Plan, list[Stage]]:
     """Views that start from one root share it too, so that the image cache can keep it."""
-    starts: dict = {one.base: _start(one) for one in images if not isinstance(one.base, Shared)}
+    starts: dict = {one.base: one.after(0) for one in images if not isinstance(one.base, Shared)}
     inside = [one.base.image if type(one.base) is Shared else starts[one.base] for one in images]
     rows = {image: row for row, image in enumerate(dict.fromkeys(inside))}
     inner, pick = merge(list(rows), roots, on_fixed), Pick(np.array([rows[i] for i in inside]))
@@ -100,7 +100,7 @@ def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[
     for row, image in enumerate(images):
         base = image.base
         if not isinstance(base, Canvas):
-            base = Canvas([(_start(image), 0, 0)], 0, _start(image).size)
+            base = Canvas([(image.after(0), 0, 0)], 0, base.size)
         op.size[row], op.fill[row, :3] = base.size, base.fill
         for number, (piece, top, left) in enumerate(base.pieces):
             op.pieces[row, number], op.corners[row, number] = len(pieces), (top, left)
@@ -115,8 +115,3 @@ def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[
     plan = Plan(op.size, Pixel())
     plan.is_deep = True
     return plan, [*inner.stages, op]
-
-
-def _start(image: LazyImage) -> LazyImage:
-    """The image before its ops."""
-    return image.but(ops=(), size=image.base.size)

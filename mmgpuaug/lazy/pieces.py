@@ -82,7 +82,7 @@ def _is_skippable(root: object) -> bool:
 
 def _read_of_base(image: LazyImage) -> tuple[int, int, int, int]:
     """The box of its base outside of which no pixel has a say in the image."""
-    sizes = [image.base.size, *(op.size for op in image.ops)][:-1]
+    sizes = image.sizes()[:-1]
     box = (0, 0, *image.size)
     for op, size in zip(reversed(image.ops), reversed(sizes), strict=True):
         read_by = _READ_BY.get(op.function)

@@ -199,14 +199,12 @@ class Packing:
 
 def _shrunk(images: list[LazyImage]) -> list[LazyImage]:
     """The views of one sample, made here as far as their last op that makes them smaller."""
-    heads, counts = [], []
+    counts = []
     for image in images:
-        areas = [np.prod(size) for size in (image.base.size, *(op.size for op in image.ops))]
+        areas = list(map(math.prod, image.sizes()))
         count = max((n for n in range(1, len(areas)) if areas[n] < areas[n - 1]), default=0)
         counts.append(count if count or not isinstance(image.base, Source) else len(image.ops))
-        size = image.ops[counts[-1] - 1].size if counts[-1] else image.base.size
-        heads.append(image.but(ops=image.ops[: counts[-1]], size=size))
-    made = made_here(heads)
+    made = made_here(list(map(LazyImage.after, images, counts)))
     return [
         image.but(base=head.base, ops=image.ops[count:])
         for image, head, count in zip(images, made, counts, strict=True)

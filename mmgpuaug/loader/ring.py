@@ -18,12 +18,11 @@ import numpy as np
 import torch
 
 from .. import log
-from ..files.shared import SharedFile
+from ..files.shared import MADV_POPULATE_WRITE, SharedFile
 from ..files.tensors import keep_tensors_out_of_shm, shared_bytes
 from ..kernels import host_buffer
 from . import pinning
 
-_MADV_POPULATE_WRITE = 23  # Linux 5.14 and later
 _REMEMBERED, _TOLERATED = 16, 3  # of the last so many batches, so many may be too large
 _HEADROOM = 1.2
 
@@ -63,7 +62,7 @@ class RingFile:
             self._maps = {old: m for old, m in self._maps.items() if old.size >= place.size}
             self._maps[place] = self.file.map(*place)
             with contextlib.suppress(OSError):  # all page faults in one call, where Linux can
-                self._maps[place].madvise(_MADV_POPULATE_WRITE)
+                self._maps[place].madvise(MADV_POPULATE_WRITE)
         return torch.from_numpy(np.frombuffer(self._maps[place], np.uint8, size))
 
 

@@ -14,11 +14,13 @@ import importlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import nn
+from torch.utils.data import Dataset
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -48,7 +50,7 @@ from .adapting import IMAGE_STEPS, Series
 from .samples import SAMPLE, output_of, results_of, through
 
 NAME = 'transform'  # of a pipeline, in the record
-_MOST_MEMBERS = 256  # that are searched for a Compose; a longer list is one of samples
+_MOST_MEMBERS = 256  # that are searched for a Compose. More are samples, unless they are datasets
 # The step that a Walker is calling as it is written.
 _calling: contextvars.ContextVar[Any] = contextvars.ContextVar('calling', default=None)
 
@@ -240,7 +242,9 @@ def _reached_from(value: Any, seen: set[int], depth: int) -> Iterator[Any]:
         yield value
         return
     if isinstance(value, dict | list | tuple):
-        members = list(value.values() if isinstance(value, dict) else value[:_MOST_MEMBERS])
+        members = list(islice(value.values() if isinstance(value, dict) else value, _MOST_MEMBERS))
+        if len(value) > _MOST_MEMBERS and not isinstance(members[0], Dataset):
+            return
     elif callable(value) or hasattr(type(value), '__getitem__') or hasattr(type(value), '__iter__'):
         members = list(getattr(value, '__dict__', {}).values())
     else:

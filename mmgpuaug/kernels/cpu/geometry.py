@@ -60,6 +60,13 @@ def by_rows(view: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return out
 
 
+def filled(out: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    """``out``, with every pixel made of the first values of ``fill``."""
+    out[0] = fill[: out.shape[2]]
+    out[1:] = out[0]  # by whole rows, which is many times quicker
+    return out
+
+
 def can_gather(source: Images, op: Resample) -> bool:
     """Whether the results are small and of one size, and each pixel a copy or a constant."""
     height, width = op.size[0].tolist()
@@ -127,7 +134,7 @@ def resampler(windows: list[np.ndarray], op: Resample, outs: list[np.ndarray]) -
             return
         y0, x0, y1, x1 = box
         if padded and not bordered[i]:
-            out[...] = op.fill[i, : out.shape[2]]
+            filled(out, op.fill[i])
         if y1 <= y0 or x1 <= x0:
             return
         if not same and interp == Interp.PILLOW_NEAREST:
@@ -218,7 +225,7 @@ def _blend(
     for (image, _), weight in zip(pieces, weights, strict=False):
         total += np.multiply(image, weight, dtype=np.int32)
     if first.shape != out.shape:
-        out[...] = fill[: out.shape[2]]
+        filled(out, fill)
     out[at] = np.clip(total // WHOLE, 0, 255)
 
 
@@ -226,14 +233,13 @@ def _average(pieces: list[tuple[np.ndarray, tuple]], fill: np.ndarray, out: np.n
     if len(pieces) == 1 and pieces[0][0].shape == out.shape:
         out[...] = pieces[0][0]
         return
-    boxes = np.array([[axis.start for axis in at] + [axis.stop for axis in at] for _, at in pieces])
-    boxes = boxes.reshape(-1, 4)
-    meets = (boxes[:, None, :2] < boxes[:, 2:]) & (boxes[:, :2] < boxes[:, None, 2:])
     if len(pieces) == 2 and all(image.shape == out.shape for image, _ in pieces):
         cv2.addWeighted(pieces[0][0], 0.5, pieces[1][0], 0.5, -0.25, out)  # it rounds
         return
-    out[0] = fill[: out.shape[2]]
-    out[1:] = out[0]  # by whole rows, which is many times quicker
+    filled(out, fill)
+    boxes = np.array([[axis.start for axis in at] + [axis.stop for axis in at] for _, at in pieces])
+    boxes = boxes.reshape(-1, 4)
+    meets = (boxes[:, None, :2] < boxes[:, 2:]) & (boxes[:, :2] < boxes[:, None, 2:])
     if meets.all(axis=2).sum() == len(pieces):  # each meets itself alone
         for image, at in pieces:
             out[at] = image

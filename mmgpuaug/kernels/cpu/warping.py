@@ -15,7 +15,7 @@ from ...plan.pixel import DTYPE_NAMES
 from ..base import NUDGE
 from ..opencv import MOST_AT_ONCE, source_position, warp_roundings
 from ..reference import geometry as reference
-from .geometry import CV2_FILTERS, PILLOW_FILTERS, by_rows, in_fours
+from .geometry import CV2_FILTERS, PILLOW_FILTERS, by_rows, filled, in_fours
 
 _IDENTITY = np.eye(2)
 _LONGEST_IN_FLOATS = 2048  # pixels along a side
@@ -85,7 +85,7 @@ def _in_floats(
         xs, ys = (_eased(a * x + (b * y + c)[:, None]) for a, b, c in inverse.tolist())
         eased = cv2.remap(padded, xs, ys, cv2.INTER_LINEAR)
     warped = cv2.addWeighted(sums, 4 / 3, eased, -1 / 3, NUDGE - 0.5, dtype=cv2.CV_8U)
-    cv2.copyTo(warped, shown, _filled(out, fill))
+    cv2.copyTo(warped, shown, filled(out, fill))
 
 
 def _eased(positions: np.ndarray) -> np.ndarray:
@@ -101,7 +101,7 @@ def _shift(
     """Along that axis, pixel x shows position ``x + shift``, so all pixels share their taps."""
     length, nearest = image.shape[axis], math.floor(shift + 0.5)
     start, stop = max(-nearest, 0), min(length - nearest, length)
-    _filled(out, fill)
+    filled(out, fill)
     if start < stop:
         taps = reference.warp_weight(np.arange(-2, 3) - (shift - nearest), interp)
         kernel = taps.astype(np.float32).reshape((1, 5) if axis else (5, 1))
@@ -130,21 +130,15 @@ def _slide_rows(
     slid = cv2.addWeighted(sums, 1, sums, 0, NUDGE - 0.5, dtype=cv2.CV_8U)  # it rounds and clips
     first, x = np.ceil(-0.5 - shifts).astype(np.int32)[:, None], np.arange(width, dtype=np.int32)
     shown = (x - first).view(np.uint32) < width
-    cv2.copyTo(slid, shown.view(np.uint8), _filled(out, fill))
+    cv2.copyTo(slid, shown.view(np.uint8), filled(out, fill))
 
 
 def _fading_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
     matrix, size, flag = op.matrix[i, :2], out.shape[1::-1], CV2_FILTERS[op.interp[i]]
     covered = cv2.warpAffine(np.ones(image.shape[:2], np.float32), matrix, size, None, flag)
     warped = cv2.warpAffine(image, matrix, size, None, flag)
-    fill = _filled(np.empty_like(out), op.fill[i, : out.shape[2]])
+    fill = filled(np.empty_like(out), op.fill[i])
     cv2.blendLinear(warped, fill, covered, 1 - covered, out)
-
-
-def _filled(out: np.ndarray, fill: np.ndarray) -> np.ndarray:
-    out[0] = fill
-    out[1:] = out[0]  # by whole rows, which is many times quicker
-    return out
 
 
 def _opencv_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
