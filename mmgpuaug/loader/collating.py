@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,13 @@ _HOST = torch.device('cpu')
 
 # The collate functions whose work on 'inputs' we can do ourselves, and whether each gives a list.
 STANDARD_COLLATES: dict[Callable, bool] = {}
+
+
+def gives_a_list(collate: Callable) -> bool | None:
+    """Whether a collate function leaves the images in a list. None if it is the user's own."""
+    if isinstance(collate, partial) and not (collate.args or collate.keywords):
+        collate = collate.func
+    return next((gives for known, gives in STANDARD_COLLATES.items() if known is collate), None)
 
 
 @dataclass(eq=False)
@@ -209,6 +217,17 @@ def _shrunk(images: list[LazyImage]) -> list[LazyImage]:
         image.but(base=head.base, ops=image.ops[count:])
         for image, head, count in zip(images, made, counts, strict=True)
     ]
+
+
+def stacked_or_listed(samples: list, collate: Callable, warnings: set[str]) -> Any:
+    """``default_collate`` of finished samples. Images that it would refuse stay in a list."""
+    inputs = [one.get('inputs') if isinstance(one, dict) else None for one in samples]
+    shapes = {tuple(one.shape) if isinstance(one, torch.Tensor) else () for one in inputs}
+    if len(shapes) < 2 or any(len(shape) != 3 for shape in shapes):
+        return collate(samples)
+    warnings.add(unequal_sizes(np.array(list(shapes))[:, 1:]))
+    rest = [{key: one[key] for key in one if key != 'inputs'} for one in samples]
+    return {'inputs': inputs, **collate(rest)}
 
 
 def unequal_sizes(sizes: np.ndarray) -> str:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from .. import log
@@ -28,7 +27,7 @@ from ..plan.randomness import seed_globals
 from . import sending
 from .ahead import ReadAhead
 from .batch import PackedBatch, SentSample
-from .collating import STANDARD_COLLATES, Column, Packing, columns_of, unequal_sizes
+from .collating import Column, Packing, columns_of, gives_a_list, stacked_or_listed, unequal_sizes
 from .datasets import fetches_batches, is_trusted, pipelines_of
 from .head import Head
 from .parcel import RECORDED_BATCHES, Effort, Parcel, Ticket
@@ -178,7 +177,9 @@ class Fetcher:
             self._line(run, 1, 'the batch').why = str(reason)
         else:
             self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
-        return parcel, self._as_stock(samples, run)
+        if run.lazy and gives_a_list(self.collate) is False:
+            return parcel, stacked_or_listed(samples, self.collate, run.warnings)
+        return parcel, self.collate(samples)
 
     def resume(self, samples: list, ticket: Ticket, run: Run, first: int = 0) -> None:
         """In the training process, put finished samples in the places of the paused ones.
@@ -227,15 +228,7 @@ class Fetcher:
 
     @property
     def knows_collate(self) -> bool:
-        return self._listed is not None
-
-    @property
-    def _listed(self) -> bool | None:
-        """Whether the collate function gives a list. None if it is the user's own."""
-        collate = self.collate
-        if isinstance(collate, partial) and not (collate.args or collate.keywords):
-            collate = collate.func
-        return next((gives for known, gives in STANDARD_COLLATES.items() if known is collate), None)
+        return gives_a_list(self.collate) is not None
 
     def _fetched(self, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
         rows = range(len(ticket.indices))
@@ -348,7 +341,7 @@ class Fetcher:
             else:
                 buffer = one_off_buffer(size, device)
         rest = None if buffer is None else lambda _: buffer[start:]
-        parcel.batches = packing.packed(device, rest, bool(self._listed))
+        parcel.batches = packing.packed(device, rest, bool(gives_a_list(self.collate)))
         sources = parcel.batches[0].sources
         if head is not None and buffer is not None:
             sources = head.write(buffer, sources)
@@ -360,17 +353,6 @@ class Fetcher:
         if all(len(sample) == len(SAMPLE_KEYS) for sample in samples):
             return {}
         return self.collate([{k: one[k] for k in one if k not in SAMPLE_KEYS} for one in samples])
-
-    def _as_stock(self, samples: list, run: Run) -> Any:
-        """Where ``default_collate`` would refuse images of several sizes, they stay in a list."""
-        if self._listed is False and run.lazy and all(isinstance(one, dict) for one in samples):
-            inputs = [one.get('inputs') for one in samples]
-            shapes = {tuple(one.shape) if torch.is_tensor(one) else () for one in inputs}
-            if len(shapes) > 1 and all(len(shape) == 3 for shape in shapes):
-                run.warnings.add(unequal_sizes(np.array(list(shapes))[:, 1:]))
-                rest = [{k: one[k] for k in one if k != 'inputs'} for one in samples]
-                return {'inputs': inputs, **self.collate(rest)}
-        return self.collate(samples)
 
 
 @contextlib.contextmanager
