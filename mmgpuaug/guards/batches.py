@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from mmengine.structures import BaseDataElement
 
-from ..errors import describe
+from ..errors import UsageError, describe
 from ..kernels.memory import as_bytes
 from ..lazy.values import LazyList, peek, unguarded
 from ..loader import Batch, PackedBatch, sending
 from ..loader.batch import Suspended, SuspendedPart
 from ..loader.head import PackedSamples
 from ..loader.pipeline import paused_of
+
+_COLUMNS = (list, tuple, torch.Tensor, np.ndarray, PackedBatch)
 
 
 def _holds_views(value: Any) -> bool:
@@ -27,8 +29,11 @@ def _holds_views(value: Any) -> bool:
 def _samples_of(batch: Any) -> Any:
     """The batch's data samples or, if it has none, its first column."""
     if not isinstance(batch, Mapping):
-        return batch[0]
-    column = batch.get('data_samples') or next(iter(batch.values()))
+        column = batch[0]
+    else:
+        column = batch.get('data_samples') or next(iter(batch.values()))
+    if isinstance(column, Mapping):  # such as inputs of several kinds
+        return _samples_of(column)
     return column[0] if _holds_views(batch) else column
 
 
@@ -76,14 +81,23 @@ def paused_copy(batch: Batch, piece: Suspended) -> Batch:
 
 def part(batch: Any, start: int, stop: int) -> Any:
     """Samples ``start`` to ``stop`` of a collated batch. Those that have paused stay so."""
+    total = length_of(batch)
 
     def cut(column: Any) -> Any:
         if isinstance(column, PackedBatch):
             return column.part(start, stop)
         if isinstance(column, Mapping):
             return {key: cut(value) for key, value in column.items()}
-        sliceable = isinstance(column, list | tuple | torch.Tensor | np.ndarray)
-        return column[start:stop] if sliceable else column
+        if not isinstance(column, _COLUMNS) or getattr(column, 'ndim', 1) == 0:
+            return column
+        if len(column) == total:
+            return column[start:stop]
+        if isinstance(column, list | tuple) and all(isinstance(one, _COLUMNS) for one in column):
+            return list(map(cut, column))  # they are views, each with all the samples
+        raise UsageError(
+            'A batch does not fit in memory, and cannot be split, since one of its values has '
+            f'{len(column)} items and another has {total}. Lower batch_size.'
+        )
 
     if isinstance(batch, Batch):
         if (paused := still_paused(batch)) is not None:

@@ -3,9 +3,11 @@
 import copy
 
 import numpy as np
+import pytest
 import torch
 
 from mmgpuaug.bindings.ordinary import RunInPreprocessor
+from mmgpuaug.errors import UsageError
 from mmgpuaug.guards import batches
 
 from ..support import PACK, InMemory, noise, our_loader
@@ -45,3 +47,15 @@ def test_an_edit_of_a_deep_copy_leaves_the_batch_alone():
     copied['inputs'].zero_()
     copied['data_samples'][0].set_gt_label(7)
     assert batch['inputs'].any() and 'gt_label' not in batch['data_samples'][0]
+
+
+def test_a_batch_of_any_form_is_cut_by_its_samples_or_not_at_all():
+    rows = torch.arange(6)
+    kinds = dict(inputs=dict(rgb=rows, depth=rows), label=rows, scale=torch.tensor(2))
+    assert batches.length_of(kinds) == 6
+    assert batches.part(kinds, 2, 5)['inputs']['depth'].tolist() == [2, 3, 4]
+    views = dict(inputs=[rows, rows + 10], data_samples=list('abcdef'))
+    assert [one.tolist() for one in batches.part(views, 0, 2)['inputs']] == [[0, 1], [10, 11]]
+    for odd in ([[rows, rows], rows], dict(views, boxes=torch.zeros(9, 5)), dict(views, ids=[1])):
+        with pytest.raises(UsageError, match='cannot be split'):
+            batches.part(odd, 0, 1)
