@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import log
-from ..tuning.sizes import parts
+from ..tuning.sizes import members, parts
 
 _TENSOR_OVERHEAD = 500  # bytes of Python and C++ objects round each tensor
 _PEAK_FACTOR = 2  # at the end, the results are stacked into one more copy
@@ -38,31 +38,41 @@ class Forecast(NamedTuple):
         return None
 
 
-def holdings(evaluator: Any) -> list[tuple[int, int]]:
-    """The bytes that each metric holds now in any of its attributes, on the host and the device."""
-    sizes = []
-    for metric in getattr(evaluator, 'metrics', ()):
-        host = device = 0.0
-        for part, count in parts(metric):
-            if isinstance(part, torch.Tensor | np.ndarray):
-                size = part.nbytes if getattr(part, 'layout', torch.strided) == torch.strided else 0
-                host += count * (size + _TENSOR_OVERHEAD)
-                device += count * size * getattr(part, 'is_cuda', False)
-            else:
-                host += count * sys.getsizeof(part)
-        sizes.append((int(host), int(device)))
-    return sizes
+def holdings(evaluator: Any) -> dict[int, tuple[float, float]]:
+    """By each metric's id, the bytes in any of its attributes, on the host and on the device."""
+    return {id(metric): _held_by(metric) for metric in _metrics_of(evaluator)}
 
 
-def forecast(evaluator: Any, before: list[tuple[int, int]], seen: int, total: int) -> Forecast:
+def _metrics_of(evaluator: Any) -> list[Any]:
+    """An evaluator of the user's may keep them in a dict, or have none."""
+    return list(members(getattr(evaluator, 'metrics', None)))
+
+
+def _held_by(metric: Any) -> tuple[float, float]:
+    host = device = 0.0
+    for part, count in parts(metric):
+        if isinstance(part, torch.Tensor | np.ndarray):
+            size = part.nbytes if getattr(part, 'layout', torch.strided) == torch.strided else 0
+            host += count * (size + _TENSOR_OVERHEAD)
+            device += count * size * getattr(part, 'is_cuda', False)
+        else:
+            host += count * sys.getsizeof(part)
+    return host, device
+
+
+def forecast(
+    evaluator: Any, before: dict[int, tuple[float, float]], seen: int, total: int
+) -> Forecast:
     """Scale the metrics' growth over ``seen`` samples to the ``total`` that rank 0 gathers.
 
     Args:
-        before: Their :func:`holdings` before those samples.
+        before: Their :func:`holdings` before those samples. A loop may have replaced some since.
     """
-    if not before:
+    metrics = [metric for metric in _metrics_of(evaluator) if id(metric) in before]
+    if not metrics:
         return Forecast(0, 0, 'no metric')
-    growth = np.subtract(holdings(evaluator), before).clip(0) * total / max(seen, 1)
+    added = np.array([np.subtract(_held_by(metric), before[id(metric)]) for metric in metrics])
+    growth = added.clip(0) * total / max(seen, 1)
     host, device = growth.sum(axis=0)
-    largest = evaluator.metrics[growth[:, 0].argmax()]
+    largest = metrics[growth[:, 0].argmax()]
     return Forecast(int(host * _PEAK_FACTOR), int(device), type(largest).__name__)

@@ -56,7 +56,7 @@ class ValidationGuardHook(openmmlab.AfterEachIter):
         self.split, self.clean, self.to_host, self.forecast = split, clean, to_host, forecast
         self.sizes: dict[str, int] = {}  # by phase, the most samples known to fit
         self._last_batch: Any = None
-        self._held: list[tuple[int, int]] = []
+        self._held: dict[int, tuple[float, float]] = {}
         self._splits = split
 
     def after_train_iter(

@@ -244,11 +244,13 @@ def test_the_forecast_warns_early_and_is_near_the_truth(data, tmp_path):
 def test_the_forecast_looks_at_few_of_the_annotations_that_a_metric_holds():
     annotations = [dict(polygon=[n + 0.5, n + 1.5]) for n in range(20_000)]
     metric = SimpleNamespace(results=[], annotations=annotations)
-    evaluator = SimpleNamespace(metrics=[metric])
+    evaluator = SimpleNamespace(metrics=dict(own=metric))
     before = holdings(evaluator)
     metric.results += [np.zeros(10_000, np.uint8) for _ in range(1000)]
     assert forecast(evaluator, before, 1000, 1000).host == pytest.approx(2 * 10_500_000, rel=0.01)
     assert len(list(parts(metric))) < 300
+    for other in (None, [SimpleNamespace(), SimpleNamespace()]):
+        assert forecast(SimpleNamespace(metrics=other), before, 1, 1000).host == 0
 
 
 @METRICS.register_module()
