@@ -297,6 +297,11 @@ def with_config_dict(cfg: Config, content: dict) -> Config:
     return result
 
 
+def leave_unformatted(cfg: Config) -> None:
+    """Its text is then valid Python with long lines, as with ``format_python_code=False``."""
+    vars(cfg)['_format_python_code'] = False
+
+
 def set_classes(dataset: Any, classes: Sequence[str]) -> None:
     """``metainfo`` gives a copy, and has no setter."""
     dataset._metainfo['classes'] = classes

@@ -11,7 +11,7 @@ import torch
 from mmengine import Config
 from mmengine.runner import Runner
 
-from ..compat import pytorch
+from ..compat import openmmlab, pytorch
 from ..errors import UsageError
 from ..loader import PHASES, Batch, key_of, phase_of
 from . import config_tree
@@ -22,6 +22,7 @@ from .runner import GpuAugRunner
 def quiet_runner(cfg: Config, cls: type[Runner] = GpuAugRunner, level: str = 'WARNING') -> Iterator:
     """A one-process runner that logs little and leaves no file behind."""
     cfg = config_tree.detached(cfg)
+    openmmlab.leave_unformatted(cfg)  # yapf takes seconds, for a log and a dump that nobody reads
     with tempfile.TemporaryDirectory(prefix='mmgpuaug-') as folder:
         cfg.work_dir, cfg.log_level, cfg.launcher, cfg.resume = folder, level, 'none', False
         cfg.experiment_name = folder.rpartition('-')[2]  # loggers and hubs are global, by name
