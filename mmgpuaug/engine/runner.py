@@ -72,7 +72,7 @@ class GpuAugRunner(Runner):
         self._shared, self._trains = SharedSteps(), False
         # A subclass may have its own ``build_dataloader``, so ours is put round that one.
         self._build_stock_loader = self.build_dataloader
-        vars(self)['build_dataloader'] = self._build_other_loader
+        self.__dict__['build_dataloader'] = self._build_other_loader
         # The workers of training count here the bad files that they skip.
         self._skipped = shared_bytes(64 * torch.int64.itemsize).view(torch.int64)
         openmmlab.mend_retrieval_metrics()
