@@ -119,10 +119,15 @@ def test_processes_and_threads_that_fill_it_at_once_never_mix_two_images(new_cac
 
 def test_writers_that_are_killed_at_random_moments_leave_no_wrong_entry(new_cache):
     cache, hits = new_cache(100 * MB), 0
+
+    def write(first):
+        epoch(cache, range(first, first + 1000))
+        time.sleep(60)  # on a busy machine the kill may come this late
+
     for first in range(0, 12_000, 1000):
-        writer = FORK.Process(target=epoch, args=[cache, range(first, first + 1000)])
+        writer = FORK.Process(target=write, args=[first])
         writer.start()
-        while key(first) not in cache:
+        while key(first) not in cache and writer.is_alive():
             time.sleep(0.001)
         time.sleep(random.random() / 300)
         writer.kill()

@@ -10,10 +10,8 @@ from mmengine.registry import DATA_SAMPLERS, LOOPS, TRANSFORMS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 from torch.utils.data import BatchSampler
 
-from ..support import Watch, build
+from ..support import NO_VALIDATION, Watch, build
 from .test_repeats import AUGMENT, assert_equal, batches, config
-
-NO_VALIDATION = dict(val_cfg=None, val_dataloader=None, val_evaluator=None)
 
 
 @TRANSFORMS.register_module()

@@ -21,9 +21,11 @@ from mmgpuaug.engine.hooks import viewers_of
 from ..conftest import ROOT
 from ..support import (
     LOAD,
+    MIXING,
     PACK,
     BrightNet,
     Watch,
+    are_equal,
     bright_crop,
     build,
     flower_config,
@@ -32,7 +34,6 @@ from ..support import (
 )
 
 RESIZE, INVERT = dict(type='Resize', scale=32), dict(type='Invert', prob=1.0)
-MIXING = dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)])
 
 
 def assert_same_inputs(ours, theirs):
@@ -73,9 +74,7 @@ def test_a_resumed_run_repeats_whatever_the_workers(data, tmp_path, by_epoch):
     cfg.resume, cfg.load_from = True, str(tmp_path / ('epoch_2.pth' if by_epoch else 'iter_4.pth'))
     cfg.train_dataloader.num_workers = 2
     second = build(cfg, rest).train()
-    assert len(rest.inputs(True)) == 4 and all(
-        map(torch.equal, whole.inputs(True)[4:], rest.inputs(True))
-    )
+    assert len(rest.inputs(True)) == 4 and are_equal(whole.inputs(True)[4:], rest.inputs(True))
     assert len(torch.cat(whole.inputs(True)).unique(dim=0)) == 64
     torch.testing.assert_close(first.state_dict(), second.state_dict())
 
@@ -263,7 +262,7 @@ def test_compile(data, tmp_path):
         lambda graph, _: graphs.append(graph) or graph, name=f'{__name__}.record'
     )
     runner.train()
-    assert all(map(torch.equal, watches[0].inputs(True), watches[1].inputs(True)))
+    assert are_equal(watches[0].inputs(True), watches[1].inputs(True))
     assert any('conv2d' in graph.code for graph in graphs) and not any(
         'uint8' in graph.code for graph in graphs
     )

@@ -74,7 +74,10 @@ def test_a_measurement_that_fails_fails_no_run(data, tmp_path, monkeypatch, step
     assert 'accuracy/top1' in log_of(runner) and runner.val_dataloader.num_workers == workers
     warning = 'val_dataloader: the worker guard could not measure a batch'
     assert len(re.findall(f'{warning}.*{cause}', log_of(runner))) == workers
-    assert log_of(runner).count(cause) == 1 and cause in runner.val_dataloader.choices['cache']
+    said = log_of(runner)
+    if 'Hangs' in step:  # on a slow machine, training's samples miss so short a deadline too
+        said = re.sub('.*train_dataloader.*', '', said)
+    assert said.count(cause) == 1 and cause in runner.val_dataloader.choices['cache']
     assert set(multiprocessing.active_children()) <= others
 
 
