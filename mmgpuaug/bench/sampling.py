@@ -10,8 +10,6 @@ import numpy as np
 from mmengine.registry import DATA_SAMPLERS, FUNCTIONS
 from torch.utils.data import BatchSampler, Sampler
 
-from ..compat.pytorch import sampler_of  # noqa: F401
-
 
 @DATA_SAMPLERS.register_module()
 class BenchSampler(Sampler):

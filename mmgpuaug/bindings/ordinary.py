@@ -17,9 +17,9 @@ from mmpretrain.registry import TRANSFORMS
 from ..errors import UsageError, type_name
 from ..files import is_packable
 from ..lazy import LazyImage, Run, current_run, peek
+from ..lazy.pausing import AbsentStep, OrdinarySteps
 from ..lazy.results import guarded
 from ..lazy.run import NeedsTrainingProcess
-from ..lazy.steps import AbsentStep, OrdinarySteps
 from ..loader import sending
 from ..loader.cuda_use import holds_cuda
 from ..networks import factories

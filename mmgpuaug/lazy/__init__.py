@@ -4,9 +4,10 @@ from .adapters import ADAPTERS, Adapter, Declined, EightBit, adapter_for, regist
 from .alone import run_alone
 from .forms import Patch, TensorForm, stacked
 from .image import LazyImage, LazyTensor
+from .pausing import BatchStep, PausingStep
 from .reading import ReadOptions
 from .run import Run, current_run
-from .steps import BatchStep, PausingStep, Walker, steps_in, unpaused_in
+from .steps import Walker, steps_in, unpaused_in
 from .values import Lazy, LazyDict, LazyList, peek
 from .waiting import WaitingImage, WaitingTensor, lazy_of, lifted, made, waiting
 

@@ -9,9 +9,10 @@ from ..errors import type_name
 from ..files import unpackable
 from .adapters import Adapter, Walk, inherited_adapter
 from .image import LazyImage
+from .pausing import BatchStep
 from .results import frame_of, lift, put_down, taken_back
 from .run import Run, current_run
-from .steps import BatchStep, Walker
+from .steps import Walker
 from .values import LazyDict, real, unguarded
 
 

@@ -100,7 +100,8 @@ def _from_canvases(images: Sequence[LazyImage], roots: Sequence[Root]) -> tuple[
     for row, image in enumerate(images):
         base = image.base
         if not isinstance(base, Canvas):
-            base = Canvas([(image.after(0), 0, 0)], 0, base.size)
+            start = image.after(0)
+            base = Canvas([(start, 0, 0)], 0, start.size)
         op.size[row], op.fill[row, :3] = base.size, base.fill
         for number, (piece, top, left) in enumerate(base.pieces):
             op.pieces[row, number], op.corners[row, number] = len(pieces), (top, left)

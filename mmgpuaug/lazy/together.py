@@ -14,9 +14,9 @@ import torch
 from ..plan import Key, global_seed
 from ..plan.randomness import RandomState, seed_globals
 from .adapters import Walk
+from .pausing import Call
 from .record import Outcome
 from .run import Run
-from .steps import Call
 
 
 class Task(NamedTuple):

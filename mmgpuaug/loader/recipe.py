@@ -18,7 +18,7 @@ import numpy as np
 from ..errors import UsageError
 from ..lazy import ADAPTERS, PausingStep, Run, Walker, adapter_for, steps_in
 from ..lazy.adapters import Table
-from ..lazy.steps import OrdinarySteps
+from ..lazy.pausing import OrdinarySteps
 from ..plan.randomness import library_seeds
 
 _kept: weakref.WeakValueDictionary[str, Recipe] = weakref.WeakValueDictionary()

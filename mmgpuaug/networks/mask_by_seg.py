@@ -15,9 +15,9 @@ from ..errors import UsageError, describe, require_choice
 from ..lazy import LazyImage
 from ..lazy.bases import Origin
 from ..lazy.ops import fill_value
+from ..lazy.pausing import Call
 from ..lazy.results import MASK_CHANNELS
 from ..lazy.run import NewKernels
-from ..lazy.steps import Call
 from ..plan import Attach, Blank, Plan
 from ..plan.pixel import MOST_CHANNELS
 from ..transforms.base import checked_fill

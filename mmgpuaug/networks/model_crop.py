@@ -22,9 +22,9 @@ from ..lazy import LazyImage, Run, Walker, lifted, steps_in
 from ..lazy.bases import Source
 from ..lazy.cropped import crop_sample
 from ..lazy.filling import note_beginning
+from ..lazy.pausing import Call
 from ..lazy.results import SHOWN_KEYS, frame_of, lift
 from ..lazy.run import NewKernels, active_run
-from ..lazy.steps import Call
 from ..lazy.waiting import LIFTABLE
 from ..loader.pipeline import in_worker
 from ..targets.shapes import corners, mapped

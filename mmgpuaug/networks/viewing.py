@@ -21,8 +21,8 @@ from ..kernels.memory import may_be_out_of_memory
 from ..lazy import LazyImage, peek, run_alone
 from ..lazy.bases import Origin
 from ..lazy.making import executed
+from ..lazy.pausing import Call
 from ..lazy.run import NewKernels
-from ..lazy.steps import Call
 from ..plan import Finish
 from ..plan.pixel import MOST_CHANNELS
 from ..transforms.base import Scaling, width_height

@@ -16,8 +16,8 @@ from mmengine.structures import BaseDataElement
 from ..compat import openmmlab
 from ..errors import UnlikeImagesError, UsageError, describe
 from ..lazy import LazyList, ReadOptions, Run, Walker, steps_in
+from ..lazy.pausing import OrdinarySteps
 from ..lazy.results import lift, put_down
-from ..lazy.steps import OrdinarySteps
 from ..lazy.together import Task, run_together
 from ..lazy.values import real
 from ..loader import PackedBatch, sending

@@ -16,8 +16,8 @@ from ..lazy import BatchStep, LazyImage, Walker, adapter_for
 from ..lazy.bases import Op, Origin, Resident
 from ..lazy.making import executed
 from ..lazy.merging import add_ops
+from ..lazy.pausing import Call
 from ..lazy.record import Outcome
-from ..lazy.steps import Call
 from ..plan import Plan, Planning, global_seed
 from ..targets import MOVING_KEYS
 from .base import Step
