@@ -180,7 +180,8 @@ class _CachedResults(AbsentStep):
         if isinstance(image, LazyImage):
             origin = image.origin(hash_pixels=image.origin().file is None)
             image = origin.history is not None and (origin.file or origin.pixels, origin.history)
-        # A pickle also shows which equal values are one object, which a journey may change.
+        # Each is pickled alone. One pickle of them all would also record which equal values are
+        # the same object, and that differs between a worker and the training process.
         values = [_pickled((key, results[key])) for key in sorted(rest, key=str)]
         if image is False or not all(values):
             return None

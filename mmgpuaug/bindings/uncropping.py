@@ -70,6 +70,7 @@ def _hook_methods(kind: type) -> None:
 
 
 def _call(model: BaseModel, /, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of ``BaseModel.__call__``."""
     call = super(BaseModel, model).__call__
     mode = args[2] if len(args) > 2 else kwargs.get('mode')
     if mode == 'predict':
@@ -77,12 +78,12 @@ def _call(model: BaseModel, /, *args: Any, **kwargs: Any) -> Any:
     if mode == 'loss':
         samples, crops = _crops_in(args, kwargs)
         if any(crops):
-            _require_cropped(samples, crops, _packed_keys)
+            _require_cropped(samples, crops)
     return call(*args, **kwargs)
 
 
 def _predicting(predict: Callable) -> Callable:
-    """For those who call it themselves. With ``rescale=False`` they ask for the input's frame."""
+    """Wraps a model's ``predict``. A caller with ``rescale=False`` asks for the input's frame."""
 
     @functools.wraps(predict)
     def hooked(model: BaseModel, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +108,7 @@ def _in_the_source(call: Callable, model: BaseModel, args: tuple, kwargs: dict) 
     crops = [crop if crop and not crop.trains else None for crop in crops]
     if not any(crops):
         return call(*args, **kwargs)
-    _require_cropped(samples, crops, lambda one: [PROPOSALS] * ('proposals' in one))
+    _require_cropped(samples, crops, only=PROPOSALS)  # a prediction uses no other annotation
     shown = [_shown(one, crop) if crop else one for one, crop in zip(samples, crops, strict=True)]
     results = call(
         *(shown if one is samples else one for one in args),
@@ -133,9 +134,10 @@ def _packed_keys(sample: Any) -> list[str]:
 
 
 @torch.compiler.disable
-def _require_cropped(samples: Any, crops: list[Crop | None], used: Callable) -> None:
+def _require_cropped(samples: Any, crops: list[Crop | None], only: str | None = None) -> None:
     for sample, crop in zip(samples, crops, strict=True):
-        if crop and (left_out := [key for key in used(sample) if key not in crop.inside]):
+        keys = [key for key in _packed_keys(sample) if only in (None, key)] if crop else []
+        if crop and (left_out := [key for key in keys if key not in crop.inside]):
             raise UsageError(
                 f'{left_out[0]} of {describe(sample)} has not been cropped with the image. Load it '
                 'before the crop. Under GpuAugRunner it may also load after the crop, if no step '
@@ -144,7 +146,7 @@ def _require_cropped(samples: Any, crops: list[Crop | None], used: Callable) -> 
 
 
 def _shown(sample: Any, crop: Crop) -> Any:
-    """The data sample that the model gets. The batch's own stays fit for another try."""
+    """The data sample that the model gets. It is a copy, since a batch may be run again."""
     if crop.window is None:
         raise UsageError(
             f'The predictions for {describe(sample)} cannot be put back in the source, since a '
@@ -165,7 +167,7 @@ def _shown(sample: Any, crop: Crop) -> Any:
 def _put_back(result: Any, crop: Crop, shape: tuple[int, ...], model: BaseModel) -> None:
     assert crop.window is not None
     window, background = crop.window, crop.background
-    if background is None:  # such a dataset's class 0 is no background, which it leaves unlabelled
+    if background is None:  # with reduce_zero_label, class 0 is a real one
         background = _NO_CLASS if result.get('reduce_zero_label') else 0
     result.set_metainfo(
         dict(ori_shape=shape, source_crop=tuple(window), crop_background=background)
@@ -247,19 +249,19 @@ def _restore_annotations(result: Any, whole: dict[str, Any]) -> None:
             ((field, cropped),) = result.get(name).items()
             maps = {field: _like(cropped, whole[key][None])}
             result.set_data({name: PixelData(metainfo=result.get(name).metainfo, **maps)})
+    columns = {field: whole[key] for key, field in _INSTANCE_FIELDS.items() if key in whole}
+    if not columns:
+        return
+    ignored = whole.get('gt_ignore_flags', np.zeros(max(map(len, columns.values()))))
     for name, flag in (('gt_instances', 0), ('ignored_instances', 1)):
-        cropped = result.get(name)
-        keys = [key for key, field in _INSTANCE_FIELDS.items() if key in whole]
-        if cropped is not None and keys:
-            flags = whole.get('gt_ignore_flags', np.zeros(len(whole[keys[0]])))
-            rows, instances = (flags == flag).nonzero()[0], InstanceData(metainfo=cropped.metainfo)
-            for key in (key for key in keys if _INSTANCE_FIELDS[key] in cropped):
-                field = _INSTANCE_FIELDS[key]
-                instances[field] = _like(cropped[field], whole[key][rows])
-            result.set_data({name: instances})
+        if (cropped := result.get(name)) is not None:
+            rows, fields = (ignored == flag).nonzero()[0], filter(cropped.__contains__, columns)
+            values = {field: _like(cropped[field], columns[field][rows]) for field in fields}
+            result.set_data({name: InstanceData(metainfo=cropped.metainfo, **values)})
 
 
 def _like(packed: Any, loaded: Any) -> Any:
+    """An annotation as it was loaded, in the class and on the device of its packed form."""
     if torch.is_tensor(packed):
         return torch.as_tensor(getattr(loaded, 'tensor', loaded)).to(packed, copy=True)
     if hasattr(packed, 'tensor'):

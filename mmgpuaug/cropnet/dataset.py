@@ -21,7 +21,7 @@ from ..transforms.base import width_height
 from ..zoos.mmcv.loading import load_image
 from ..zoos.pretrain import ImageListDataset
 
-_ONE_IN = 5  # images is for validation
+_ONE_IN = 5  # one image in this many is for validation
 
 
 @offered(DATASETS)
@@ -59,10 +59,8 @@ class ImageMaskDataset(ImageListDataset):
         super().__init__(data_root=data_root, data_prefix=images, with_label=False, **kwargs)
 
     def load_data_list(self) -> list[dict]:
-        infos, masks = (
-            sorted(super().load_data_list(), key=lambda i: i['img_path']),
-            defaultdict(list),
-        )
+        infos = sorted(super().load_data_list(), key=lambda info: info['img_path'])
+        masks = defaultdict(list)
         for path in sorted(self.masks.rglob('*')):
             if path.suffix.lower() in readable_endings():
                 masks[path.relative_to(self.masks).with_suffix('')].append(path)

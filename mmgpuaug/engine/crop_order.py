@@ -40,6 +40,8 @@ def _steps_through(site: Site, feed: Feed) -> list:
 
 
 class _Step:
+    """What a step's config shows of it, before it is built."""
+
     def __init__(self, config: Any, kind: Any) -> None:
         bases = getattr(kind, '__mro__', ())
         adapter = next((ADAPTERS[base][0] for base in bases if base in ADAPTERS), Adapter)
@@ -65,7 +67,8 @@ def _layout_fault(steps: list[_Step]) -> str:
 
 
 def _crop_fault(steps: list[_Step], is_scored: bool) -> str:
-    crop = moved = packed = ''
+    """What is wrong with the order of a pipeline that has a crop, if anything is."""
+    crop = moved = packed = ''  # the names of the first steps that have done each
     for step in steps:
         if step.crops and packed:
             return (
@@ -98,6 +101,7 @@ def _crop_fault(steps: list[_Step], is_scored: bool) -> str:
                 f"{step.name} leaves out 'ori_shape', which tells the model of {crop}'s window. "
                 'Add it to meta_keys.'
             )
-        crop, moved = crop or step.name * step.crops, moved or step.name * step.moves
-        packed = packed or step.name * step.packs
+        crop = crop or (step.name if step.crops else '')
+        moved = moved or (step.name if step.moves else '')
+        packed = packed or (step.name if step.packs else '')
     return ''

@@ -78,7 +78,7 @@ class BoxCache:
         return self
 
     def check(self, owner: bytes) -> Check:
-        """That of the boxes that the file has for ``owner``, which is in use from now on."""
+        """The check of the boxes that the file has for ``owner``, which is in use from now on."""
         if owner not in self._checks:
             stored = self.has_boxes_of(owner)
             end = partial(BoxCache._end_check, weakref.proxy(self), owner)
@@ -86,7 +86,7 @@ class BoxCache:
         return self._checks[owner]
 
     def old_check(self, owner: bytes) -> Check:
-        """That of an older release's boxes. Those that fail it stay: they may be another's."""
+        """The check of an older release's boxes. They stay if it fails: they may be another's."""
         return self._old_checks.setdefault(owner, Check())
 
     def has_boxes_of(self, owner: bytes) -> bool:

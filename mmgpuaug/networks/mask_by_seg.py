@@ -26,7 +26,7 @@ from .viewing import Look, cache_key
 
 _FINEST_SIDE = 1024  # a longer image gets its mask's edge worked out at this size
 _MOST_BYTES = 1 << 30  # of compressed masks
-_ENTRY_BYTES = 300  # that Python adds to each
+_ENTRY_BYTES = 300  # what Python's objects add to each mask
 
 
 class MaskBySeg(Segmenting):
@@ -96,7 +96,7 @@ class MaskBySeg(Segmenting):
         name = self.signature() if self.cache else None
         for call, look, mask in zip(calls, looks, masks, strict=True):
             image, whole = call.results['img'], look.image.size
-            if name is None:  # nothing then tells this network from another
+            if name is None:  # with no key for its network, no later step may cache by its ops
                 image = image.but(random=True)
             placed = _Placed(self._share(mask, whole), whole, look.corner)
             if self.mode == 'blank':
@@ -110,9 +110,9 @@ class MaskBySeg(Segmenting):
 
     def _find(self, looks: Sequence[Look], new_kernels: NewKernels) -> list[np.ndarray]:
         origins = [look.origin if self.cache else Origin() for look in looks]
+        network = self._key if self.cache else ''
         keys: list[Any] = [
-            one.history is not None and cache_key(self._key, one.history, one.file or one.pixels)
-            for one in origins
+            cache_key(network, one.history, one.file or one.pixels) for one in origins
         ]
         masks: list[Any] = [_unpacked(*self._masks[k]) if k in self._masks else None for k in keys]
         missing = [k for k, mask in enumerate(masks) if mask is None]

@@ -112,6 +112,7 @@ class ModelCrop(ViewingStep):
 
     @property
     def _owner(self) -> bytes:
+        """Marks the boxes that this network and these settings have found."""
         return xxhash.xxh3_64_digest(self._key.encode())
 
     @cached_property
@@ -133,7 +134,7 @@ class ModelCrop(ViewingStep):
             self.known = self.store.mirror((loader, self._key), images)
 
     def for_a_worker(self) -> Any:
-        """One that only looks boxes up."""
+        """A copy with no network, which only looks boxes up."""
         light = super().for_a_worker()
         if self.on_boxes is not None:  # it wants every sample, in this process
             light.known = light.on_boxes = None
@@ -159,13 +160,12 @@ class ModelCrop(ViewingStep):
         return results
 
     def changed(self, calls: Sequence[Call], looks: Sequence[Look]) -> list[LazyImage]:
-        boxes = self._find(looks, calls)
-        self._take_census(boxes, _sizes(looks))
-        samples = [call.results for call in calls]
-        images = self._cropped(samples, boxes, calls[0].walker.run, self.counts)
-        for look, corner in zip(looks, self.windows(boxes, _sizes(looks))[0].tolist(), strict=True):
+        boxes, sizes = self._find(looks, calls), _sizes(looks)
+        self._take_census(boxes, sizes)
+        for look, corner in zip(looks, self.windows(boxes, sizes)[0].tolist(), strict=True):
             look.corner = tuple(corner)
-        return images
+        samples = [call.results for call in calls]
+        return self._cropped(samples, boxes, calls[0].walker.run, self.counts)
 
     def _file_key(self, image: LazyImage, following: Sequence[Any]) -> bytes | None:
         """The key under which a worker may find the image's box."""
@@ -193,26 +193,29 @@ class ModelCrop(ViewingStep):
         elif empty.any():
             self._report_empty(describe(samples[empty.argmax()]))
         windows = np.hstack(self.windows(boxes, sizes)).tolist()
-        images = [one['img'].cropped(*window) for one, window in zip(samples, windows, strict=True)]
-        for results, image, (top, left, height, width) in zip(
-            samples, images, windows, strict=True
-        ):
-            if not _is_openmmlabs(image):
-                continue
-            if self.carries_targets:
-                results.update(img_shape=image.size, source_crop=_source_crop(image, results))
-            else:
-                window = Window(left, top, left + width, top + height)
-                crop_sample(results, window, results['img'].size, run, self.background)
-            results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), 'source_crop')
-        return images
+        return [self._crop(one, run, *window) for one, window in zip(samples, windows, strict=True)]
+
+    def _crop(
+        self, results: dict, run: Run, top: int, left: int, height: int, width: int
+    ) -> LazyImage:
+        """One sample's cropped image. Its metainfo, and mmseg's or mmdet's annotations, follow."""
+        image = results['img'].cropped(top, left, height, width)
+        if not _is_openmmlabs(image):
+            return image
+        if self.carries_targets:
+            results.update(img_shape=image.size, source_crop=_source_crop(image, results))
+        else:
+            window = Window(left, top, left + width, top + height)
+            crop_sample(results, window, results['img'].size, run, self.background)
+        results[SHOWN_KEYS] = (*results.get(SHOWN_KEYS, ()), 'source_crop')
+        return image
 
     def _find(self, looks: Sequence[Look], calls: Sequence[Call]) -> np.ndarray:
         """Boxes from the cache, or else from the network. Each is then kept under both its keys."""
         if not self.cache:
             return _unpacked(self._new_boxes(looks, calls, range(len(looks))))
-        store, owner, origins = self.store, self._owner, [look.origin for look in looks]
-        network = self._key
+        store, owner, network = self.store, self._owner, self._key
+        origins = [look.origin for look in looks]
         pairs = [
             [cache_key(network, o.history, one) for one in (o.pixels, o.file)] for o in origins
         ]
@@ -306,6 +309,7 @@ class ModelCrop(ViewingStep):
         return np.where(empty[:, None], (sizes - size) // 2, start), size
 
     def _take_census(self, boxes: np.ndarray, sizes: np.ndarray) -> None:
+        """Count the boxes that point to a wrong config, and warn once a few have been seen."""
         before, empty = self._census['images'], boxes[:, 2] == 0
         whole = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) >= _NEARLY_ALL * sizes.prod(axis=1)
         specks = (boxes[:, :1:-1] <= -(-2 * sizes // self.resize_shape)).all(axis=1) & ~empty
@@ -338,7 +342,7 @@ class ModelCrop(ViewingStep):
 
 
 def _is_openmmlabs(image: LazyImage) -> bool:
-    """If not, it stands for a PIL image or a tensor, and has no targets or metainfo round it."""
+    """Whether it stands for an array. torchvision's PIL images and tensors have no metainfo."""
     return image.pillow is None and image.tensor is None
 
 

@@ -29,9 +29,10 @@ from ..transforms.base import Scaling, width_height
 from . import identity, library
 from .step import NetworkStep
 
-# After a step has run as an ordinary transform: its Look, by the id of the array that it returned.
+# Outside our loader no lazy image passes from step to step to carry a Look. So the last one is kept
+# here, under the id of the array that its step returned.
 _last_alone = contextvars.ContextVar[dict[int, Any]]('look')
-_LOOK = '_look'  # holds that in the results dict, while the next step runs
+_LOOK = '_look'  # the key that hands it to the next step, for the length of its call
 
 
 class Reduced(NamedTuple):
@@ -43,7 +44,7 @@ class Reduced(NamedTuple):
 
 @dataclass
 class Look:
-    """An image as a step found it. The step beside that one may ask about the same.
+    """An image as a step found it, so that a crop and a MaskBySeg beside it run one network once.
 
     Attributes:
         position: That of the step in its pipeline, or of the container that holds it.
@@ -100,6 +101,7 @@ class ViewingStep(NetworkStep, Scaling):
         self.on_empty, self.cache = on_empty, cache
         self._set_filter(interpolation, backend)
         self.counts: Counter[str] = Counter()
+        self._has_warned = False
         self.carries_targets = not library.current.hook_dense_models()
 
     def reduce(self, output: Any, images: int) -> Reduced:
@@ -216,7 +218,7 @@ class ViewingStep(NetworkStep, Scaling):
         raise errors[0]
 
     def predict(self, images: Sequence[LazyImage], new_kernels: NewKernels) -> list[np.ndarray]:
-        """Run the network on images of one kind, in chunks. The result comes in one copy."""
+        """Run the network on images of one kind, in chunks. Returns a reduced row for each."""
         channels = images[0].pixel.channels
         self.require_channels(channels)
         gain, bias = (np.broadcast_to(v, channels) for v in (1 / self.std, -self.mean / self.std))
@@ -229,6 +231,7 @@ class ViewingStep(NetworkStep, Scaling):
             return self._reduced(execution.finish(finish, self.to_rgb))
 
         chunks = self.in_chunks(len(images), new_kernels(False).device, work)
+        # Each copy to the host waits for the device, so the rows and the flags are joined for one.
         doubts = [chunk.doubtful for chunk in chunks if chunk.doubtful is not None]
         parts = [chunk.rows for chunk in chunks] + doubts
         flat = torch.cat([part.flatten() for part in parts]).cpu()
@@ -266,8 +269,8 @@ class ViewingStep(NetworkStep, Scaling):
                 f"{self.name} found nothing in {sample}. Check the network's mean, std and to_rgb, "
                 "or fall back with on_empty='full' or 'center'."
             )
-        if not vars(self).get('_warned'):
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             log.warn(
                 f'{self.name} found nothing in {sample}; on_empty={self.on_empty!r} applies. Such '
                 'images are counted at the end of each epoch.'

@@ -44,7 +44,8 @@ class RandomBatchResize(Scaling, OpStep):
         return {**super().arguments(), 'sizes': [size[::-1] for size in self.sizes] or None}
 
     def add_ops(self, image: LazyImage, results: dict) -> LazyImage:
-        # Like steps share a draw, as those of concatenated datasets must. Two in a row do not.
+        # The steps of concatenated datasets must agree on a batch's size, so the draw is named
+        # after the sizes. The turn is in its name too, so that two steps in a row draw apart.
         turn = results[_TURNS] = results.get(_TURNS, 0) + 1
         run, use = current_run(), f'batch size {turn} from {self.sizes}'
         if not self.sizes:

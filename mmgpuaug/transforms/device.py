@@ -133,7 +133,7 @@ def _append(plan: Plan, index: np.ndarray, other: Plan) -> None:
 
 
 def _add_step(calls: Sequence[Call], step: Any, plan: Plan, index: np.ndarray) -> None:
-    """``Plan.apply``. Any step but a planner runs on each image as the plan has left it so far."""
+    """Does ``Plan.apply``. A step with no ``plan`` runs on each image as the plan has left it."""
     if isinstance(step, DeviceTransform) and type(step).plan is not DeviceTransform.plan:
         step.plan(plan, index)
         return
