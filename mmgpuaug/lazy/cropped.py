@@ -182,7 +182,8 @@ class Before:
             self._require_the_record(results, self.crop)
         if crop_of(results) is not self.crop:  # it holds steps that have been seen to
             return
-        self.read, declared = set(read), results.get('source_crop')
+        self.read = set(read)
+        declared: Any = results.get('source_crop')
         crops = declared is not None and declared is not self.source_crop
         if self.crop is not None:
             loaded = {} if crops else self._loaded(results, self.crop)
@@ -272,7 +273,7 @@ class Before:
                 _MEND,
             )
 
-        may_reload = clues or not self.read
+        may_reload = clues or not self.read & _OF_THE_CROP.union(old)
         keys = (
             key
             for key in now

@@ -30,9 +30,9 @@ def call_and_note_reads(step: Any, results: dict) -> tuple[Any, set[str], Record
     shown, fields = LazyDict(dict.items(results)), set[str]()
     is_watched = _watch_instances(shown, fields)
     matrix = results.get('homography_matrix')
-    shown.read = read = set[str]()
+    shown.read = noted = set[str]()
     returned = step(shown)
-    shown.read = None
+    shown.read, read = None, noted.copy()  # a copy that the step returns goes on noting
     if read.issuperset(results):  # it has copied the dict, which shows no interest in any one key
         read, paths = read - WINDOW_KEYS, []
     else:

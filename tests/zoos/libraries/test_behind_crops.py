@@ -34,6 +34,10 @@ def other_boxes(results):
     results['gt_bboxes'] = corners_of(results) + np.float32([1, 1, -1, -1])
 
 
+def boxes_of_the_left_part(results):
+    results['gt_bboxes'] = np.float32([[0, 0, results['width'] * 0.6, results['height']]] * 3)
+
+
 def other_map(results):
     results['gt_seg_map'] = 3 - cv2.imread(results['seg_map_path'], 0)
 
@@ -207,6 +211,7 @@ def batch_of(library, folder, *steps):
         ('mmdet', CROP, hides_an_instance_of_the_crop),
         ('mmdet', CROP, boxes_of_the_crop),
         ('mmdet', CROP, tints_by_class),
+        ('mmdet', CROP, boxes_of_the_left_part),
         ('mmseg', CROP, relabels_by_file),
         ('mmseg', CROP, other_map),
         ('mmseg', CROP, other_map_like_the_first),
