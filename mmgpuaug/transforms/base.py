@@ -16,6 +16,7 @@ from ..plan.pixel import MOST_CHANNELS
 from ..plan.plan import numbers_under
 
 T = TypeVar('T', bound=type)
+OUR_SCALING = '_our_scaling'  # in results: the scale_factor that a step of ours has last written
 OP_STEPS: list[type] = []
 
 
@@ -76,10 +77,23 @@ def op_step(cls: T) -> T:
 
 
 def scaled(image: LazyImage, size: Sequence[int], interp: Interp, results: dict) -> LazyImage:
-    """Resize, and say so in the results as mmcv's ``Resize`` does."""
+    """Resize, and say so in the results."""
     resized = image.resized(size, interp)
-    results['scale_factor'] = resized.size[1] / image.size[1], resized.size[0] / image.size[0]
+    note_scaling(results, image.size, resized.size)
     return resized
+
+
+def note_scaling(results: dict, before: Sequence[int], after: Sequence[int]) -> None:
+    """Multiply ``scale_factor``, which mmdet undoes in its predictions."""
+    across, down = whole_scaling(results)
+    factors = across * after[1] / before[1], down * after[0] / before[0]
+    results['scale_factor'] = results[OUR_SCALING] = factors
+
+
+def whole_scaling(results: dict) -> tuple[float, ...]:
+    """``scale_factor``, times that of our steps if a stock ``Resize`` has written over it."""
+    last, ours = results.get('scale_factor', 1), results.get(OUR_SCALING)
+    return tuple((np.resize(last, 2) * (1 if ours is None or ours is last else ours)).tolist())
 
 
 def from_sample(results: dict, key: str, count: int) -> np.ndarray:

@@ -20,7 +20,7 @@ from ..lazy.pausing import Call
 from ..lazy.record import Outcome
 from ..plan import Plan, Planning, global_seed
 from ..targets import MOVING_KEYS
-from .base import Step
+from .base import Step, note_scaling
 
 
 class DeviceTransform(BatchStep, Step):
@@ -84,21 +84,14 @@ class DeviceTransform(BatchStep, Step):
             after.random |= self.random
             if size != image.size:
                 call.results['img_shape'] = size
-                _note_scaling(call.results, image.size, size, matrices[row])
+                if np.allclose(matrices[row], np.diag([*np.divide(size, image.size)[::-1], 1])):
+                    note_scaling(call.results, image.size, size)
 
     def _origin_after(self, image: LazyImage) -> Origin:
         origin = Origin() if self.random else image.origin(hash_pixels=True)
         if origin.history is None:
             return origin
         return origin._replace(history=(*origin.history, self.signature()))
-
-
-def _note_scaling(results: dict, before: tuple, after: tuple, matrix: np.ndarray) -> None:
-    """If the step has only scaled the image, say so. mmdet undoes ``scale_factor`` in its boxes."""
-    factors = np.divide(after, before)[::-1]
-    if np.allclose(matrix, np.diag([*factors, 1])):
-        earlier = np.resize(results.get('scale_factor', 1), 2)
-        results['scale_factor'] = tuple((earlier * factors).tolist())
 
 
 def steps_before(call: Call) -> tuple:

@@ -6,6 +6,7 @@ from ..lazy import Adapter, LazyImage, LazyTensor, current_run
 from ..lazy.record import Outcome
 from ..lazy.results import lift
 from ..targets.misfits import listed_misfits, map_misfits
+from ..transforms.base import OUR_SCALING, whole_scaling
 
 
 class Annotating(Adapter):
@@ -43,6 +44,8 @@ class Packing(Adapter):
         return "it packs 'img' as metainfo" if 'img' in self.meta_keys else super().declines(image)
 
     def transform(self, results: dict) -> dict:
+        if OUR_SCALING in results:
+            results['scale_factor'] = results[OUR_SCALING] = whole_scaling(results)
         image = None if 'img' in self.meta_keys else lift(results, current_run(), carry=False)
         if image is None:
             return super().transform(results)  # type: ignore[misc]

@@ -268,9 +268,10 @@ def twice_the_size(images):
 
 
 def test_boxes_come_back_from_our_other_steps_that_scale(shapes, tmp_path):
+    halve = dict(type='Resize', scale_factor=0.5)
     box = dict(type='Letterbox', size=128, position='top-left')
     larger = dict(type='ApplyToBatch', function=f'{__name__}:twice_the_size', keeps_geometry=True)
-    cfg = for_testing('mmdet', shapes, tmp_path, [box, larger, LABELS['mmdet']], **{'test_evaluator.metric': 'bbox'})  # fmt: skip
+    cfg = for_testing('mmdet', shapes, tmp_path, [halve, box, larger, halve, LABELS['mmdet']], **{'test_evaluator.metric': 'bbox'})  # fmt: skip
     assert scored(cfg)[0]['coco/bbox_mAP'] > 85
 
 
