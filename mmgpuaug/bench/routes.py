@@ -52,6 +52,8 @@ def config_routes(cfg: Config, phase: str, workers: int | None = None) -> dict[s
     asked = cores if asked == 'auto' else min(asked, cores)
     defaults = {**config_tree.loader_defaults(cfg), 'batch_size': 1, 'persistent_workers': True}
     cfg[key] = {**defaults, **cfg[key], 'num_workers': asked and (workers or asked)}
+    if isinstance(sizes := cfg[key]['batch_size'], list | tuple):  # mmdet's, one for each dataset
+        cfg[key].update(batch_size=max(sizes), batch_sampler=None)
 
     stock, ours = Route(detached(cfg), Runner), Route(cfg)
     config_tree.anchor_paths(stock.cfg)

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from rich.markup import escape
 from rich.progress import track
 
@@ -80,7 +81,7 @@ def _fill_all(runner: Any, folder: Folder) -> None:
 
 
 def _in_order(runner: Any, name: str) -> Loader:
-    size = config_tree.loader_configs(runner.cfg)[name].get('batch_size', 1)
+    size = int(np.max(config_tree.loader_configs(runner.cfg)[name].get('batch_size', 1)))
     loader = loader_of(runner, name, **in_order(size), pin_memory=False)
     # Nobody reads these batches, so no pixel is made that the cache does not keep.
     loader.options.prefetch = loader.options.shares_plans = loader.options.fast_kernels = False

@@ -101,6 +101,20 @@ def outlast_passes(sampler: Any) -> None:
         sampler.indices = itertools.chain(sampler.indices)
 
 
+def rewind_samplers(loader: DataLoader) -> None:
+    """Undo what an abandoned pass has left in a loader's samplers.
+
+    InfiniteSampler would go on after the indices that it has given. mmdet's batch samplers empty a
+    bucket only when they are asked for the next batch, and one that is left full never gives any.
+    """
+    if isinstance(sampler := sampler_of(loader), InfiniteSampler):
+        InfiniteSampler.__init__(sampler, sampler.dataset, sampler.shuffle, sampler.seed)
+    batches = loader.batch_sampler
+    if any(kind.__module__.startswith('mmdet.') for kind in type(batches).__mro__):
+        for bucket in getattr(batches, '_aspect_ratio_buckets', getattr(batches, '_buckets', ())):
+            bucket.clear()
+
+
 def unshared_batch_augments(batch_augments: dict | None) -> dict | None:
     """RandomBatchAugment appends to its ``probs``, so one config cannot be built twice."""
     return copy.deepcopy(batch_augments)

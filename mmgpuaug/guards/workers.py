@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from mmengine.dataset import InfiniteSampler
 from mmengine.registry import HOOKS
 from mmengine.runner import IterBasedTrainLoop
 from mmengine.structures import BaseDataElement
 from mmpretrain.structures import DataSample
 
-from ..compat import openmmlab, pytorch
+from ..compat import openmmlab
 from ..loader import Loader
 from ..tuning import probe
 from ..tuning.fork import WorkerInit
@@ -54,8 +53,6 @@ def _start_again(loop: Any, loader: Any) -> None:
     """Give an iteration-based loop new workers, which begin at the batch that the old ones did."""
     kind = type(loop.dataloader_iterator)
     loop.dataloader_iterator = None
-    sampler = pytorch.sampler_of(loader)
-    if isinstance(sampler, InfiniteSampler):  # it has given the old workers its first indices
-        InfiniteSampler.__init__(sampler, sampler.dataset, sampler.shuffle, sampler.seed)
+    openmmlab.rewind_samplers(loader)
     with torch.random.fork_rng(devices=[]):  # an iterator draws a seed for its workers
         loop.dataloader_iterator = kind(loader)

@@ -137,7 +137,8 @@ def _private() -> int:
 
 
 def batch_size_of(loader: DataLoader) -> int:
-    return int(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1)
+    """The largest, if the batch sampler has one for each dataset, as one of mmdet's does."""
+    return int(np.max(getattr(loader.batch_sampler, 'batch_size', None) or loader.batch_size or 1))
 
 
 def asks_for_cache(options: LoaderOptions) -> bool:
