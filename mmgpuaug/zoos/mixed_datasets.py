@@ -23,10 +23,10 @@ class MixSteps(StepList):
     They follow the steps of the dataset inside, in the record and in the positions of their ops.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset.pipeline)
-        self._inner, self._generators = pipelines_of(dataset.dataset), own_generators(self)
-        self._ahead = ReadAhead(dataset.dataset)
+    def follow(self, inner: Any) -> None:
+        """Note the dataset inside, and the steps' own generators, as they are now."""
+        self._inner, self._generators = pipelines_of(inner), own_generators(self.transforms)
+        self._ahead = ReadAhead(inner)
 
     def __iter__(self) -> Iterator[Any]:
         run = active_run()
@@ -78,4 +78,7 @@ class Call:
 
 
 def adopt(dataset: Any) -> None:
-    dataset.pipeline = MixSteps(dataset)
+    """It is called whenever workers start. The list stays, since a hook may hold it to edit it."""
+    if type(dataset.pipeline) is not MixSteps:
+        dataset.pipeline = MixSteps(dataset.pipeline)
+    dataset.pipeline.follow(dataset.dataset)

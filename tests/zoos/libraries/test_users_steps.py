@@ -220,6 +220,16 @@ def test_boxes_and_masks_follow_a_crop_network_and_keep_their_classes(collages, 
     assert_same_batches(by_both_routes(library, ours, workers=1, reading=None, oracle=theirs), 0.5)
 
 
+def test_a_hook_may_keep_a_mixing_datasets_list_and_edit_it_later(collages):
+    library, config = with_steps('mixing', collages)
+    loader = our_loader(build(DATASETS, config, library), collate=pseudo_collate)
+    loader.prepare()  # as the runner does before it calls any hook
+    kept = loader.dataset.pipeline
+    assert 'seen' not in next(iter(loader))['data_samples'][0]
+    kept[-2] = UsersStep('read')
+    assert 'seen' in next(iter(loader))['data_samples'][0]
+
+
 def test_a_cached_mosaic_decodes_each_file_once(collages):
     library, config = with_steps('cached', collages)
     loader = our_loader(build(DATASETS, config, library), size=2, collate=pseudo_collate)
