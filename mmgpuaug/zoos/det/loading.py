@@ -85,14 +85,34 @@ class LoadAnnotations(Annotating, LoadsLabelMap):
         else:
             drawn = iter(polygon_patches([one for one in shapes if isinstance(one, list)], *size))
             patches = [
-                next(drawn) if isinstance(one, list) else self._patch(one, *size) for one in shapes
+                next(drawn) if isinstance(one, list) else _patch(self._poly2mask(one, *size))
+                for one in shapes
             ]
             results['gt_masks'] = SparseMasks.of(patches, *size)
 
-    def _patch(self, shape: Any, height: int, width: int) -> Patch:
-        columns = self._poly2mask(shape, height, width).T  # that is how it lies in memory
-        top, left, down, across = cv2.boundingRect(columns)
-        return top, left, columns[left : left + across, top : top + down].T
+
+@adapts(stock.LoadPanopticAnnotations)
+class LoadPanopticAnnotations(LoadAnnotations):
+    """Its masks and its label map both come from one file."""
+
+    _load_by_stock = with_cached_maps(stock.LoadPanopticAnnotations._load_masks_and_semantic_segs)
+
+    def reads_map(self) -> bool:
+        return self.with_mask or self.with_seg
+
+    def _load_masks_and_semantic_segs(self, results: dict) -> None:
+        earlier = results.get('gt_masks')
+        self._load_by_stock(results)
+        if (masks := results.get('gt_masks')) is not earlier:
+            results['gt_masks'] = SparseMasks.of([*map(_patch, masks)], masks.height, masks.width)
+
+
+def _patch(mask: np.ndarray) -> Patch:
+    if mask.flags.f_contiguous:  # as pycocotools leaves it, which OpenCV would have to copy
+        top, left, height, width = cv2.boundingRect(mask.T)
+    else:
+        left, top, width, height = cv2.boundingRect(mask)
+    return top, left, mask[top : top + height, left : left + width]
 
 
 @adapts(stock.PackDetInputs)

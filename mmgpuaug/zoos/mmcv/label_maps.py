@@ -23,11 +23,16 @@ class LoadsLabelMap(LoadsFiles):
 
     def files_of(self, info: dict) -> list[Address]:
         path = info.get('seg_map_path')
-        return [_address(path, self.backend_args)] if self.with_seg and path else []
+        return [_address(path, self.backend_args)] if path and self.reads_map() else []
+
+    def reads_map(self) -> bool:
+        return self.with_seg
 
     def label_map(self, path: Any) -> np.ndarray:
         """What stock decodes from that file, in a new array. An error is stock's."""
-        return _decoded(_opened(path, self.backend_args), 'unchanged', self.imdecode_backend)
+        return _decoded(
+            _opened(path, self.backend_args), 'unchanged', backend=self.imdecode_backend
+        )
 
 
 def with_cached_maps(method: Callable) -> Callable:
@@ -43,21 +48,23 @@ def _opened(path: Any, backend_args: dict | None) -> File:
     return current_run().reader().open(_address(path, backend_args))
 
 
-def _decoded(file: File, flag: str, backend: str | None) -> np.ndarray:
-    read, backend = current_run().read, decoding_library(backend)
+def _decoded(
+    file: File, flag: str, channel_order: str = 'bgr', backend: str | None = None
+) -> np.ndarray:
+    read, way = current_run().read, (flag, channel_order, decoding_library(backend))
     cache = None if file.kept_as_bytes else read.cache
     if cache is not None:
-        kept = cache.get(entry_key('map', file.digest, flag, backend))
+        kept = cache.get(entry_key('map', file.digest, *way))
         read.use.update(images=1, hits=kept is not None)
         if kept is not None:
             return kept.copy()
     data, labels = file.data, None
     try:
-        labels = mmcv.imfrombytes(data, flag, backend=backend)
+        labels = mmcv.imfrombytes(data, *way)
     finally:
         if labels is None:
             file.forget()
     if cache is not None and labels is not None:
         # Its digest is asked for again, since reading the file may have shown that it has changed.
-        cache.put(entry_key('map', file.digest, flag, backend), labels)
+        cache.put(entry_key('map', file.digest, *way), labels)
     return labels

@@ -1,7 +1,6 @@
 """The configs that mmseg and mmdet ship."""
 
 import re
-import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,7 +31,7 @@ UNBUILT |= {'JpegCompression'}  # albumentations 2 has no transform of that name
 # All that has no adapter in the pipelines that count. None could read pixels on another draw.
 PIXEL_FREE = {
     'FilterAnnotations', 'GenerateEdge', 'GTBoxSubOne_GLIP', 'LoadDepthAnnotation',
-    'LoadPanopticAnnotations', 'LoadProposals', 'LoadTextAnnotations', 'LoadTrackAnnotations',
+    'LoadProposals', 'LoadTextAnnotations', 'LoadTrackAnnotations',
     'RandomSamplingNegPos',
 }  # fmt: skip
 
@@ -54,14 +53,11 @@ def records_of(library, folder):
 
 
 @pytest.fixture
-def stand_ins():
-    """For panopticapi's one function, and for a tokenizer that would be downloaded."""
-    utils = SimpleNamespace(rgb2id=lambda image: image.astype(np.int32) @ (1, 1 << 8, 1 << 16))
+def stand_ins(panopticapi):
+    """Also for a tokenizer that would be downloaded."""
     words = SimpleNamespace(from_pretrained=lambda _: SimpleNamespace(tokenize=str.split))
-    sys.modules['panopticapi'] = SimpleNamespace(utils=utils)
     with mock.patch.object(text_transformers, 'AutoTokenizer', words):
         yield
-    del sys.modules['panopticapi']
 
 
 def shipped(library):

@@ -6,14 +6,15 @@ import cv2
 import numpy as np
 import pytest
 from mmengine.dataset import pseudo_collate
-from mmengine.registry import DATASETS
+from mmengine.registry import DATASETS, DefaultScope
 
 from tests.files.support import Epochs, cached, serving
 from tests.support import NO_VALIDATION, our_loader
 from tests.support import build as build_runner
 
 from .recipes import small
-from .support import BOXES, LOAD, PACKS, assert_same, build, dataset_config, with_stocks
+from .support import BOXES, LOAD, PACKS, Records, assert_same, build, dataset_config, with_stocks
+from .test_steps import JITTER
 
 
 def scribble(results):
@@ -54,6 +55,30 @@ def test_images_and_maps_are_hits_before_a_users_step_until_they_are_edited(coll
     first.unlink()
     with pytest.raises(FileNotFoundError, match=first.name):
         hits_of_an_epoch(loader, plain)
+
+
+@pytest.mark.parametrize('options', [{}, dict(with_seg=False), dict(with_mask=False)])
+def test_panoptic_maps_are_hits_and_their_masks_are_sparse(
+    collages, tmp_path, panopticapi, options
+):
+    coco, records = build(DATASETS, dataset_config('mmdet', collages, []), 'mmdet'), []
+    for index in range(4):
+        record, path = coco.get_data_info(index), str(tmp_path / f'{index}.png')
+        labels = cv2.imread(str(collages / f'maps/{index}.png'), 0)
+        cv2.imwrite(path, np.dstack([labels * 0, labels * 0 + 1, labels]))  # the id is 256 + label
+        record['instances'] = record['instances'][:index]
+        segments = [dict(id=256 + k, category=k, is_thing=k <= index) for k in range(1, 9)]
+        records.append(record | dict(seg_map_path=path, segments_info=segments))
+
+    def require_sparse(results):
+        assert 'gt_masks' not in results or results['gt_masks'].is_sparse
+        return results
+
+    steps = [LOAD, dict(type='LoadPanopticAnnotations', **options), *JITTER]
+    with DefaultScope.overwrite_default_scope('mmdet'):
+        ours, plain = (Records(records, [*steps, *last, PACKS['mmdet']]) for last in ([require_sparse], []))  # fmt: skip
+    loader = cached(our_loader(ours, size=4, collate=pseudo_collate))
+    assert [hits_of_an_epoch(loader, plain) for _ in range(2)] == [0, 8]
 
 
 def test_a_servers_maps_are_fetched_with_its_images_and_once(collages, tmp_path):

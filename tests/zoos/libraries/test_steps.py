@@ -161,7 +161,7 @@ def test_a_users_step_may_use_its_buffer_again(collages, case):
     assert_same_batches(by_both_routes(*dataset, reading=['BlurIntoOneBuffer']), bound)
 
 
-IN_OTHER_FILES = ['Albu', 'BaseFrameSample', 'PackReIDInputs', 'PackTrackInputs', 'ProposalBroadcaster', 'UniformRefFrameSample']  # fmt: skip
+IN_OTHER_FILES = ['Albu', 'BaseFrameSample', 'LoadPanopticAnnotations', 'PackReIDInputs', 'PackTrackInputs', 'ProposalBroadcaster', 'UniformRefFrameSample']  # fmt: skip
 
 
 def test_the_cases_hold_every_adapter():
