@@ -127,9 +127,10 @@ class Fetcher:
     def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
         """Those samples of the batch, each from its own seed. ``run`` must be active."""
         if self.in_batches:
-            together = self.dataset.__getitems__
-            indices = [ticket.indices[row] for row in rows]
-            return self._get(partial(together, indices), ticket.key, rows[0], run, pausing)
+            is_all = len(rows) == len(ticket.indices)
+            indices = ticket.indices if is_all else [ticket.indices[row] for row in rows]
+            together = partial(self.dataset.__getitems__, indices)
+            return self._get(together, ticket.key, min(rows, default=0), run, pausing)
         get = self.dataset.__getitem__
         return [
             self._get(partial(get, ticket.indices[r]), ticket.key, r, run, pausing) for r in rows
@@ -203,7 +204,7 @@ class Fetcher:
 
     def _in_place_of(self, error: Exception | None, ticket: Ticket, row: int) -> Any:
         """A sample has raised, or was dropped, after its pause. Its dataset may deal with that."""
-        if not ticket.indices:
+        if not ticket.has_indices:
             raise error or UsageError(
                 'A step after a network has dropped a sample, and an iterable dataset cannot be '
                 'asked for another. Drop samples before the first network.'

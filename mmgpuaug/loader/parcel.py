@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,17 +19,23 @@ class Ticket(NamedTuple):
     """The order for one batch.
 
     Attributes:
+        indices: A list, or the array or tensor that the batch sampler has given.
         recorded: Whether to keep a record of what each step does.
         device_kinds: The kinds of JPEG that the device has taken over since the workers started.
         finishes: Whether the worker is to run the plan too. See ``Routing``.
     """
 
-    indices: Sequence[Any]
+    indices: Any
     key: Key
     place: Place | None = None
     recorded: bool = False
     device_kinds: frozenset[str] = frozenset()
     finishes: bool = False
+
+    @property
+    def has_indices(self) -> bool:
+        """The batch of an iterable dataset has none."""
+        return len(self.indices) > 0
 
 
 class Effort(NamedTuple):

@@ -132,15 +132,15 @@ class Receiver:
             batch = Batch(rest)
         else:
             return rest
-        batch.key = key if parcel.ticket.indices else None
-        if is_encoded and parcel.ticket.indices:
+        batch.key = key if parcel.ticket.has_indices else None
+        if is_encoded and parcel.ticket.has_indices:
             batch.fetch_again = partial(self._on_the_host, parcel.ticket)
         return batch
 
     def _explicit(self, samples: list, ticket: Ticket, batch: PackedBatch) -> Any:
         run = self.fetcher.new_run(ticket, unfollowed=None)
         resumed = self.resume(
-            samples, ticket.key if ticket.indices else None, batch, run.training, run
+            samples, ticket.key if ticket.has_indices else None, batch, run.training, run
         )
         run.warnings.clear()  # the preprocessor has logged them
         self.findings.take_in(run, run.read.use)

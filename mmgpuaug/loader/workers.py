@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import psutil
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..compat import pytorch
@@ -147,7 +149,9 @@ class _Tickets:
                 self.before_fetch()
             place = self.ring.lend(self, self.slots) if self.slots else None
             key = self.first._replace(batch=self.first.batch + number)
-            yield self.routing.on(Ticket(list(indices), key, place, number < RECORDED_BATCHES))
+            # A dataset may index with an array, and a list of tensors would travel as a file each.
+            order = indices if isinstance(indices, torch.Tensor | np.ndarray) else list(indices)
+            yield self.routing.on(Ticket(order, key, place, number < RECORDED_BATCHES))
 
 
 @dataclass

@@ -41,6 +41,13 @@ def _adapted() -> Iterator[None]:
         yield
 
 
+@dataclass
+class _Joined:
+    """What a ``__getitems__`` has given in place of a list. The collate function gets just that."""
+
+    batch: Any
+
+
 @dataclass(repr=False)
 class PlainFetcher(Fetcher):
     """Its batches have a Collated, and a plan if any pixels wait.
@@ -68,7 +75,9 @@ class PlainFetcher(Fetcher):
 
     @_adapted()
     def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
-        return super().samples(ticket, run, rows, pausing)
+        """In a list of our own, since :meth:`parcel` empties it."""
+        found = super().samples(ticket, run, rows, pausing)
+        return found.copy() if type(found) is list else [_Joined(found)]
 
     def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
         batches = super().stream(size, drop_last)
@@ -81,7 +90,8 @@ class PlainFetcher(Fetcher):
         return [_column(images, len(samples))] if images else []
 
     def paused(self, samples: list) -> list[Paused]:
-        found = map(paused_in, leaves(samples) if self.composes else ())
+        can_pause = self.composes and not _is_joined(samples)
+        found = map(paused_in, leaves(samples) if can_pause else ())
         return list(dict.fromkeys(filter(None, found)))
 
     def parcel(self, samples: list, ticket: Ticket, run: Run) -> tuple[Parcel, Any]:
@@ -99,6 +109,8 @@ class PlainFetcher(Fetcher):
     def _batch(self, samples: list, parcel: Parcel, run: Run) -> Any:
         """What the collate function gives, with Rows for the images that go into the parcel."""
         count, line = len(samples), self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
+        if _is_joined(samples):
+            count, samples = len(parcel.ticket.indices), samples[0].batch
         line.calls += count - 1  # what it costs is told for an image
         with _adapted():
             batch = collated(self.collate, samples)
@@ -155,6 +167,10 @@ class PlainFetcher(Fetcher):
             self._write(Packing([_column(images, count)], run.read), parcel)
             self._prepare_launches(parcel.batches[0], parcel)
         return rows
+
+
+def _is_joined(samples: list) -> bool:
+    return len(samples) == 1 and type(samples[0]) is _Joined
 
 
 def _planned(found: list) -> list:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from operator import length_hint
 from typing import Any, cast
 
 from ..loader import Loader
@@ -39,9 +38,9 @@ class Tuner:
         settle_explicit(loader)
         WorkerGuard('warn').guard({loader.options.name: loader}, Limits.read(gather=ranks.alone))
         settle_auto(loader)
-        if has_tickets(loader) and length_hint(loader.batch_sampler):
+        if has_tickets(loader) and (batches := _length_of(loader)):
             tuner, watched = weakref.proxy(self), cast(Loader, weakref.proxy(loader))
-            loop = Loop(lambda: tuner._batch, ranks.alone, end=len(loader))
+            loop = Loop(lambda: tuner._batch, ranks.alone, end=batches)
             self._watch = Watch(watched, loop)
 
     def before_pass(self) -> None:
@@ -60,6 +59,14 @@ class Tuner:
         self._batch += 1
         if self._watch is not None and not self._watch.step():
             self._watch = None
+
+
+def _length_of(loader: Loader) -> int:
+    """0 if its sampler has none, which torch's loader does not ask of it."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return 0
 
 
 def _look_after_crops(loader: Loader) -> None:

@@ -1,9 +1,11 @@
 """``mmgpuaug.DataLoader`` beside torch's: its batches, its seeds, and the user's own code."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import io
+import itertools
 import pickle
 import random
 import types
@@ -265,6 +267,40 @@ def test_an_iterable_dataset(root, on_device):
     both(Stream(root), 3, drop_last=True)
     assert on_device() == 7 + 6
     both(Stream(root), None)
+
+
+class Batched(Own):
+    def __getitems__(self, indices):
+        return self.build(indices, [self.load(self.paths[index]) for index in indices])
+
+
+KEPT = [torch.ones(2), torch.zeros(2)]
+JOINED = {
+    'tuple': (lambda ix, images: (torch.arange(8)[ix], [FIXED(one) for one in images]), 5),
+    'dict': (lambda ix, images: dict(later=ix + 1, x=[FIXED(one) for one in images]), 5),
+    'tensor': (lambda ix, images: torch.eye(8)[ix], 0),
+    'a list that it keeps': (lambda ix, images: KEPT, 0),
+}
+
+
+@pytest.mark.parametrize('name', JOINED)
+def test_getitems_takes_the_samplers_indices_and_gives_any_batch(name, root, on_device):
+    build, waiting = JOINED[name]
+    batches = torch.arange(5).split([2, 0, 3])
+    both(Batched(root, build), batch_sampler=batches, collate_fn=copy.copy, ours=dict(cache=False))
+    assert on_device() == waiting and len(KEPT) == 2
+
+
+def test_a_sampler_needs_no_length():
+    class Endless(torch_data.Sampler):
+        def __iter__(self):
+            return itertools.count()
+
+        def __len__(self):
+            raise NotImplementedError
+
+    for order in (dict(batch_size=2, sampler=Endless()), dict(batch_sampler=iter([[0, 1]]))):
+        assert next(iter(mmgpuaug.DataLoader(range(99), **order))).tolist() == [0, 1]
 
 
 def mark(worker):
