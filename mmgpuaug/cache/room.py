@@ -125,6 +125,7 @@ class CacheRoom:
         settled: Whether the guards have decided its size.
         steps: The fixed steps for which ``cache`` was opened.
         use: Since the last report: the ``images`` that could have come from it, and the ``hits``.
+        asked: ``'auto'``, or the bytes that a loader of plain PyTorch's was given for it.
     """
 
     size: int = 0
@@ -137,6 +138,7 @@ class CacheRoom:
     cache: ImageCache | None = None
     steps: str = ''
     use: Counter[str] = field(default_factory=Counter)
+    asked: str | int = 0
 
     @property
     def share(self) -> float:

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import torch
 from torch import distributed
+from torch.utils.data import DataLoader as TorchLoader
 
+from ..cache import CacheRoom
 from ..compat import pytorch
 from ..errors import UsageError, require_choice
 from ..kernels import select_kernels
@@ -25,6 +27,10 @@ from .fetch import PlainFetcher
 from .finishing import finished, placed
 from .spawning import leave_behind, starting_workers
 from .steps import adopt
+
+
+class _Unsettled(int):
+    """Stands for ``num_workers='auto'`` until the first pass."""
 
 
 class DataLoader(Loader):
@@ -53,7 +59,7 @@ class DataLoader(Loader):
         num_workers: int | Literal['auto'] = 0,
         *args: Any,
         device: torch.device | str | int = 'cpu',
-        cache: str | bool | None = 'auto',
+        cache: str | bool | CacheRoom | None = 'auto',
         cache_dir: str | os.PathLike | None = None,
         decode: str = 'auto',
         **kwargs: Any,
@@ -61,15 +67,16 @@ class DataLoader(Loader):
         require_choice('decode', decode, DECODERS)
         if isinstance(num_workers, str) and num_workers != 'auto':
             raise UsageError(f"num_workers={num_workers!r} must be a number, or 'auto'.")
-        workers = 1 if num_workers == 'auto' else num_workers
-        stock = torch.utils.data.DataLoader(
+        auto_workers = num_workers == 'auto' or isinstance(num_workers, _Unsettled)
+        workers = _Unsettled(1) if num_workers == 'auto' else num_workers
+        stock = TorchLoader(
             dataset, batch_size, shuffle, sampler, batch_sampler, workers, *args, **kwargs
         )
         device = _usable(device)
         options = LoaderOptions(
             device=device,
             read=ReadOptions(resamples=True),
-            cache=cache_size('cache', cache),
+            cache=cache.asked if isinstance(cache, CacheRoom) else cache_size('cache', cache),
             cache_dir=cache_folder('cache_dir', cache_dir),
             decode=decode,
             new_kernels=partial(select_kernels, 'auto', device),
@@ -78,26 +85,34 @@ class DataLoader(Loader):
             shares_plans=device.type == 'cpu',
             in_config=False,
         )
-        self._begin(stock, options, num_workers == 'auto')
+        self._begin(stock, options, auto_workers)
 
     def _begin(self, stock: Any, options: LoaderOptions, auto_workers: bool) -> None:
+        not_ours = {*vars(self), *vars(stock)}
         super().__init__(stock, options)
         # Only uploads from pinned memory can overlap the training.
         self.pin_memory = stock.pin_memory or options.device.type == 'cuda'
+        # Lightning and its like build a loader again from the attributes that have its arguments'
+        # names. So each argument has one, which the constructor takes back.
+        self.device, self.decode, self.cache_dir = options.device, options.decode, options.cache_dir
+        self.cache.asked = options.cache
         self._reuses, self._composes = 0, list[Any]()
         self.tuner = Tuner(self, auto_workers)
-        self._given = stock, options, auto_workers
+        self._ours = {*vars(self), '_ours'} - not_ours
 
     def __getstate__(self) -> tuple:
-        """A copy, such as one for a spawned rank, has its own workers and cache."""
-        return self._given
+        """A copy, such as one for a spawned rank, has its own workers and cache.
 
-    def __setstate__(self, given: tuple) -> None:
-        self._begin(*given)
+        It keeps torch's attributes as they are now, and any that the user or a subclass has added.
+        """
+        stock = object.__new__(TorchLoader)
+        kept = {name: value for name, value in vars(self).items() if name not in self._ours}
+        pytorch.reconfigure_loader(stock, **kept)
+        return stock, self.options, hasattr(self, 'auto_workers')
 
-    @property
-    def device(self) -> torch.device:
-        return self.options.device
+    def __setstate__(self, state: tuple) -> None:
+        self._begin(*state)
+        vars(self).update(vars(state[0]))
 
     @starting_workers()
     def __iter__(self) -> Iterator:  # type: ignore[override]
@@ -164,6 +179,7 @@ class DataLoader(Loader):
         if options.device == torch.device('cuda'):
             options.device = torch.device('cuda', torch.cuda.current_device())
             options.new_kernels = partial(select_kernels, 'auto', options.device)
+        self.device = options.device
 
 
 class _Pass(Pass):

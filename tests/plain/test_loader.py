@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import io
 import itertools
 import pickle
@@ -15,7 +16,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from timm.data import ImageDataset
+from timm.data import ImageDataset, create_loader
 from torch.utils import data as torch_data
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder, folder
@@ -320,6 +321,32 @@ def test_torchs_arguments(root):
     loader.sampler.set_epoch(5)
     assert_same(next(iter(loader))[0], torch.stack([dataset[i][0] for i in loader.sampler]))
     assert_same(list(pickle.loads(pickle.dumps(loader))), list(loader))
+
+
+def test_it_can_be_built_again_from_its_attributes_as_lightning_does(root, tmp_path):
+    options = dict(device='meta', cache='3MB', cache_dir=tmp_path, decode='worker')
+    first = mmgpuaug.DataLoader(ImageFolder(root, FIXED), 4, num_workers='auto', **options)
+    kinds = mmgpuaug.DataLoader, torch_data.DataLoader
+    names = {name for kind in kinds for name in inspect.signature(kind).parameters}
+    given = {name: value for name, value in vars(first).items() if name in names}
+    again = type(first)(**{**given, 'sampler': range(5), 'batch_sampler': None})
+    assert [getattr(again.options, name) for name in options] == [torch.device('meta'), 3_000_000, tmp_path, 'worker']  # fmt: skip
+    assert again.auto_workers and len(again) == 2
+
+
+def test_a_copy_keeps_what_was_set_after_the_loader_was_built():
+    loader = mmgpuaug.DataLoader(range(4), 2, num_workers=1, persistent_workers=True, cache=False)
+    loader.collate_fn, loader.num_samples = sum, 4
+    assert list(loader) == [1, 5]
+    for other in (copy.copy(loader), pickle.loads(pickle.dumps(loader))):
+        assert list(other) == [1, 5] and other.num_samples == 4 and other.ring is not loader.ring
+
+
+def test_it_can_take_the_place_of_torchs_inside_timms_create_loader(root, on_device):
+    with mock.patch.object(torch_data, 'DataLoader', mmgpuaug.DataLoader):
+        options = dict(use_prefetcher=False, num_workers=0, persistent_workers=False)
+        loader = create_loader(ImageDataset(str(root)), 24, 8, **options)
+        assert next(iter(loader))[0].shape == (8, 3, 24, 24) and on_device() == 8
 
 
 @pytest.mark.parametrize(
