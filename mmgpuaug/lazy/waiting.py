@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import cv2
@@ -23,6 +24,7 @@ from .bases import Source
 from .forms import TensorForm
 from .image import LazyImage
 from .run import Run, active_run
+from .stacks import Joining, Stack
 from .values import Lazy
 
 LIFTABLE = 'an RGB or grey PIL image, or such a tensor of uint8 or float32 on the CPU'
@@ -32,9 +34,10 @@ _NO_MEMORY = (
 )
 # What a tensor can tell with no pixels.
 _ABOUT = frozenset(
-    {torch.Tensor.size, torch.Tensor.dim, torch.Tensor.numel, torch.Tensor.is_floating_point}
+    getattr(torch.Tensor, name) for name in ('__len__', 'size', 'dim', 'numel', 'is_floating_point')
 )
 _IDLE_ON_FLOATS = frozenset({torch.Tensor.float, torch.Tensor.contiguous, torch.Tensor.cpu})
+_FIRST_AXIS = (None, {}, {'dim': 0})
 
 
 class WaitingImage(Image.Image):
@@ -123,15 +126,15 @@ class WaitingTensor(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.made().shape if lazy_of(self) is None else self.known[0]  # type: ignore[attr-defined]
+        return self.known[0] if waiting_in(self) else self.made().shape  # type: ignore[attr-defined]
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self.made().dtype if lazy_of(self) is None else self.known[1]  # type: ignore[attr-defined]
+        return self.known[1] if waiting_in(self) else self.made().dtype  # type: ignore[attr-defined]
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self.made().device if lazy_of(self) is None else torch.device('cpu')
+        return torch.device('cpu') if waiting_in(self) else self.made().device
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -139,12 +142,16 @@ class WaitingTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ABOUT and lazy_of(args[0]) is not None:
+        if func in _ABOUT and waiting_in(args[0]):
             shape, dtype = args[0].known
             return func(torch.empty(shape, dtype=dtype, device='meta'), *args[1:], **kwargs or {})
         is_idle = func in _IDLE_ON_FLOATS and len(args) == 1 and not kwargs and cls is WaitingTensor
-        if is_idle and lazy_of(args[0]) is not None and args[0].dtype == torch.float32:
+        if is_idle and waiting_in(args[0]) and args[0].dtype == torch.float32:
             return args[0]
+        if func is torch.stack and args and args[1:] in ((), (0,)) and kwargs in _FIRST_AXIS:
+            stack = stack_of(args[0])
+            if stack is not None:
+                return stack
         return func(*all_made(args), **all_made(kwargs or {}))
 
     @classmethod
@@ -190,6 +197,40 @@ def lazy_of(value: Any) -> LazyImage | None:
     """That of a stand-in which nobody has read."""
     image = value.lazy if type(value) in STANDS_FOR else None
     return image if type(image) is LazyImage and image.made is None else None
+
+
+def waiting_in(value: Any) -> list[LazyImage]:
+    """The images of a tensor or a stack that nobody has read. Any other value has none."""
+    if not isinstance(value, WaitingTensor) or value.lazy.made is not None:
+        return []
+    if type(value.lazy) is Stack:
+        return value.lazy.images
+    return [value.lazy] if type(value.lazy) is LazyImage else []
+
+
+def stack_of(values: Sequence[Any]) -> WaitingTensor | None:
+    """None unless some are waiting, one launch can finish those, and the others are like them."""
+    inside = [[] if _is_partly_made(one) else waiting_in(one) for one in values]
+    members = [(one, own[0]) for one, own in zip(values, inside, strict=True) if own]
+    if len({(one.known, first.pixel, first.tensor.common) for one, first in members}) != 1:  # type: ignore[union-attr]
+        return None
+    shape, dtype = kind = members[0][0].known
+    others = {row: made(values[row]) for row, own in enumerate(inside) if not own}
+    if not all(_is_ordinary(one) and (one.shape, one.dtype) == kind for one in others.values()):
+        return None
+    joining = Joining(shape, list(others), torch.stack(list(others.values())) if others else None)
+    images = [image for own in inside for image in own]
+    return WaitingTensor(Stack(images, joining), (len(values), *shape), dtype)
+
+
+def _is_partly_made(value: Any) -> bool:
+    stack = value.lazy if type(value) is WaitingTensor else None
+    return type(stack) is Stack and stack.joining.finished is not None
+
+
+def _is_ordinary(value: Any) -> bool:
+    is_tensor = type(value) in (torch.Tensor, tv_tensors.Image)
+    return is_tensor and value.is_cpu and not value.requires_grad
 
 
 def made(value: Any) -> Any:
@@ -252,11 +293,9 @@ def lifted(value: Any) -> LazyImage | None:
 def _is_plain_image(value: Any) -> bool:
     """A subclass of the user's may have kernels of its own."""
     return (
-        type(value) in (torch.Tensor, tv_tensors.Image)
+        _is_ordinary(value)
         and value.ndim == 3
         and value.shape[0] in (1, 3)
         and value.dtype in (torch.uint8, torch.float32)
-        and value.is_cpu
         and value.numel() > 0
-        and not value.requires_grad
     )

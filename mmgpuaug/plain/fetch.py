@@ -17,7 +17,7 @@ from ..files import BadFileError
 from ..lazy import Run
 from ..lazy.run import DecodeFailed
 from ..lazy.together import run_together
-from ..lazy.waiting import hand_out, made, make_kept
+from ..lazy.waiting import hand_out, made, make_kept, waiting_in
 from ..loader.collating import Column, Packing
 from ..loader.fetch import Fetcher
 from ..loader.parcel import Parcel, Ticket
@@ -25,7 +25,7 @@ from ..loader.pipeline import Paused
 from .datasets import opening_lazily
 from .finishing import COLLATED, Collated, Rows
 from .samples import output_of
-from .stacking import collated, waiting_in
+from .stacking import collated
 from .steps import paused_in, taken_over
 from .structure import leaves, mapped
 
@@ -84,9 +84,12 @@ class PlainFetcher(Fetcher):
         return iter(_adapted()(lambda: next(batches)), None)
 
     def columns(self, samples: list) -> list[Column]:
-        views = [[one for one in leaves(sample) if waiting_in(one)] for sample in samples]
-        by_view = [one for view in zip(*views, strict=False) for one in view]
-        images = [image for one in _planned(by_view) for image in waiting_in(one)]
+        planned = set(map(id, _planned(leaves(samples))))
+        views = [
+            [image for leaf in leaves(sample) if id(leaf) in planned for image in waiting_in(leaf)]
+            for sample in samples
+        ]
+        images = [image for view in zip(*views, strict=False) for image in view]
         return [_column(images, len(samples))] if images else []
 
     def paused(self, samples: list) -> list[Paused]:

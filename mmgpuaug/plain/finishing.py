@@ -15,9 +15,10 @@ from ..kernels import Execution
 from ..lazy import WaitingTensor, peek
 from ..lazy.forms import stacked
 from ..lazy.run import NewKernels
+from ..lazy.stacks import Stack
+from ..lazy.waiting import waiting_in
 from ..loader import LoaderOptions
 from ..loader.batch import SuspendedPart
-from .stacking import Stack, waiting_in
 from .structure import mapped
 
 COLLATED = 'collated'  # the key of the Collated in a Batch, whose 'inputs' are the images
@@ -27,22 +28,22 @@ class Rows:
     """Stands in a batch for a waiting tensor, whose images are the plan's rows from ``first`` on.
 
     Attributes:
-        is_stack: Whether it is N x C x H x W. If not, it is the one image.
+        joining: That of a stack. None if it is the one image.
     """
 
     def __init__(self, first: int, tensor: WaitingTensor) -> None:
         self.forms: list[Any] = [image.tensor for image in waiting_in(tensor)]
-        self.rows, self.is_stack = slice(first, first + len(self.forms)), type(tensor.lazy) is Stack
-        self.finished = tensor.lazy.finished if type(tensor.lazy) is Stack else None
+        self.rows = slice(first, first + len(self.forms))
+        self.joining = tensor.lazy.joining if type(tensor.lazy) is Stack else None
 
     def tensor(self, done: Execution) -> torch.Tensor:
         batch = stacked(Execution(done.kernels, done.images.take(self.rows)), self.forms)
-        if self.is_stack:
-            return batch if self.finished is None else self.finished.among(batch)
+        if self.joining is not None:
+            return self.joining.of(batch)
         return tv_tensors.Image(batch[0]) if self.forms[0].is_tv_image else batch[0]
 
     def pin_memory(self) -> Rows:
-        self.finished = mapped(_pinned, self.finished)
+        self.joining = mapped(_pinned, self.joining)
         return self
 
 

@@ -21,6 +21,7 @@ from torch.utils import data as torch_data
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder, folder
 from torchvision.transforms import v2
+from torchvision.transforms.functional import ten_crop
 
 import mmgpuaug
 from mmgpuaug.plain.finishing import placed
@@ -32,6 +33,7 @@ Pair = collections.namedtuple('Pair', 'image label')
 TO_INPUT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [0.2] * 3)]  # fmt: skip
 # Crops and flips move whole pixels, so these give the library's very values.
 FIXED = v2.Compose([v2.CenterCrop(24), *TO_INPUT])
+SHIFTED = v2.Compose([v2.Pad([0, 0, 6, 4]), FIXED])
 DRAWN = v2.Compose([v2.RandomCrop(24), v2.RandomHorizontalFlip(), *TO_INPUT])
 
 
@@ -120,7 +122,10 @@ SAMPLES = {
     'reads the result': (lambda image, i: (x := FIXED(image), x.mean(), np.asarray(x).max(), x.numpy()[0]), 0),
     'edits the result': (in_place, 0),
     'edits some': (lambda image, i: FIXED(image) if i % 3 else in_place(image, i), 5),
-    'stacks views': (lambda image, i: torch.stack([FIXED(image), FIXED(image)]), 0),
+    'stacks views': (lambda image, i: torch.stack([FIXED(image), SHIFTED(image)]), 16),
+    'stacks views, and edits some': (lambda image, i: torch.stack([SHIFTED(image), FIXED(image) if i % 3 else in_place(image, i)]), 10),
+    'edits a stack': (lambda image, i: (x := torch.stack([FIXED(image), SHIFTED(image)]), len(x[0].zero_()) if i % 2 else len(x)), 8),
+    'ten crops': (lambda image, i: v2.Compose([v2.CenterCrop(30), v2.Lambda(lambda x: torch.stack([*map(FIXED, ten_crop(x, 26))]))])(image), 80),
     'reads the image': (lambda image, i: (np.asarray(image)[:2, :2].copy(), FIXED(image.rotate(180))), 8),
     'needs exact types': (lambda image, i: {Image.Image: FIXED}[type(image)](image) if i % 2 else {tv_tensors.Image: -1}[type(x := FIXED(image))] * x, 0),
     'hands its memory on': (lambda image, i: torch.from_dlpack(torch.utils.dlpack.to_dlpack(FIXED(image))), 0),
