@@ -69,6 +69,8 @@ class Run:
         record, line: If it is being kept, the record, and the line of the step that is running.
         needs: The reason of each NeedsTrainingProcess so far.
         stand_ins: Weak references to those that were handed out; see ``waiting.make_kept``.
+        reads_small_images: Whether somebody has read the stand-in of a small image from memory. The
+            batch's other such images will be read too, so they gain nothing by waiting.
         shared: What a step has settled for all the samples of the batch.
         tally: Counts for the log, such as those of the crops that found nothing.
         warnings: For the log of the training process.
@@ -95,6 +97,7 @@ class Run:
     line: Line | None = None
     needs: list[str] = field(default_factory=list)
     stand_ins: list[weakref.ref] = field(default_factory=list)
+    reads_small_images: bool = False
     shared: dict[str, Any] = field(default_factory=dict)
     tally: Counter[str] = field(default_factory=Counter)
     warnings: set[str] = field(default_factory=set)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -37,6 +38,8 @@ _ABOUT = frozenset(
     getattr(torch.Tensor, name) for name in ('__len__', 'size', 'dim', 'numel', 'is_floating_point')
 )
 _IDLE_ON_FLOATS = frozenset({torch.Tensor.float, torch.Tensor.contiguous, torch.Tensor.cpu})
+# Pixels. To plan one such image alone takes longer than the library takes over all its steps.
+SMALL = 96 * 96
 _FIRST_AXIS = (None, {}, {'dim': 0})
 
 
@@ -57,6 +60,7 @@ class WaitingImage(Image.Image):
         return self.info
 
     def made(self) -> Image.Image:
+        _note_read(self.lazy)
         image = self.lazy.make()
         image.info = self.info
         del self.lazy
@@ -94,6 +98,14 @@ class WaitingImage(Image.Image):
         return self.made().__reduce_ex__(protocol)
 
 
+def _note_read(image: LazyImage) -> None:
+    """A file has its decoding to gain by waiting, so only an image from memory counts."""
+    run, base = active_run(), image.base
+    is_lifted = type(base) is Source and not isinstance(base.loaded.image, EncodedImage)
+    if run is not None and is_lifted and max(map(math.prod, image.sizes())) <= SMALL:
+        run.reads_small_images = True
+
+
 def _info_of(image: LazyImage) -> dict:
     file = image.base.loaded.image if type(image.base) is Source else None
     if image.info is None and isinstance(file, EncodedImage):
@@ -107,9 +119,11 @@ class WaitingTensor(torch.Tensor):
     Attributes:
         lazy: A LazyImage, a stack of them, or the result of a sample that has paused, whose shape
             is not known yet.
+        known: Its shape and dtype.
     """
 
     lazy: Lazy
+    known: tuple[torch.Size, torch.dtype]
 
     def __new__(
         cls, lazy: Lazy, shape: tuple[int, ...] = (0,), dtype: torch.dtype = torch.float32
@@ -122,15 +136,17 @@ class WaitingTensor(torch.Tensor):
         return tensor
 
     def made(self) -> torch.Tensor:
+        if (image := lazy_of(self)) is not None:
+            _note_read(image)
         return self.lazy.value()
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.known[0] if waiting_in(self) else self.made().shape  # type: ignore[attr-defined]
+        return self.known[0] if waiting_in(self) else self.made().shape
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self.known[1] if waiting_in(self) else self.made().dtype  # type: ignore[attr-defined]
+        return self.known[1] if waiting_in(self) else self.made().dtype
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]

@@ -78,7 +78,7 @@ class _Pickler(pickle.Pickler):
         if type(value) is LazyDict:
             return LazyDict, (unguarded(value),)
         if isinstance(value, WaitingTensor) and value.lazy.made is None:
-            return type(value), (value.lazy,)
+            return type(value), (value.lazy, *value.known)
         if id(value) in self.numbers:
             return _left_out, (self.numbers[id(value)],)
         if not is_plain(value):

@@ -11,12 +11,14 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import nn
@@ -42,7 +44,7 @@ from ..lazy import (
 )
 from ..lazy.record import KIND
 from ..lazy.run import active_run
-from ..lazy.waiting import LIFTABLE, STANDS_FOR, all_made
+from ..lazy.waiting import LIFTABLE, SMALL, STANDS_FOR, all_made, waiting_in
 from ..loader.pipeline import PartOf, Paused, paused_of
 from ..loader.recipe import Recipe
 from . import torchvision  # noqa: F401  (it fills the table of adapters)
@@ -125,6 +127,8 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
         results = run.run_pipeline(step, results)  # type: ignore[misc]
         paused = paused_of(results)
         return output_of(results) if paused is None else WaitingTensor(PartOf(paused, 'img'))
+    if run.reads_small_images and run.watch is None and _is_small_and_made(inputs[0]):
+        return _as_it_is(step, all_made(inputs))
     is_series = isinstance(adapter, Series) and not vision.has_hooks(step)
     steps = list(adapter.steps()) if is_series else [step]
     # The caller of a step that works in place may pass over what it returns.
@@ -134,6 +138,8 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
     earlier = getattr(results.get('img'), 'at', ())
     before = (earlier[0] + 1 if earlier else 0,)
     name = _name_of(steps, before[0]) if run.record is not None else NAME
+    if run.record is not None:  # No step can take a stack, so its making is the caller's doing.
+        all_made([one for one in vision.tree_flatten(inputs)[0] if _is_stack(one)])
     walker, line = ValueWalker(run, False, steps, name, before), run.line
     if run.watch is not None:
         run.watch(None, results, ())
@@ -141,6 +147,18 @@ def _walked(step: Any, adapter: Adapter, inputs: tuple, run: Run) -> Any:
         return output_of(walker.at_once(walker.walk_from(0, results)))
     finally:
         run.line = line
+
+
+def _is_stack(value: Any) -> bool:
+    return bool(waiting_in(value)) and value.ndim > 3
+
+
+def _is_small_and_made(value: Any) -> bool:
+    if type(value) in STANDS_FOR:
+        return False
+    if isinstance(value, Image.Image):
+        return math.prod(value.size) <= SMALL
+    return isinstance(value, torch.Tensor | np.ndarray) and math.prod(value.shape) <= 3 * SMALL
 
 
 def _as_it_is(step: Any, inputs: Sequence[Any]) -> Any:

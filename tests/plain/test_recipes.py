@@ -105,6 +105,25 @@ def test_the_table_gives_a_mend_that_needs_no_config(root):
     assert "with torchvision's steps" in advice
 
 
+def test_the_table_tells_that_a_mixing_collate_fn_keeps_the_steps_in_the_workers(root):
+    mix = v2.RandomChoice([v2.MixUp(num_classes=2), v2.CutMix(num_classes=2)])
+    steps = v1.Compose([v1.CenterCrop(9), v1.ToTensor()])
+    loader = loader_of(root, steps, collate_fn=lambda samples: mix(*default_collate(samples)))
+    list(loader)
+    assert {row.runs for row in loader.rows()} == {'workers'}
+
+
+@pytest.mark.parametrize('side, made', [(32, 1), (100, 8)])
+def test_once_a_small_image_is_read_the_batchs_others_are_the_librarys(
+    side, made, root, made_early
+):
+    """As with CIFAR and a Cutout of the user's. To make each alone takes five times as long."""
+    steps = v1.Compose([v1.RandomCrop(side, 2), v1.ToTensor(), torch.neg, v1.Normalize(MEAN, STD)])  # fmt: skip
+    dataset = ImageFolder(root, steps, loader=lambda path: Image.open(path).resize((side, side)))  # fmt: skip
+    ours, theirs = one_batch(mmgpuaug.DataLoader(dataset, 8, cache=False))
+    assert worst(ours[0], theirs[0]) < 0.01 and made_early.call_count == made
+
+
 def test_a_channel_permutation_is_the_librarys(root):
     steps = [v2.CenterCrop(32), v2.RandomPhotometricDistort(), v2.PILToTensor()]
     ours, theirs = one_batch(loader_of(root, v2.Compose(steps)))
