@@ -132,3 +132,18 @@ def test_a_spawned_worker_gets_no_network_and_a_spawned_rank_gets_it(root):
     with starting_workers():
         sent = bytes(ForkingPickler.dumps(step))
     assert b'_calls' not in sent and type(ForkingPickler.loads(sent)) is CropBySeg
+
+
+def test_a_stack_of_other_views_travels_with_a_paused_sample(root):
+    cropped = v1.Compose([crop(Red()), v1.CenterCrop(18), v1.PILToTensor()])
+    whole = v1.Compose([v1.CenterCrop(9), v1.PILToTensor()])
+
+    def views(image):
+        return cropped(image), torch.stack([whole(image)] * 2)
+
+    views.steps = cropped  # where the loader finds it
+    dataset = ImageFolder(root, views)
+    loader = mmgpuaug.DataLoader(dataset, 6, num_workers=1)
+    (((_, stacks), _),) = loader
+    assert torch.equal(stacks, torch.stack([views[1] for views, _ in dataset]))
+    assert not loader.findings.warnings.first
