@@ -48,6 +48,7 @@ def with_targets(image, index):
 
 
 SOUND = dict(
+    bicubic=dict(steps=[v2.CenterCrop(32), v2.RandomEqualize(1), v2.RandomRotation((5, 9), 3), *TO_INPUT]),
     worker=dict(num_workers=1),
     in_order=dict(shuffle=False, batch_size=3),
     steep=dict(steps=[v1.Resize((24, 24)), v1.RandomSolarize(128, 1), v1.RandomEqualize(1), v1.ToTensor()]),
