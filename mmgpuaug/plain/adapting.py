@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -29,29 +29,14 @@ from ..lazy.adapters import Table, Walk
 from ..lazy.waiting import STANDS_FOR
 from .samples import output_of, through
 
-A = TypeVar('A', bound=type[Adapter])
 # They are kept apart from OpenMMLab's, in whose pipelines such a step is given the whole dict.
 IMAGE_STEPS: Table = {}
 
 
-class Step(Adapter):
-    """An adapter of this route. The simplest kind has only :meth:`apply`.
+class OwnCode(Adapter):
+    """It runs the step's own code, as a ``twin`` of its class, which calls our functions.
 
     ``packs`` says that it gives a tensor, so that a sample can pause in a Compose that ends in it.
-    """
-
-    def declines(self, image: LazyImage) -> str:
-        return ''
-
-    def apply(self, image: LazyImage) -> LazyImage:
-        raise NotImplementedError
-
-    def transform(self, results: dict) -> dict:
-        return {'img': self.apply(results['img'])}
-
-
-class OwnCode(Step):
-    """It runs the step's own code, as a ``twin`` of its class, which calls our functions.
 
     Attributes:
         direct: For a step that draws nothing and makes one call: that call, given the adapter and
@@ -60,6 +45,9 @@ class OwnCode(Step):
 
     twin: ClassVar[type]
     direct: ClassVar[Callable[..., LazyImage] | None] = None
+
+    def declines(self, image: LazyImage) -> str:
+        return ''
 
     def transform(self, results: dict) -> dict:
         if self.direct is not None and 'img' in results:
@@ -77,7 +65,7 @@ class Container(OwnCode):
 
     def steps(self) -> Sequence[Any]:
         """All that it holds."""
-        return _instance(self.twin, self.__dict__).transforms
+        return instance_of(self.twin, self.__dict__).transforms
 
     def walk(self, walker: Walker, results: dict, at: tuple[int, ...]) -> Walk:
         steps = self.steps()
@@ -95,26 +83,15 @@ class Series(Container):
     draws = False
 
 
-def _instance(twin: type, attributes: dict) -> Any:
+def instance_of(twin: type, attributes: dict) -> Any:
     step: Any = object.__new__(twin)
     object.__setattr__(step, '__dict__', attributes)
     return step
 
 
 def _entry(twin: type, attributes: dict) -> Callable:
-    step = _instance(twin, attributes)
+    step = instance_of(twin, attributes)
     return step.forward if isinstance(step, nn.Module) else step
-
-
-def adapts(*classes: type) -> Callable[[A], A]:
-    """Register a Step for each of these classes. Their attributes are on its ``self``."""
-
-    def decorate(adapter: A) -> A:
-        for cls in classes:
-            register(cls, adapter, IMAGE_STEPS)
-        return adapter
-
-    return decorate
 
 
 def adapt_own(

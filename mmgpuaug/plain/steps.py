@@ -73,8 +73,6 @@ class ValueWalker(Walker):
             return 'it has a forward hook'
         if SAMPLE not in results or adapter.holds_steps:
             return super()._make_ready(step, adapter, results, at)
-        if not hasattr(adapter, 'twin'):
-            return 'it is given more than an image'
         leaves, structure = vision.tree_flatten(results[SAMPLE])
         for number, leaf in enumerate(leaves):
             # Any other tensor may be a target, which few steps touch.
@@ -235,7 +233,7 @@ def taken_over() -> Iterator[None]:
         _doors.close()
 
 
-def adopt(dataset: Any, name: str = NAME) -> list[Any]:
+def adopt(dataset: Any) -> list[Any]:
     """Before workers start: give a Recipe to each Compose in which samples can pause.
 
     The training process must know such a Compose, so it has to be reached through attributes.

@@ -17,7 +17,7 @@ from ..lazy import LazyImage, adapter_for, lazy_of, lifted, made, ops
 from ..lazy.bases import Canvas, Shared
 from ..lazy.making import shrunk
 from ..plan.geometry import MOST_PIECES, WHOLE
-from .adapting import IMAGE_STEPS, OwnCode, adapt_own, attempt
+from .adapting import IMAGE_STEPS, OwnCode, adapt_own, attempt, instance_of
 from .conversions import require
 from .pixels import PILLOW
 
@@ -123,11 +123,7 @@ def _applied(operation: Any, value: Any) -> Any:
     adapter = (
         adapter_for(operation, IMAGE_STEPS) if type(operation) is auto_augment.AugmentOp else None
     )
-    if adapter is None:
-        return operation(value)
-    twin = object.__new__(adapter.twin)
-    twin.__dict__ = operation.__dict__
-    return twin(value)
+    return (operation if adapter is None else instance_of(adapter.twin, vars(operation)))(value)
 
 
 def _as_parts(operations: Sequence[Any]) -> list[Callable]:
