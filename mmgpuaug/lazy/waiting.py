@@ -40,7 +40,7 @@ _ABOUT = frozenset(
 _IDLE_ON_FLOATS = frozenset({torch.Tensor.float, torch.Tensor.contiguous, torch.Tensor.cpu})
 # Pixels. To plan one such image alone takes longer than the library takes over all its steps.
 SMALL = 96 * 96
-_FIRST_AXIS = (None, {}, {'dim': 0})
+_FIRST_AXIS: tuple = (None, {}, {'dim': 0})
 
 
 class WaitingImage(Image.Image):

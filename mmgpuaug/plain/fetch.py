@@ -25,7 +25,7 @@ from ..loader.pipeline import Paused
 from .datasets import opening_lazily
 from .finishing import COLLATED, Collated, Rows
 from .samples import output_of
-from .stacking import collated
+from .stacking import collated, is_joined, listed, unlisted
 from .steps import paused_in, taken_over
 from .structure import leaves, mapped
 
@@ -39,13 +39,6 @@ _FETCHED_AGAIN = (
 def _adapted() -> Iterator[None]:
     with taken_over(), opening_lazily():
         yield
-
-
-@dataclass
-class _Joined:
-    """What a ``__getitems__`` has given in place of a list. The collate function gets just that."""
-
-    batch: Any
 
 
 @dataclass(repr=False)
@@ -76,8 +69,7 @@ class PlainFetcher(Fetcher):
     @_adapted()
     def samples(self, ticket: Ticket, run: Run, rows: Sequence[int], pausing: bool = True) -> list:
         """In a list of our own, since :meth:`parcel` empties it."""
-        found = super().samples(ticket, run, rows, pausing)
-        return found.copy() if type(found) is list else [_Joined(found)]
+        return listed(super().samples(ticket, run, rows, pausing))
 
     def stream(self, size: int, drop_last: bool) -> Iterator[tuple[Parcel, Any]]:
         batches = super().stream(size, drop_last)
@@ -93,7 +85,7 @@ class PlainFetcher(Fetcher):
         return [_column(images, len(samples))] if images else []
 
     def paused(self, samples: list) -> list[Paused]:
-        can_pause = self.composes and not _is_joined(samples)
+        can_pause = self.composes and not is_joined(samples)
         found = map(paused_in, leaves(samples) if can_pause else ())
         return list(dict.fromkeys(filter(None, found)))
 
@@ -112,11 +104,11 @@ class PlainFetcher(Fetcher):
     def _batch(self, samples: list, parcel: Parcel, run: Run) -> Any:
         """What the collate function gives, with Rows for the images that go into the parcel."""
         count, line = len(samples), self._line(run, 1, f'the collate_fn {type_name(self.collate)}')
-        if _is_joined(samples):
-            count, samples = len(parcel.ticket.indices), samples[0].batch
+        if is_joined(samples):
+            count = len(parcel.ticket.indices)
         line.calls += count - 1  # what it costs is told for an image
         with _adapted():
-            batch = collated(self.collate, samples)
+            batch = collated(self.collate, unlisted(samples))
         found = {id(leaf): leaf for leaf in leaves(batch)}
         try:
             rows = self._pack_waiting(list(found.values()), count, parcel, run)
@@ -170,10 +162,6 @@ class PlainFetcher(Fetcher):
             self._write(Packing([_column(images, count)], run.read), parcel)
             self._prepare_launches(parcel.batches[0], parcel)
         return rows
-
-
-def _is_joined(samples: list) -> bool:
-    return len(samples) == 1 and type(samples[0]) is _Joined
 
 
 def _planned(found: list) -> list:

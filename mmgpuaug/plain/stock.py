@@ -26,6 +26,7 @@ from ..verification.fetched import HOST, Fetched, Turn
 from ..verification.snapshots import Snapshot, flattened, made_as_in_a_batch
 from .adapting import IMAGE_STEPS
 from .samples import SAMPLE, output_of
+from .stacking import listed, unlisted
 from .steps import taken_over
 from .structure import leaves, mapped, members_of
 
@@ -123,7 +124,7 @@ class PlainStock:
         return fetched
 
     def collate(self, samples: list[Any]) -> Any:
-        return self._collate(copy.deepcopy(samples))
+        return self._collate(unlisted(copy.deepcopy(samples)))
 
     def _check_the_walk(self, index: Any, fetched: Fetched) -> None:
         """What shows us each step is our own code. If that changes a sample, the true one counts.
@@ -139,7 +140,7 @@ class PlainStock:
     def _sample(self, index: Any, seed: int, run: Run) -> Any:
         with global_seed(seed, HOST), run.active():
             if fetches_batches(self._dataset):
-                return all_made(self._dataset.__getitems__([index])[0])
+                return listed(all_made(self._dataset.__getitems__([index])))[0]
             return all_made(self._dataset[index])
 
     def _keep(self, fetched: Fetched, step: Any, results: dict, at: tuple) -> None:

@@ -297,6 +297,11 @@ def test_getitems_takes_the_samplers_indices_and_gives_any_batch(name, root, on_
     assert on_device() == waiting and len(KEPT) == 2
 
 
+def test_such_a_batch_can_be_verified(root, capsys):
+    mmgpuaug.DataLoader(Batched(root, JOINED['tuple'][0]), 2, collate_fn=tuple).verify(images=2)
+    assert 'PASS' in capsys.readouterr().out
+
+
 def test_a_sampler_needs_no_length():
     class Endless(torch_data.Sampler):
         def __iter__(self):
