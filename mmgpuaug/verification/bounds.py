@@ -42,7 +42,6 @@ _IMAGE_STEPS = {
     1.0: 'AugMixAugment AutoAugment RandAugment TrivialAugmentWide',
 }
 _IMAGE_ERRORS = {name: error for error, names in _IMAGE_STEPS.items() for name in names.split()}
-_BICUBIC_WARP = 0.3  # the cpu kernels make Pillow's bicubic filter of two of OpenCV's
 _OF_A_BATCH = 0.5  # a network's or a function's rounding may depend on the size of its batch
 
 
@@ -60,17 +59,4 @@ def image_step_error(step: Any) -> float:
     """:func:`step_error`, in plain PyTorch."""
     if isinstance(step, nn.Sequential):
         return sum(map(image_step_error, step))
-    return sum(map(_own_image_error, steps_in([step])))
-
-
-def _own_image_error(step: Any) -> float:
-    name = type_name(step)
-    if name in ('RandomAffine', 'RandomRotation') and _is_bicubic(step):
-        return _BICUBIC_WARP
-    return _IMAGE_ERRORS.get(name, 0)
-
-
-def _is_bicubic(step: Any) -> bool:
-    """A filter may be given as torchvision's enum, by its name, or as Pillow's number."""
-    given = getattr(step, 'interpolation', None)
-    return getattr(given, 'value', given) in ('bicubic', 3)
+    return sum(_IMAGE_ERRORS.get(type_name(one), 0) for one in steps_in([step]))

@@ -69,7 +69,7 @@ OPS = {
     'rotate-nearest': (0, 0.1, rotate(23.4, 'nearest')),
     'rotate-bilinear': (0.02, 0.1, rotate(-17, 'bilinear')),
     'rotate-unfilled': (0.02, 0.1, rotate(200, 'bilinear', filled=False)),
-    'rotate-bicubic': (0.05, None, rotate(28.1, 'bicubic', center=[5, 9])),
+    'rotate-bicubic': (0.02, None, rotate(28.1, 'bicubic', center=[5, 9])),
     'rotate-expanded': (0.02, 0.1, rotate(33, 'bilinear', expand=True)),
     'quarter-expanded': (0, 0.15, rotate(-90, 'bilinear', expand=True)),
     'half-turn': (0, 0, rotate(180, 'nearest')),

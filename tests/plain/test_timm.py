@@ -53,7 +53,7 @@ RECIPES = {
     'border': dict(input_size=64, crop_mode='border'),
     'naflex-validation': dict(naflex=True, max_seq_len=16),
 }
-ROUNDED = ('Color', 'ColorIncreasing', 'Desaturate', 'Rotate')  # otherwise than by Pillow
+ROUNDED = ('Color', 'ColorIncreasing', 'Desaturate')  # otherwise than by Pillow
 
 
 class Seeded(torch.utils.data.Dataset):

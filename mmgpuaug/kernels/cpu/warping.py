@@ -13,12 +13,11 @@ from ...plan import Interp, Pixel, Warp
 from ...plan.geometry import is_smooth_pillow
 from ...plan.pixel import DTYPE_NAMES
 from ..base import NUDGE
-from ..opencv import MOST_AT_ONCE, source_position, warp_roundings
+from ..opencv import MOST_AT_ONCE, source_position
 from ..reference import geometry as reference
 from .geometry import CV2_FILTERS, PILLOW_FILTERS, by_rows, filled, in_fours
 
 _IDENTITY = np.eye(2)
-_LONGEST_IN_FLOATS = 2048  # pixels along a side
 
 
 def warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
@@ -45,8 +44,6 @@ def _pillow_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
         slid = np.empty(columns.shape, np.uint8)
         _slide_rows(columns, d * np.arange(len(columns)) + f, interp, fill, slid)
         by_rows(slid.swapaxes(0, 1), out)
-    elif is_smooth_pillow(interp) and _suits_opencv(image, out):
-        _in_floats(image, inverse, interp, fill, out)
     else:
         # Pillow puts pixel centres on the halves.
         data = np.round([a, b, c + (1 - a - b) / 2, d, e, f + (1 - d - e) / 2], 12).tolist()
@@ -55,44 +52,6 @@ def _pillow_warp(image: np.ndarray, op: Warp, i: int, out: np.ndarray) -> None:
         how = Image.Transform.AFFINE, data, PILLOW_FILTERS[interp]
         picture = picture.transform(out.shape[1::-1], *how, fillcolor=tuple(fill.tolist()))
         out[...] = np.asarray(picture).reshape(out.shape)
-
-
-def _suits_opencv(image: np.ndarray, out: np.ndarray) -> bool:
-    """Whether it would round no position, and its copies in float32 would be of a modest size."""
-    roundings = warp_roundings(Pixel('float32', image.shape[2]))
-    is_exact = not (roundings[Interp.CV2_BILINEAR] or roundings[Interp.CV2_BICUBIC])
-    return is_exact and max(*image.shape, *out.shape) <= _LONGEST_IN_FLOATS
-
-
-def _in_floats(
-    image: np.ndarray, inverse: np.ndarray, interp: int, fill: np.ndarray, out: np.ndarray
-) -> None:
-    """Pillow's filters, made of OpenCV's, in half of the time.
-
-    Keys' cubic is linear in its parameter. Pillow's is -1 and OpenCV's -0.75, and with 0 the cubic
-    is the bilinear filter at an eased position. So Pillow's lies a third beyond OpenCV's, seen from
-    that one. Over two axes this leaves an error of about a twentieth of a level.
-    """
-    size, back = out.shape[1::-1], cv2.WARP_INVERSE_MAP
-    ones = np.ones(image.shape[:2], np.uint8)
-    shown = cv2.warpAffine(ones, inverse, size, None, cv2.INTER_NEAREST | back)
-    padded = cv2.copyMakeBorder(image, 2, 2, 2, 2, cv2.BORDER_REPLICATE).astype(np.float32)
-    inverse, is_cubic = np.add(inverse, (0, 0, 2)), interp == Interp.PILLOW_BICUBIC
-    flag = cv2.INTER_CUBIC if is_cubic else cv2.INTER_LINEAR
-    sums = eased = cv2.warpAffine(padded, inverse, size, None, flag | back)
-    if is_cubic:
-        x, y = (np.arange(side, dtype=np.float32) for side in size)
-        xs, ys = (_eased(a * x + (b * y + c)[:, None]) for a, b, c in inverse.tolist())
-        eased = cv2.remap(padded, xs, ys, cv2.INTER_LINEAR)
-    warped = cv2.addWeighted(sums, 4 / 3, eased, -1 / 3, NUDGE - 0.5, dtype=cv2.CV_8U)
-    cv2.copyTo(warped, shown, filled(out, fill))
-
-
-def _eased(positions: np.ndarray) -> np.ndarray:
-    whole = np.floor(positions)
-    positions -= whole
-    whole += positions * positions * (3 - 2 * positions)
-    return whole
 
 
 def _shift(
