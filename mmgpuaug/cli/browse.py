@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mmengine import Config
 
 from ..engine.inspection import loader_of, preprocessed, quiet_runner, trial_size
+from ..engine.numbering import names_in
 from ..engine.verification.stock import Stock
-from ..errors import UsageError
+from ..errors import UsageError, type_name
 from ..guards.parts import preprocessor_of
 from ..networks import ViewingStep
 from ..verification.differences import model_inputs
@@ -47,11 +48,16 @@ def sheet_rows(cfg: Config, phase: str, number: int, stock: bool = False) -> lis
     with quiet_runner(cfg) as runner:
         loader = loader_of(runner, phase, batch_size=size, **changes)
         loader.watch = snapshots = Snapshots(deepest=1)
-        classes = getattr(loader.dataset, 'metainfo', {}).get('classes') or ()
+        classes = names_in(getattr(loader.dataset, 'metainfo', None))
         preprocessor, key = preprocessor_of(runner), copy.copy(loader.keys).for_pass()
         theirs, indices = Stock(runner, loader) if stock else None, iter(loader.sampler)
         for batch in itertools.islice(loader, number // size):
             results = preprocessed(preprocessor, batch, training)
+            if isinstance(results[0]['data_samples'], Mapping):
+                raise UsageError(
+                    f'browse draws one image for each sample, and {type_name(preprocessor)} gives '
+                    'a batch for each branch.'
+                )
             watched = snapshots.take(len(results[0]['data_samples']))
             rows = [_step_cells(own, loader.options.new_kernels) for own in watched]
             shown = {'model input': results}

@@ -93,15 +93,20 @@ def preprocessed(preprocessor: Any, batch: Any, training: bool) -> list[Any]:
     parts = batch.unmade() if isinstance(batch, Batch) else batch
     samples = parts.get('data_samples') if isinstance(parts, dict) else None
     with torch.no_grad():
-        if not (samples and isinstance(samples[0], list | tuple)):
+        if not (samples and isinstance(samples, Sequence) and isinstance(samples[0], list | tuple)):
             return [preprocessor(batch, training)]
         views = zip(parts['inputs'], samples, strict=True)
         return [preprocessor(dict(inputs=i, data_samples=s), training) for i, s in views]
 
 
 def trial_size(cfg: Config, name: str, wanted: int) -> int:
-    """A batch size for a look at a loader. mmseg validates only images of one size together."""
-    return 1 if phase_of(name) != 'train' and config_tree.library_of(cfg) == 'mmseg' else wanted
+    """A batch size for a look at a loader.
+
+    Where a config validates one sample at a time, its model may take no more: mmseg's take only
+    images of one size together, and mmdet's trackers one video.
+    """
+    given = config_tree.loader_configs(cfg).get(name) or {}
+    return 1 if phase_of(name) != 'train' and given.get('batch_size', 1) == 1 else wanted
 
 
 def in_order(batch_size: int) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
+from mmdet.models import MaskRCNN, SemiBaseDetector
 from PIL import Image
 
 from mmgpuaug.cli import main
 from mmgpuaug.cli.browse import sheet_rows
 from mmgpuaug.compat import openmmlab
+from mmgpuaug.errors import UsageError
 from tests.support import NO_VALIDATION, python
 
 from .recipes import TWO_LINES, small
@@ -100,3 +103,31 @@ def test_verify(collages, tmp_path, capsys, name):
     status = main(['verify', config, '-n', '4', '-o', str(tmp_path / 'verify.png')])
     said = capsys.readouterr().out
     assert status == 0 and re.search(r'(?s)train +8 of 8 .*val +8 of 8 ', said), said
+
+
+def test_a_batch_for_each_branch_passes_doctor_and_is_refused_by_browse(collages, tmp_path, capsys):
+    cfg = small('Mask R-CNN', collages, tmp_path, **NO_VALIDATION)
+    *steps, pack = cfg.train_dataloader.dataset.pipeline
+    branches = dict(type='MultiBranch', branch_field=['sup'], sup=pack)
+    first = dict(cfg.train_dataloader.dataset, pipeline=[*steps, branches])
+    second = dict(first, metainfo=dict(classes=('roses',)))  # so the whole has a list for metainfo
+    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[first, second])
+    cfg.model = dict(
+        type='SemiBaseDetector',
+        detector=cfg.model,
+        semi_train_cfg={},
+        data_preprocessor=dict(type='MultiBranchDataPreprocessor', data_preprocessor=cfg.model.data_preprocessor),
+    )  # fmt: skip
+    cfg.dump(tmp_path / 'config.py')
+    with mock.patch.object(SemiBaseDetector, 'loss'):
+        assert not main(['doctor', str(tmp_path / 'config.py')]), capsys.readouterr().out
+    with pytest.raises(UsageError, match='a batch for each branch'):
+        sheet_rows(cfg, 'train', 2)
+
+
+def test_a_model_that_validates_one_sample_at_a_time_is_given_no_more(collages, tmp_path):
+    """mmdet's trackers assert that."""
+    step = MaskRCNN.val_step
+    with mock.patch.object(MaskRCNN, 'val_step', autospec=True, side_effect=step) as spy:
+        assert not main(['doctor', written('Mask R-CNN', collages, tmp_path)])
+    assert {len(call.args[1]['data_samples']) for call in spy.call_args_list} == {1}
