@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from ..files import is_packable
 from ..lazy import LazyImage, peek
 from ..lazy.results import guarded, taken_back
 from .dense import Bgr
+
+QUARTERS = ('top_left', 'top_right', 'bottom_left', 'bottom_right')
 
 
 def is_bgr(sample: dict) -> bool:
@@ -21,6 +25,16 @@ def lazy_image_of(sample: dict) -> LazyImage:
     """That of a sample that is to be mixed in. An array is a copy, which nobody will write to."""
     image = peek(sample, 'img')
     return image if type(image) is LazyImage else LazyImage.of(image)
+
+
+def place_in_mosaic(
+    pieces: list, step: Any, quarter: str, centre: tuple[int, ...], image: LazyImage
+) -> tuple[int, int]:
+    """Add what a quarter shows of an image to ``pieces``. Returns its shift down and across."""
+    (left, top, _, _), (x0, y0, x1, y1) = step._mosaic_combine(quarter, centre, image.size[::-1])
+    if x1 > x0 and y1 > y0:
+        pieces.append((image.cropped(y0, x0, y1 - y0, x1 - x0), top, left))
+    return top - y0, left - x0
 
 
 class Mixing(Bgr):

@@ -16,11 +16,10 @@ from ...lazy.bases import Source
 from ...lazy.keeping import Kept, bound_memory
 from ...lazy.ops import fill_value
 from ..mmcv import adapts
-from ..pasting import Mixing, is_bgr, lazy_image_of
-from .boxes import as_stock, movable
-from .steps import BOX_KEYS
+from ..pasting import QUARTERS, Mixing, is_bgr, lazy_image_of, place_in_mosaic
+from .boxes import movable
+from .steps import BOX_KEYS, keep_inside
 
-_QUARTERS = ('top_left', 'top_right', 'bottom_left', 'bottom_right')
 _TARGET_KEYS = (*BOX_KEYS, 'gt_masks')  # all that stock takes from another sample but its image
 
 
@@ -72,32 +71,23 @@ def _join(results: dict, image: LazyImage, parts: list[dict], masks: bool, clip:
     for key in keys:
         values = [part[key] for part in parts if part.get(key) is not None]
         results[key] = getattr(values[0], 'cat', np.concatenate)(values)
-    if clip:
-        results['gt_bboxes'].clip_(image.size)
-    inside = results['gt_bboxes'].is_inside(image.size).numpy()
-    if not inside.all():
-        results.update({key: results[key][inside] for key in keys})
-    results.update(img=image, img_shape=image.size, gt_bboxes=as_stock(results['gt_bboxes']))
-    return results
+    results.update(img=image, img_shape=image.size)
+    return keep_inside(results, keys, clip)
 
 
 def _mosaic(step: Any, results: dict, samples: list[dict], masks: bool) -> dict:
     """The first of the four ``samples`` stands for ``results``."""
-    (width, height), own, pieces = step.img_scale, results['img'], []
+    (width, height), own, pieces = step.img_scale, results['img'], list[Any]()
     centre = tuple(int(random.uniform(*step.center_ratio_range) * side) for side in step.img_scale)
     parts = _parts(samples)
-    for quarter, part in zip(_QUARTERS, parts, strict=True):
+    for quarter, part in zip(QUARTERS, parts, strict=True):
         image, ratio = _fitted(part, own, step.img_scale)
-        (left, top, _, _), (x0, y0, x1, y1) = step._mosaic_combine(
-            quarter, centre, image.size[::-1]
-        )
-        if x1 > x0 and y1 > y0:
-            pieces.append((_at(image, own, 1).cropped(y0, x0, y1 - y0, x1 - x0), top, left))
+        down, across = place_in_mosaic(pieces, step, quarter, centre, _at(image, own, 1))
         part['gt_bboxes'].rescale_([ratio, ratio])
-        part['gt_bboxes'].translate_([left - x0, top - y0])
+        part['gt_bboxes'].translate_([across, down])
         if masks and part.get('gt_masks') is not None:  # stock takes the width for their height
             frame, scaled = (2 * width, 2 * height), part['gt_masks'].rescale(ratio)
-            part['gt_masks'] = _shifted(scaled, frame, top - y0, left - x0)
+            part['gt_masks'] = _shifted(scaled, frame, down, across)
     image = LazyImage.pasted(pieces, (2 * height, 2 * width), np.trunc(step.pad_val))
     return _join(results, image, parts, masks, step.bbox_clip_border)
 

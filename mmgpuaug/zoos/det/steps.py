@@ -30,11 +30,16 @@ adapts(stock.CutOut, stock.RandomErasing)(Painting)
 adapts(stock.Albu)(Albu)
 
 
-def keep_inside(results: dict) -> None:
-    """Drop the instances whose boxes lie outside the lazy image."""
-    inside = results['gt_bboxes'].is_inside(results['img'].size).numpy()
+def keep_inside(results: dict, keys: Sequence[str], clip: bool) -> dict:
+    """Once ``movable`` boxes have moved: drop from ``keys`` the instances outside the image."""
+    boxes, size = results['gt_bboxes'], results['img'].size
+    if clip:
+        boxes.clip_(size)
+    inside = boxes.is_inside(size).numpy()
     if not inside.all():
-        results.update({key: results[key][inside] for key in BOX_KEYS})
+        results.update({key: results[key][inside] for key in keys})
+    results['gt_bboxes'] = as_stock(results['gt_bboxes'])
+    return results
 
 
 @adapts(stock.RandomFlip, stock.RandomFlip_GLIP, stock.RandomCrop)
@@ -204,8 +209,5 @@ class RandomAffine(Moving):
                 raise NotImplementedError('RandomAffine moves boxes, and no masks.')
             results['gt_bboxes'] = boxes = movable([boxes])[0]
             boxes.project_(matrix)
-            if self.bbox_clip_border:
-                boxes.clip_(size)
-            keep_inside(results)
-            results['gt_bboxes'] = as_stock(results['gt_bboxes'])
+            keep_inside(results, BOX_KEYS, self.bbox_clip_border)
         return results

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from mmseg.datasets import MultiImageMixDataset
 from mmseg.datasets import transforms as stock
@@ -14,9 +16,7 @@ from ..mixed_datasets import adopt
 from ..mmcv import adapts
 from ..mmcv.steps import Scribbling
 from ..painting import as_assigned
-from ..pasting import Mixing, lazy_image_of
-
-_QUARTERS = ('top_left', 'top_right', 'bottom_left', 'bottom_right')
+from ..pasting import QUARTERS, Mixing, lazy_image_of, place_in_mosaic
 
 DATASET_ADOPTERS[MultiImageMixDataset] = adopt
 
@@ -31,16 +31,12 @@ class RandomMosaic(Scribbling, Mixing):
         if not self.do_mosaic():
             return results
         centre = self.center_x, self.center_y = self.generate_mosaic_center()
-        (height, width), own, pieces = self.img_scale, results['img'], []
-        for quarter, sample in zip(_QUARTERS, (results, *results['mix_results']), strict=True):
+        (height, width), own, pieces = self.img_scale, results['img'], list[Any]()
+        for quarter, sample in zip(QUARTERS, (results, *results['mix_results']), strict=True):
             image = lazy_image_of(sample).but(at=own.at, random=True)
             ratio = min(height / image.size[0], width / image.size[1])
             image = image.resized([int(side * ratio) for side in image.size])
-            (left, top, _, _), (x0, y0, x1, y1) = self._mosaic_combine(
-                quarter, centre, image.size[::-1]
-            )
-            if x1 > x0 and y1 > y0:
-                pieces.append((image.cropped(y0, x0, y1 - y0, x1 - x0), top, left))
+            place_in_mosaic(pieces, self, quarter, centre, image)
         self._mosaic_transform_seg(results)
         image = LazyImage.pasted(pieces, (2 * height, 2 * width), as_assigned(own, self.pad_val))
         results.update(img=image, img_shape=image.shape, ori_shape=image.shape)
