@@ -103,7 +103,8 @@ class LoadPanopticAnnotations(LoadAnnotations):
     def _load_masks_and_semantic_segs(self, results: dict) -> None:
         earlier = results.get('gt_masks')
         self._load_by_stock(results)
-        if (masks := results.get('gt_masks')) is not earlier:
+        if results.get('gt_masks') is not earlier:
+            masks = results['gt_masks']
             results['gt_masks'] = SparseMasks.of([*map(_patch, masks)], masks.height, masks.width)
 
 
