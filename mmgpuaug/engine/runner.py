@@ -32,7 +32,7 @@ from ..lazy import ReadOptions
 from ..lazy.run import host_kernels
 from ..loader import Batch, Loader, LoaderOptions, key_of, phase_of
 from ..preprocessor import PlanPreprocessor
-from ..preprocessor.building import build_pipeline, lookup, nested_steps, unknown_transform
+from ..preprocessor.building import lookup, nested_steps, unknown_transform
 from ..preprocessor.columns import for_sending
 from ..preprocessor.moment import moment
 from ..tuning.decoder import settle_explicit
@@ -180,25 +180,10 @@ class GpuAugRunner(Runner):
         if not isinstance(loader, Loader):
             log.warn(f'{key_of(name)} is a {type(loader).__name__}, so its steps run as in stock.')
             return loader
-        # To prepare it now also makes a fault in its networks show before the run starts.
-        if not loader.prepare():
-            explicit = None if loader.options.hindrance else self._in_explicit_form(config, name)
-            loader = loader if explicit is None else self._our_loader(explicit, name, arguments)
+        loader.prepare()  # so that a fault in its networks shows before the run starts
         self._shared.remember(config['dataset'], loader, self.cfg.get('default_scope'))
         settle_explicit(loader)
         return loader
-
-    def _in_explicit_form(self, config: Mapping, name: str) -> dict | None:
-        """For a dataset that keeps its steps where no loader can find them."""
-        explicit = self._setup and self._setup.in_explicit_form(config, name)
-        if not explicit:
-            return None
-        config, pipelines = explicit
-        built = preprocessor_of(self).pipelines
-        built.update(
-            {k: build_pipeline(k, steps) for k, steps in pipelines.items() if k not in built}
-        )
-        return dict(config)
 
     def _our_loader(self, config: dict, name: str, arguments: Mapping) -> Any:
         config['dataset'] = self._shared.put_into(config['dataset'])

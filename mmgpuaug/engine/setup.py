@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from mmengine import Config
 
 from ..errors import UsageError
-from ..loader import PHASES, key_of, phase_of
+from ..loader import PHASES, phase_of
 from ..preprocessor.building import with_from_key
 from . import config_tree
 from .named_form import NamedForm
@@ -26,7 +25,7 @@ class Setup:
     """
 
     def __init__(self, typed: Config | Mapping) -> None:
-        self._rewrite = rewrite = Rewrite(typed)
+        rewrite = Rewrite(typed)
         self.cfg, self.hindrance = rewrite.cfg, rewrite.hindrance
         self.faults: dict[str, UsageError] = {}
         for feed in config_tree.feeds(self.cfg):
@@ -39,22 +38,6 @@ class Setup:
         rewrite.write_metrics()
         if not self.hindrance:
             rewrite.write_preprocessor()
-
-    def in_explicit_form(self, loader: Mapping, name: str) -> tuple[Any, dict[str, list]] | None:
-        """A dataloader's config in that form, and the preprocessor's pipelines by then.
-
-        None if that would move nothing.
-        """
-        if self.hindrance or self._rewrite.library != 'mmpretrain':
-            return None
-        loader = config_tree.detached(dict(loader=loader)).loader
-        sites = config_tree.sites(loader['dataset'], f'{key_of(name)}.dataset')
-        feed = config_tree.Feed(name, list(sites), loader)
-        form = NamedForm(self._rewrite, feed, stock_loader=False)
-        if all(map(form.is_written, feed.sites)):
-            return None
-        form.write()
-        return (feed.loader, form.pipelines) if all(map(form.is_written, feed.sites)) else None
 
 
 def _prepare(rewrite: Rewrite, feed: config_tree.Feed) -> None:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import Dataset
+
 from ..compat import pytorch
-from ..lazy import steps_in
+from ..lazy import ADAPTERS, steps_in
+from .own_steps import OwnSteps
+from .pipeline import Pipeline
 
 _LIBRARIES = (
     'mmengine', 'mmcv', 'mmpretrain', 'mmseg', 'mmdet', 'mmgpuaug', 'torchvision', 'torch',
 )  # fmt: skip
 _FETCHING = ('__getitem__', '__getitems__', '__iter__', 'prepare_data', 'get_data_info')
+_CONTAINERS = (list, tuple, dict)
+_HOLDING = frozenset({'pipeline', 'transforms', 'dataset', 'datasets'})  # names of attributes
+_MOST_STEPS = 100
 
 # For each library's class of pipeline, our subclass of it; see ``Pipeline``.
 PIPELINE_CLASSES: dict[type, type] = {}
@@ -67,15 +74,15 @@ def fetches_batches(dataset: Any) -> bool:
 
 
 def pipelines_of(dataset: Any) -> list[Any]:
-    """Each dataset's ``pipeline``, and any other Compose that it holds, once each."""
-    kinds = (*PIPELINE_CLASSES, *PIPELINE_CLASSES.values())
+    """Each dataset's ``pipeline``, and any other Compose or OwnSteps that it holds, once each."""
     found = {
         id(getattr(value, '__dict__', value)): value
-        for one in datasets_in(dataset)
-        for name, value in getattr(one, '__dict__', {}).items()
-        if value is not None and (name == 'pipeline' or type(value) in kinds)
+        for holder in _holders_in(dataset)
+        for name, value in _members(holder).items()
+        if value is not None
+        and (name == 'pipeline' or _is_compose(value) or type(value) is OwnSteps)
     }
-    return [one for one in found.values() if type(one) not in kinds or one.transforms]
+    return [one for one in found.values() if not _is_compose(one) or one.transforms]
 
 
 def steps_of(dataset: Any) -> list[Any]:
@@ -86,12 +93,14 @@ def steps_of(dataset: Any) -> list[Any]:
 
 
 def adopt(dataset: Any) -> None:
-    """Put our subclass in the place of each Compose."""
-    for one in datasets_in(dataset):
-        members = getattr(one, '__dict__', {})
-        members.update({name: adopted(value) for name, value in members.items()})
-        if type(one) in DATASET_ADOPTERS:
-            DATASET_ADOPTERS[type(one)](one)
+    """Put our subclass in the place of each Compose or, if it has none, of each list of steps."""
+    for holder in _holders_in(dataset):
+        _replace_members(holder, adopted)
+        if type(holder) in DATASET_ADOPTERS:
+            DATASET_ADOPTERS[type(holder)](holder)
+    if not any(map(_is_compose, pipelines_of(dataset))):  # such a list might be that one's own
+        for holder in _holders_in(dataset):
+            _replace_members(holder, lambda one: OwnSteps(one) if _lists_steps(one) else one)
 
 
 def adopted(pipeline: Any) -> Any:
@@ -101,3 +110,55 @@ def adopted(pipeline: Any) -> Any:
     ours: Any = object.__new__(PIPELINE_CLASSES[type(pipeline)])
     ours.__dict__ = pipeline.__dict__
     return ours
+
+
+def _is_compose(value: Any) -> bool:
+    return type(value) in PIPELINE_CLASSES or issubclass(type(value), Pipeline)
+
+
+def _lists_steps(value: Any) -> bool:
+    """A long list holds records or images."""
+    is_short = type(value) is list and len(value) <= _MOST_STEPS
+    return is_short and any(type(one) in ADAPTERS for one in value)
+
+
+def _holders_in(dataset: Any) -> list[Any]:
+    """The datasets in it, and all that they keep pipelines in, under whichever names."""
+    holders = list({id(one): one for one in datasets_in(dataset)}.values())
+    seen = set(map(id, holders))
+    for holder in holders:
+        for member in _members(holder).values():
+            if id(member) not in seen and _may_hold_pipelines(member):
+                seen.add(id(member))
+                holders.append(member)
+    return holders
+
+
+def _may_hold_pipelines(value: Any) -> bool:
+    """A list or a dict is judged by its first member, since it may have one for each sample."""
+    if type(value) not in _CONTAINERS:
+        return _is_holder(value)
+    first = next(iter(value.values() if type(value) is dict else value), None)
+    return _is_compose(first) or _is_holder(first)
+
+
+def _is_holder(value: Any) -> bool:
+    """Whether it is a dataset, a wrapper of one, or a Compose of the user's own."""
+    if _is_compose(value) or type(value) in ADAPTERS:
+        return False
+    names = getattr(value, '__dict__', ())
+    return issubclass(type(value), Dataset) or not _HOLDING.isdisjoint(names)
+
+
+def _members(holder: Any) -> Mapping:
+    if type(holder) not in _CONTAINERS:
+        return getattr(holder, '__dict__', {})
+    return holder if type(holder) is dict else dict(enumerate(holder))
+
+
+def _replace_members(holder: Any, change: Callable[[Any], Any]) -> None:
+    """Those of a tuple or a class stay as they are."""
+    members = _members(holder) if type(holder) is not list else holder
+    for key, value in list(_members(holder).items()):
+        if (new := change(value)) is not value and isinstance(members, list | dict):
+            members[key] = new

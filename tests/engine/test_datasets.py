@@ -7,9 +7,9 @@ import mmcv
 import numpy as np
 import pytest
 import torch
-from mmengine.dataset import Compose, default_collate
+from mmengine.dataset import Compose, RepeatDataset, default_collate
 from mmengine.registry import DATA_SAMPLERS, DATASETS, FUNCTIONS, TRANSFORMS
-from mmpretrain.datasets import CustomDataset
+from mmpretrain.datasets import CustomDataset, PackInputs
 from torch.utils.data import BatchSampler, DataLoader
 
 from ..support import bright_crop, build, log_of
@@ -118,7 +118,7 @@ class Together(torch.utils.data.Subset):
 
 @DATASETS.register_module()
 class OwnLoop(torch.utils.data.Dataset):
-    """Keeps its steps where no loader can find them."""
+    """Keeps its steps in a list, and in no Compose."""
 
     def __init__(self, pipeline, **arguments):
         self.files, self.steps = CustomDataset(**arguments), [TRANSFORMS.build(s) for s in pipeline]
@@ -174,6 +174,51 @@ def test_a_users_own_parts_of_the_dataloader(data, tmp_path, changes):
         a, b = getattr(ours, name), getattr(theirs, name)
         assert a == b if isinstance(b, int | None) else type(a) is type(b)
     assert len(ours) == len(theirs)
+
+
+@DATASETS.register_module()
+class Hiding(OwnLoop):
+    """Keeps its steps under a name of its own, and works on the sample between and after them."""
+
+    def __init__(self, how, pipeline, **arguments):
+        super().__init__(pipeline, **arguments)
+        self.how = how
+        if how == 'a dataset':
+            self.steps = RepeatDataset(CustomDataset(pipeline=pipeline, **arguments), times=1)
+        elif how == 'a dict':
+            self.steps = dict(weak=Compose(pipeline))
+        elif how == 'a subclass':
+            self.steps = type('OwnCompose', (Compose,), {})(pipeline)
+
+    def __getitem__(self, index):
+        sample = self._sample(index, self.files.get_data_info(index))
+        sample['data_samples'].set_gt_label(sample['data_samples'].img_shape[1] % 5)
+        if index < 4:  # the first batch
+            return {k: v.flip(-1) if torch.is_tensor(v) else v for k, v in sample.items()}
+        return sample
+
+    def _sample(self, index, results):
+        if self.how == 'a dataset':
+            return self.steps[index]
+        if self.how in ('a dict', 'a subclass'):
+            return (self.steps['weak'] if self.how == 'a dict' else self.steps)(results)
+        for step in self.steps[:] if self.how == 'a slice' else copy.deepcopy(self.steps):
+            if isinstance(step, mmcv.Resize):
+                step.scale = (24, 24)
+            if isinstance(step, PackInputs):
+                results['img'][:8] = 0
+            results = step(results)
+        return results
+
+
+@pytest.mark.parametrize('how', ['a dataset', 'a dict', 'a subclass', 'a loop', 'a slice'])
+def test_a_dataset_that_hides_its_steps_finds_stocks_sample(data, tmp_path, how):
+    cfg = config(data, tmp_path, [RESIZE, INVERT], samples=(8, 4))
+    cfg.train_dataloader.update(batch_size=4, sampler=dict(type='DefaultSampler', shuffle=False))
+    cfg.train_dataloader.dataset.update(type='Hiding', how=how)
+    runner, _ = as_in_stock(cfg, packed=None)
+    waited = re.search('Invert +workers +the dataset needs its result', log_of(runner))
+    assert bool(waited) == (how != 'a slice')
 
 
 @pytest.mark.parametrize('workers', [0, 1])

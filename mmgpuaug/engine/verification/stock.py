@@ -71,9 +71,8 @@ class Stock:
                     self._mixing = generators
                 else:
                     steps[0].starts = generators
-        # The runner has given the preprocessor the steps of a dataset that hides them.
-        hidden = () if self.steps else self._pipelines.values()
-        self._start = max((sum(map(step_error, steps)) for steps in hidden), default=0.0)
+        # The steps that a dataset calls itself are not watched, so all their errors are allowed.
+        self._start = 0.0 if self.steps else sum(map(step_error, loader.steps()))
         adapters = map(adapter_for, self.steps)
         self.repeats = not any(adapter and adapter.keeps_state for adapter in adapters)
         self.is_trusted, self.unsteady = is_trusted(self.dataset), set[str]()
