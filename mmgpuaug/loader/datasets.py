@@ -16,6 +16,14 @@ _LIBRARIES = (
     'mmengine', 'mmcv', 'mmpretrain', 'mmseg', 'mmdet', 'mmgpuaug', 'torchvision', 'torch',
 )  # fmt: skip
 _FETCHING = ('__getitem__', '__getitems__', '__iter__', 'prepare_data', 'get_data_info')
+# Where stock has such methods. Users add datasets of their own to a clone of mmpretrain, mmseg or
+# mmdet, so those packages do not count as a whole.
+_STOCK_FETCHING = (
+    'mmengine.', 'mmgpuaug.', 'torch.', 'torchvision.', 'mmpretrain.datasets.dataset_wrappers',
+    'mmpretrain.datasets.multi_task', 'mmseg.datasets.dataset_wrappers',
+    'mmdet.datasets.dataset_wrappers', 'mmdet.datasets.base_video_dataset',
+    'mmdet.datasets.reid_dataset',
+)  # fmt: skip
 _CONTAINERS = (list, tuple, dict)
 _HOLDING = frozenset({'pipeline', 'transforms', 'dataset', 'datasets'})  # names of attributes
 _MOST_STEPS = 100
@@ -64,13 +72,17 @@ def leaf_datasets(dataset: Any) -> Iterator[Any]:
 def is_trusted(dataset: Any) -> bool:
     """Whether no code of a user's runs around its pipelines when it fetches a sample."""
     methods = (getattr(one, name, None) for one in datasets_in(dataset) for name in _FETCHING)
-    return all(method is None or is_library(method) for method in methods)
+    return all(map(_fetches_as_stock, methods))
 
 
 def fetches_batches(dataset: Any) -> bool:
     """Whether it has a ``__getitems__`` that is more than the loop of torch's ``Subset``."""
     methods = [getattr(one, '__getitems__', None) for one in datasets_in(dataset)]
-    return bool(methods[0]) and not all(one is None or is_library(one) for one in methods)
+    return bool(methods[0]) and not all(map(_fetches_as_stock, methods))
+
+
+def _fetches_as_stock(method: Any) -> bool:
+    return method is None or str(getattr(method, '__module__', '')).startswith(_STOCK_FETCHING)
 
 
 def pipelines_of(dataset: Any) -> list[Any]:

@@ -62,6 +62,16 @@ def test_opencv_gets_that_image_too():
     assert len(same_as_stock(Custom(load))) == 3
 
 
+def test_a_dataset_in_a_clone_of_mmpretrain_is_the_users_too(monkeypatch):
+    def load(dataset, results):
+        sample = dataset.pipeline(results)
+        sample['data_samples'].set_gt_label(int(results.get('flip', False)))
+        return sample
+
+    monkeypatch.setattr(Custom.__getitem__, '__module__', 'mmpretrain.datasets.mine')
+    assert all(same_as_stock(Custom(load)))
+
+
 def relabels(results):
     results['gt_label'] += 10
     return results
