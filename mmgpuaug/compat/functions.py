@@ -1,10 +1,17 @@
-"""Runs a library's function with some of the names that it uses replaced."""
+"""A library's functions: whether a user has replaced one, and running one with other names."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
+
+_LIBRARIES = ('mmengine.', 'mmcv.', 'mmpretrain.', 'mmseg.', 'mmdet.', 'mmgpuaug.')
+
+
+def is_replaced(function: Any) -> bool:
+    """Whether a user's stands in the place of OpenMMLab's, even one that has taken its name."""
+    return not getattr(function, '__globals__', {}).get('__name__', '').startswith(_LIBRARIES)
 
 
 def with_globals(function: Any, **names: Any) -> Callable:

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from .. import log
 from ..bindings import BuiltSteps
 from ..compat import openmmlab, pytorch
+from ..compat.functions import is_replaced
 from ..errors import UsageError, require_choice
 from ..kernels import KERNEL_SETS, Execution, Kernels, select_kernels
 from ..lazy import PausingStep, Run, steps_in
@@ -128,7 +129,10 @@ class PlanPreprocessor(BaseDataPreprocessor):
         if isinstance(batch, PackedBatch) and batch.remainders:
             own = batch.resume  # our loader's keeps its record, and has its image cache
             batch = own(batch) if own else self.resume(samples, key, batch, training)
-        if is_ours and not isinstance(batch, PackedBatch):
+        if is_replaced(super().forward):  # then only that knows what is to be done
+            if isinstance(batch, PackedBatch):
+                batch = batch.tensors(batch.execute(self.new_kernels))
+        elif is_ours and not isinstance(batch, PackedBatch):
             batch, key = self._repacked(batch), key or self._keys.for_batch(training)
         if isinstance(batch, PackedBatch):
             self._require_one_each(batch, samples)

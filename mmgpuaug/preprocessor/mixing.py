@@ -10,32 +10,43 @@ import torch
 from mmpretrain.models.utils import CutMix, Mixup, RandomBatchAugment
 
 from .. import log
-from ..errors import UsageError
+from ..errors import UsageError, type_name
 from ..kernels import upload
+from ..lazy.adapters import Unpatched
 from ..plan import Mix
 from ..targets import KINDS
 
 _PASTED = [key for key, kind in KINDS.items() if kind.pastes]
+_KNOWN = {kind: Unpatched(kind) for kind in (RandomBatchAugment, Mixup, CutMix)}
+
+
+def _is_stock(augment: Any, *kinds: type) -> bool:
+    """Whether it is of one of these very classes, with no method replaced."""
+    return type(augment) in kinds and _KNOWN[type(augment)].holds_for(augment)
 
 
 def _choices(augments: Any) -> list[Any]:
-    return augments.augments if type(augments) is RandomBatchAugment else [augments]
+    return augments.augments if _is_stock(augments, RandomBatchAugment) else [augments]
 
 
 def check_mixing(augments: Any, per_image: bool) -> None:
     """Refuse what has no meaning."""
-    for kind in (type(one) for one in _choices(augments) if one is not None):
-        if per_image and kind not in (Mixup, CutMix):
+    for one in _choices(augments) if per_image else ():
+        if one is not None and not _is_stock(one, Mixup, CutMix):
             raise UsageError(
-                f'mix_per_image=True works with Mixup and CutMix, and {kind.__name__} mixes whole '
-                'batches. Remove one of the two.'
+                f"mix_per_image=True works with stock's Mixup and CutMix, and {type_name(one)} "
+                'mixes whole batches. Remove one of the two.'
             )
 
 
 def is_mixed(augments: Any, labelled: bool, target_keys: Sequence[str]) -> bool:
     """Whether a training batch is mixed. With no labels it is only if its maps can be pasted."""
-    kinds = [type(one) for one in _choices(augments) if one is not None]
-    left = [(k, key) for k in kinds for key in target_keys if k is not CutMix or key not in _PASTED]
+    left = [
+        (type(one), key)
+        for one in _choices(augments)
+        for key in target_keys
+        if one is not None and not (_is_stock(one, CutMix) and key in _PASTED)
+    ]
     if labelled and left:
         log.warn_once(
             f'{left[0][0].__name__} mixes the images and not their {left[0][1]}, which stays each '
@@ -48,10 +59,11 @@ def draw_mix(
     augments: Any, rng: np.random.Generator, n: int, size: tuple[int, int], per_image: bool
 ) -> tuple[Mix | None, Callable | None]:
     """What finish should mix, or else a batch augment to call after it."""
+    check_mixing(augments, per_image)  # a hook may have put in others
     choices = _choices(augments)
-    probabilities = augments.probs if type(augments) is RandomBatchAugment else None
+    probabilities = augments.probs if _is_stock(augments, RandomBatchAugment) else None
     picks = rng.choice(len(choices), n if per_image else 1, p=probabilities)
-    if not per_image and type(choices[picks[0]]) not in (Mixup, CutMix):
+    if not per_image and not _is_stock(choices[picks[0]], Mixup, CutMix):
         return None, choices[picks[0]]
     mix = Mix.none(n)
     mix.partner = rng.permutation(n)

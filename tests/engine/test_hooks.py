@@ -12,6 +12,7 @@ from mmcv.transforms import BaseTransform
 from mmengine.dataset import Compose
 from mmengine.registry import TRANSFORMS
 from mmpretrain.datasets import PackInputs, RandomResizedCrop
+from mmpretrain.models.utils import ClsDataPreprocessor, Mixup, RandomBatchAugment
 from mmpretrain.structures import DataSample
 from torchvision.utils import make_grid
 
@@ -151,6 +152,29 @@ def test_a_hook_that_replaces_a_method(data, tmp_path, name, method, on_the_clas
         r'RandomResizedCrop +workers.*one of its methods has been replaced\ntrain +Invert +device'
     )
     assert re.search(table, log_of(runner))
+
+
+def reversing(*arguments):
+    inputs, scores = arguments[-2:]
+    return inputs.flip(0), scores.flip(0).float()
+
+
+def doubling(self, data, training=False, forward=ClsDataPreprocessor.forward):
+    result = forward(self, data, training)
+    return {**result, 'inputs': 2 * result['inputs']}
+
+
+@pytest.mark.parametrize(
+    'owner, name, method',
+    [(Mixup, 'mix', reversing), (RandomBatchAugment, '__call__', reversing), (ClsDataPreprocessor, 'forward', doubling)],
+)  # fmt: skip
+def test_a_replaced_method_of_the_preprocessor_is_called(data, tmp_path, owner, name, method):
+    cfg = config(data, tmp_path, samples=(8, 4))
+    if name != 'forward':
+        cfg.model.train_cfg = dict(augments=dict(type='Mixup', alpha=1.0))
+        cfg.data_preprocessor.num_classes = 5
+    with mock.patch.object(owner, name, method):
+        as_in_stock(cfg)
 
 
 def test_a_hook_that_makes_the_images_float(data, tmp_path):

@@ -1,5 +1,7 @@
 """A user's own storage backend, and a dataset's own way with bad files."""
 
+import functools
+
 import mmcv
 import numpy as np
 import pytest
@@ -113,3 +115,18 @@ def test_a_local_backend_that_is_registered_again_is_used(data, register_backend
         expected = loader.dataset[0]['inputs']
         assert loader.dataset[0]['data_samples'].ori_shape == mmcv.imfrombytes(target.read_bytes()).shape[:2]  # fmt: skip
         assert torch.equal(model_input(loader)[1]['inputs'][0], expected.float())
+
+
+@pytest.mark.parametrize(
+    'owner, name, change',
+    [
+        (mmcv, 'imfrombytes', lambda image: image[..., ::-1]),
+        (fileio, 'get', lambda content: jpeg(mmcv.imfrombytes(content)[::-1])),
+        (fileio.LocalBackend, 'get', lambda content: jpeg(mmcv.imfrombytes(content)[::-1])),
+    ],
+)
+def test_a_replaced_function_of_the_load_step_is_called(data, monkeypatch, owner, name, change):
+    function = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(function)(lambda *a, **k: change(function(*a, **k))))  # fmt: skip
+    steps = [mmcv.LoadImageFromFile(), stock(CROP), PackInputs()]
+    assert_as_stock(Files(photo_paths(data, 2), steps), workers=0)

@@ -182,7 +182,7 @@ def test_training_may_skip_and_count_but_validation_never(broken, data, tmp_path
 def test_a_huge_image_is_refused_from_its_header(tmp_path, kind):
     Image.new('RGB', (300, 200)).save(tmp_path / 'a', kind)
     with (
-        mock.patch('mmcv.imfrombytes', side_effect=AssertionError),
+        mock.patch('cv2.imdecode', side_effect=AssertionError),
         pytest.raises(UsageError, match=r'300 x 200.*max_pixels is 59,999'),
     ):
         loaded([tmp_path / 'a'], max_pixels=59_999)

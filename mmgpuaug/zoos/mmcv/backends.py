@@ -6,19 +6,17 @@ from typing import Any
 
 from mmengine import fileio
 
+from ...compat.functions import is_replaced
 from ...files.backends import Backend, Reach, read_file
 
-# For each of stock's classes: its own `get`, what that reaches, and whether threads may call it.
+# For each of stock's classes: what its `get` reaches, and whether threads may call it.
 # Petrel's client keeps a connection for each thread. Memcached's has one buffer for all reads.
 _STOCK = {
-    kind: (kind.get, reach, thread_safe)
-    for kind, reach, thread_safe in [
-        (fileio.LocalBackend, Reach.FILE_SYSTEM, True),
-        (fileio.HardDiskBackend, Reach.FILE_SYSTEM, True),
-        (fileio.HTTPBackend, Reach.SERVER, True),
-        (fileio.PetrelBackend, Reach.SERVER, True),
-        (fileio.MemcachedBackend, Reach.SERVER, False),
-    ]
+    fileio.LocalBackend: (Reach.FILE_SYSTEM, True),
+    fileio.HardDiskBackend: (Reach.FILE_SYSTEM, True),
+    fileio.HTTPBackend: (Reach.SERVER, True),
+    fileio.PetrelBackend: (Reach.SERVER, True),
+    fileio.MemcachedBackend: (Reach.SERVER, False),
 }
 
 
@@ -34,8 +32,9 @@ def backend_of(step: Any, path: str) -> Backend:
     else:
         arguments = step.backend_args
         backend = fileio.get_file_backend(path, backend_args=arguments, enable_singleton=True)
-    get, reach, thread_safe = _STOCK.get(type(backend), (None, Reach.UNKNOWN, False))
-    if get is None or getattr(backend.get, '__func__', None) is not get:
+    if type(backend) in _STOCK and not is_replaced(backend.get):
+        reach, thread_safe = _STOCK[type(backend)]
+    else:
         reach = Reach.SERVER if '://' in path else Reach.UNKNOWN
         thread_safe = getattr(backend, 'thread_safe', False) is True
     get = read_file if reach is Reach.FILE_SYSTEM else backend.get

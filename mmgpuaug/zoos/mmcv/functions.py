@@ -10,6 +10,7 @@ import cv2
 import mmcv
 import numpy as np
 
+from ...compat.functions import is_replaced
 from ...errors import UsageError
 from ...lazy import LazyImage, ops
 from ...lazy.ops import fill_value
@@ -38,9 +39,9 @@ def _stands_in(lazy: Callable) -> Callable:
         stock = getattr(mmcv, name)
         if type(image) is not LazyImage:
             return stock(image, *args, **kwargs)
-        if getattr(stock, '__globals__', {}).get('__name__', '').startswith(('mmcv.', 'mmgpuaug.')):
-            return lazy(image, *args, **kwargs)
-        return stock(image.array(), *args, **kwargs)
+        if is_replaced(stock):
+            return stock(image.array(), *args, **kwargs)
+        return lazy(image, *args, **kwargs)
 
     setattr(LAZY_MMCV, name, either)
     return lazy

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, NoReturn
 import cv2
 import mmcv
 import numpy as np
+from mmengine import fileio
 
+from ...compat.functions import is_replaced
 from ...files import BadFileError, LoadOptions, Opener, is_packable
 from ...files.backends import Address
 from ...files.decode import UNDECODABLE, bad_file
@@ -110,6 +112,9 @@ class LoadImageFromFile(LoadsFiles):
         return [Address(backend_of(self, path), path)]
 
     def transform(self, results: dict) -> dict | None:
+        if is_replaced(mmcv.imfrombytes) or is_replaced(fileio.get):
+            put_down(results)
+            return super().transform(results)  # type: ignore[misc]
         run, path = current_run(), str(results['img_path'])
         try:
             opener = opener_of(self, path, run.load, run.reader())
