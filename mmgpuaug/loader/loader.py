@@ -18,7 +18,7 @@ from ..cache import CacheRoom
 from ..compat import pytorch
 from ..files import LoadOptions
 from ..kernels.reference import ReferenceKernels
-from ..lazy import PausingStep, ReadOptions, Run, adapter_for
+from ..lazy import PausingStep, ReadOptions, Run, adapter_for, steps_in
 from ..lazy.record import AFTER_THE_STEPS, Place, Record, Row, format_rows
 from ..lazy.run import NewKernels, host_kernels
 from ..plan import Key
@@ -268,11 +268,12 @@ class Loader(DataLoader):
         """The steps whose results the image cache holds. After an edit, it starts anew."""
         fixed = []
         for pipeline in datasets.pipelines_of(self.dataset) if self.cache.size else ():
-            for step in getattr(pipeline, 'transforms', None) or ():
+            for step in steps_in(getattr(pipeline, 'transforms', None) or ()):
                 adapter = adapter_for(step)
                 if adapter is not None and adapter.draws:
                     break
-                fixed += [repr(step)] if adapter is not None else []
+                # A container would print the user's steps too, whose repr stock never calls.
+                fixed += [repr(step)] if adapter is not None and not adapter.holds_steps else []
         return fixed
 
     def _examine(self, pipelines: list[Any]) -> None:

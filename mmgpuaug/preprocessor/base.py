@@ -133,7 +133,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
             if isinstance(batch, PackedBatch):
                 batch = batch.tensors(batch.execute(self.new_kernels))
         elif is_ours and not isinstance(batch, PackedBatch):
-            batch, key = self._repacked(batch), key or self._keys.for_batch(training)
+            batch, key = self._repacked(batch, samples), key or self._keys.for_batch(training)
         if isinstance(batch, PackedBatch):
             self._require_one_each(batch, samples)
             with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
@@ -202,7 +202,7 @@ class PlanPreprocessor(BaseDataPreprocessor):
         """The result of ``forward``, for a batch whose pixels have waited."""
         raise NotImplementedError
 
-    def _repacked(self, inputs: Any) -> Any:
+    def _repacked(self, inputs: Any, samples: Any) -> Any:
         """For our loader's batch whose pixels are made: a PackedBatch, if :meth:`_run` must."""
         return inputs
 

@@ -83,9 +83,13 @@ class GpuDataPreprocessor(PlanPreprocessor, ClsDataPreprocessor):
                 sample.gt_score = sample.gt_score.float()
         return result
 
-    def _repacked(self, inputs: Any) -> Any:
-        """So a hook that reads the batch changes neither its mixing nor its targets."""
-        return PackedBatch.of_tensors(inputs, self.device) or inputs
+    def _repacked(self, inputs: Any, samples: Any) -> Any:
+        """So a hook that reads the batch changes neither its mixing nor its targets.
+
+        One with more images than samples, which its model must know of, is left to stock's code.
+        """
+        packed = PackedBatch.of_tensors(inputs, self.device)
+        return packed if packed and (samples is None or len(packed) == len(samples)) else inputs
 
     def _run(self, made: Made, training: bool, dtype: torch.dtype) -> dict:
         plan, execution = made.batch.plan, made.execution

@@ -13,6 +13,7 @@ from ..targets import MIRROR_KEYS, TARGET_KEYS
 
 # The metainfo that stock's steps write.
 WRITTEN_KEYS = ('img_shape', 'scale_factor', 'flip', 'flip_direction')
+_FRAME_KEYS = frozenset({'homography_matrix', 'source_shape'})
 
 
 def as_inputs(image: Any) -> Any:
@@ -36,6 +37,9 @@ def extra_metainfo(results: dict, sample: Any) -> dict[str, Any]:
         extra = frame_of(image)
         if tuple(results.get('img_shape', ())[:2]) != image.size:  # not every stock step writes it
             extra['output_shape'] = image.size
+        # A step of ours writes both keys of the frame. Any other that is packed is the user's own.
+        if not (extra.keys().isdisjoint(vars(sample)) or results.keys() >= _FRAME_KEYS):
+            extra = {key: value for key, value in extra.items() if key not in vars(sample)}
     keys = results.get(SHOWN_KEYS, ())
     for key in (*keys, *MIRROR_KEYS) if 'gt_keypoints' in results else keys:
         if key in results and _is_free(sample, key):

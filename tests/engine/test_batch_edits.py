@@ -101,6 +101,17 @@ def test_a_hook_that_drops_a_sample_and_not_its_image_is_refused(data, tmp_path)
         build(with_masks(data, tmp_path), drop).train()
 
 
+def test_a_hook_may_give_the_model_several_images_of_each_sample(data, tmp_path):
+    def add_mirror_images(_, batch):
+        batch['inputs'] = torch.cat([batch['inputs'], batch['inputs'].flip(3)])
+
+    def add_their_features(runner):
+        runner.model.neck.register_forward_hook(lambda _, __, out: (sum(out[0].chunk(2)),))
+
+    cfg = config(data, tmp_path, samples=(8, 4))
+    as_in_stock(cfg, before_train=add_their_features, before_train_iter=add_mirror_images)
+
+
 def test_a_reordered_batch_keeps_its_masks_when_preprocessed_again_or_in_parts(data, tmp_path):
     ours, theirs = first_batches(with_masks(data, tmp_path))
     for batch in (ours, theirs):

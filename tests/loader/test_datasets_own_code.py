@@ -13,6 +13,7 @@ from mmpretrain.datasets import PackInputs
 from torch.utils.data import IterableDataset, Subset
 
 from mmgpuaug import GpuDataPreprocessor
+from mmgpuaug.cache import CacheRoom
 
 from ..support import (
     LOAD,
@@ -170,6 +171,35 @@ def test_a_mask_follows_whatever_ends_the_pipeline(kind, after):
     steps = [dict(type='Rotate', angle=90.0, prob=1.0), kind(algorithm_keys=['gt_seg_map']), *after]
     (batch,) = our_loader(InMemory([dict(img=image, gt_seg_map=image[..., 0])], steps))
     assert np.array_equal(batch['data_samples'][0].gt_seg_map, batch['inputs'][0, 0])
+
+
+class LabelsByBrightness(PackInputs):
+    def transform(self, results):
+        return super().transform({**results, 'gt_label': int(results['img'].mean())})
+
+
+def test_a_tasks_own_handler_gets_the_image():
+    handlers = dict(light=dict(type=LabelsByBrightness))
+    pack = dict(type='PackMultiTaskInputs', multi_task_fields=['gt_label'], task_handlers=handlers)
+    sample = dict(img=noise(8, 8, 3) // 2, gt_label=dict(light=0))
+    ours, (theirs,) = with_stock([INVERT], [sample], pack=pack)
+    assert ours['data_samples'][0].light.gt_label == theirs['data_samples'].light.gt_label > 128
+
+
+@pytest.mark.parametrize('key', ['homography_matrix', 'source_shape', 'output_shape'])
+def test_a_packed_key_of_the_users_is_not_taken_for_ours(key):
+    sample = {'img': noise(8, 8, 3), key: 'own'}
+    ours, _ = with_stock([INVERT], [sample], pack=dict(PACK, meta_keys=[key]))
+    assert ours['data_samples'][0].get(key) == 'own'
+
+
+def test_a_step_in_a_container_is_not_printed():
+    class Unprintable:
+        __call__, __repr__ = staticmethod(copy.copy), None
+
+    loader = our_loader(InMemory([noise(8, 8, 3)], [mmcv.Compose([Unprintable()]), PACK]))
+    loader.cache = CacheRoom(1 << 20, 1)
+    assert len(list(loader)) == 1 and loader.cache.cache is not None
 
 
 def rescales(results):

@@ -12,7 +12,7 @@ from mmpretrain.datasets.transforms import PackInputs, PackMultiTaskInputs
 
 from ...compat import openmmlab
 from ...files import unpackable
-from ...lazy import Adapter, LazyImage, Run, current_run
+from ...lazy import Adapter, LazyImage, Run, adapter_for, current_run
 from ...lazy.record import Outcome
 from ...lazy.results import guarded, lift, put_down, taken_back
 from ...lazy.together import saved_state
@@ -41,7 +41,7 @@ class Pack(_Packing):
         return not set(self._packed_keys()).isdisjoint(MOVING_KEYS)
 
     def transform(self, results: dict) -> dict:
-        if self.input_key != 'img' or 'img' in self._packed_keys() or 'img' not in results:
+        if self.input_key != 'img' or 'img' not in results or self._reads_the_image():
             return super().transform(guarded(results))  # type: ignore[misc]
         lift(results, current_run(), carry=False)
         put_down(results)
@@ -62,6 +62,12 @@ class Pack(_Packing):
         rest, sample = unfinished(results, step)
         inputs = Uncollated(image, Remainder(recipe, position, rest), hash_pixels=True)
         return ExplicitSample(inputs=inputs, data_samples=sample)
+
+    def _reads_the_image(self) -> bool:
+        """A task's handler of the user's may."""
+        handlers = vars(self).get('task_handlers')
+        is_users = handlers is not None and not all(map(adapter_for, handlers.values()))
+        return is_users or 'img' in self._packed_keys()
 
     def _packed_keys(self) -> Sequence[str]:
         if 'task_handlers' not in vars(self):
