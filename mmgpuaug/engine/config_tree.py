@@ -97,15 +97,21 @@ def anchor_paths(cfg: Config) -> None:
         visit(openmmlab.config_dict(cfg), ())
 
 
-def sites(dataset: Any, path: str) -> Iterator[Site]:
-    """The pipelines of a dataset's config, inside any wrappers."""
+def dataset_configs(dataset: Any, path: str = '') -> Iterator[tuple[Any, str]]:
+    """A dataset's config and those inside it, each with its path."""
     if not isinstance(dataset, Mapping):
         return
-    if isinstance(dataset.get('pipeline'), list | tuple):
-        yield Site(dataset, 'pipeline', f'{path}.pipeline')
-    yield from sites(dataset.get('dataset'), f'{path}.dataset')
+    yield dataset, path
+    yield from dataset_configs(dataset.get('dataset'), f'{path}.dataset')
     for number, inner in enumerate(dataset.get('datasets') or ()):
-        yield from sites(inner, f'{path}.datasets[{number}]')
+        yield from dataset_configs(inner, f'{path}.datasets[{number}]')
+
+
+def sites(dataset: Any, path: str) -> Iterator[Site]:
+    """The pipelines of a dataset's config, inside any wrappers."""
+    for config, own_path in dataset_configs(dataset, path):
+        if isinstance(config.get('pipeline'), list | tuple):
+            yield Site(config, 'pipeline', f'{own_path}.pipeline')
 
 
 def inner_model(cfg: Config) -> Any:

@@ -6,9 +6,11 @@ from typing import Any
 
 from mmpretrain.registry import DATASETS
 
+from ..errors import type_name
 from ..lazy.record import Place, Row
+from ..loader.datasets import sees_its_samples
 from ..preprocessor.building import lookup
-from .config_tree import Feed, Site
+from .config_tree import Feed, Site, dataset_configs
 from .pipeline_configs import PipelineConfigs, own_collate
 from .rewrite import Rewrite
 
@@ -35,7 +37,7 @@ class ExplicitForm(PipelineConfigs):
         for site in todo:
             self.check_order(site)
         try:
-            if reason := self.hindrance or own_collate(self.feed.loader):
+            if reason := self.hindrance or own_collate(self.feed.loader) or self._own_dataset():
                 raise StaysStockError(reason)
             pipelines = list(map(self.rewritten, todo))
         except StaysStockError as stays:
@@ -78,3 +80,15 @@ class ExplicitForm(PipelineConfigs):
         self.mention_targets_left(steps, site)
         if (self.feed.loader or {}).get('num_workers'):
             self.check_workers(steps, site.path, why)
+
+    def _own_dataset(self) -> str:
+        """If a dataset of the user's would get samples whose steps have yet to run, words for that.
+
+        With a network, or with this form typed already, there is no stock pipeline to stay with.
+        """
+        if any(self.is_written(site) or self.networks(site.steps) for site in self.feed.sites):
+            return ''
+        for config, _ in dataset_configs((self.feed.loader or {}).get('dataset')):
+            if sees_its_samples(lookup(config, DATASETS, self.scope)):
+                return f'{type_name(config)} may read its samples, which only GpuAugRunner allows'
+        return ''

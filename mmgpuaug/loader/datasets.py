@@ -15,7 +15,8 @@ from .pipeline import Pipeline
 _LIBRARIES = (
     'mmengine', 'mmcv', 'mmpretrain', 'mmseg', 'mmdet', 'mmgpuaug', 'torchvision', 'torch',
 )  # fmt: skip
-_FETCHING = ('__getitem__', '__getitems__', '__iter__', 'prepare_data', 'get_data_info')
+_ROUND_A_PIPELINE = ('__getitem__', '__getitems__', '__iter__', 'prepare_data')
+_FETCHING = (*_ROUND_A_PIPELINE, 'get_data_info')
 # Where stock has such methods. Users add datasets of their own to a clone of mmpretrain, mmseg or
 # mmdet, so those packages do not count as a whole.
 _STOCK_FETCHING = (
@@ -73,6 +74,11 @@ def is_trusted(dataset: Any) -> bool:
     """Whether no code of a user's runs around its pipelines when it fetches a sample."""
     methods = (getattr(one, name, None) for one in datasets_in(dataset) for name in _FETCHING)
     return all(map(_fetches_as_stock, methods))
+
+
+def sees_its_samples(kind: type) -> bool:
+    """Whether code of a user's in this class of dataset gets what a pipeline returns."""
+    return not all(_fetches_as_stock(getattr(kind, name, None)) for name in _ROUND_A_PIPELINE)
 
 
 def fetches_batches(dataset: Any) -> bool:

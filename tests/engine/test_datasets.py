@@ -12,6 +12,8 @@ from mmengine.registry import DATA_SAMPLERS, DATASETS, FUNCTIONS, TRANSFORMS
 from mmpretrain.datasets import CustomDataset, PackInputs
 from torch.utils.data import BatchSampler, DataLoader
 
+from mmgpuaug.engine.offload import offload_with_report
+
 from ..support import bright_crop, build, log_of
 from .test_hooks import TWO_EPOCHS, as_in_stock, config
 from .test_runner import INVERT, RESIZE, assert_same_inputs
@@ -49,6 +51,17 @@ def test_a_dataset_that_works_on_its_pipelines_result(data, tmp_path, how, worke
     cfg.train_dataloader.dataset.update(type='Reworks', how=how)
     runner, _ = as_in_stock(cfg, packed=not reads)
     assert len(re.findall('the dataset +workers +it reads the pixels', log_of(runner))) == reads
+
+
+@pytest.mark.parametrize('wrapped', [False, True])
+def test_offload_leaves_such_a_dataset_its_pipeline(data, tmp_path, wrapped):
+    cfg = config(data, tmp_path)
+    own = dict(cfg.train_dataloader.dataset, type='Reworks', how='two crops')
+    cfg.train_dataloader.dataset = dict(type='ConcatDataset', datasets=[own]) if wrapped else own
+    result, rows = offload_with_report(cfg)
+    assert result.train_dataloader.dataset == cfg.train_dataloader.dataset
+    assert rows[0].why.startswith('Reworks may read its samples')
+    assert result.test_dataloader.dataset.pipeline[-1].type == 'PackRawInputs'
 
 
 @DATASETS.register_module()
