@@ -74,6 +74,8 @@ def seeded():
 @pytest.fixture(scope='module', autouse=True)
 def quick_collections():
     """mmengine collects garbage for each dataset, which takes half a second over all the imports."""
+    if find_spec('mmengine'):
+        shortcuts.forget_earlier_runners()
     gc.collect()
     gc.freeze()
 

@@ -44,6 +44,22 @@ def give_each_runner_its_own_second():
     runner.time = SimpleNamespace(**{**vars(time), 'time': seconds.__next__})
 
 
+def forget_earlier_runners():
+    """mmengine keeps each Runner's scope, hub, visualizer and open log for good.
+
+    It copies all those scopes whenever a step is built, and every fork pays for the rest.
+    """
+    from mmengine.utils import ManagerMixin
+
+    kinds = ManagerMixin.__subclasses__()
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        while len(kind._instance_dict) > 1:  # the last is the current one
+            _, earlier = kind._instance_dict.popitem(last=False)
+            for handler in getattr(earlier, 'handlers', ()):
+                handler.close()
+
+
 def interpret_quickly():
     """Most of the time in Triton's interpreter goes on things that change no value."""
     from triton.runtime import interpreter
