@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import SequentialSampler, default_collate
+from torch.utils.data import BatchSampler, SequentialSampler, default_collate
 
 from ..compat import pytorch
 from ..errors import UsageError, VerificationError, type_name
@@ -92,7 +92,10 @@ def _settle(loader: DataLoader) -> None:
 
 def _chosen(loader: DataLoader, images: int, seed: int) -> list[list[Any]]:
     """The sampler's own first batches, from a copy. In order, all would be of one class."""
-    batches: Any = copy.copy(loader.batch_sampler)
+    batches: Any = loader.batch_sampler
+    if isinstance(getattr(batches, 'sampler', batches), Iterator):  # a look would use it up
+        batches = BatchSampler(SequentialSampler(loader.dataset), batch_size_of(loader), False)
+    batches = copy.copy(batches)
     if hasattr(batches, 'sampler'):
         batches.sampler = copy.copy(batches.sampler)
     sampler = getattr(batches, 'sampler', batches)

@@ -76,6 +76,12 @@ def test_looking_changes_no_batch_and_no_generator(loader):
     torch.testing.assert_close(list(seen), list(plain), rtol=0, atol=0)
 
 
+def test_looking_takes_no_index_from_a_sampler_that_gives_each_once(loader):
+    seen = loader(shuffle=None, sampler=(index % 4 for index in range(7)))
+    assert 'RandomResizedCrop' in str(seen)
+    assert [len(labels) for _, labels in seen] == [4, 3]
+
+
 def shifted_crop(image, top, left, *size, crop=LazyImage.cropped):
     return crop(image, max(top - 1, 0), left, *size)
 
