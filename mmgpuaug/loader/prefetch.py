@@ -18,6 +18,8 @@ from ..plan import Sources
 from . import upload
 from .batch import Batch, PackedBatch
 
+_MOST_ON_DEVICE = 4  # of the batches that were handed on, and that somebody still holds
+
 
 class SideStream:
     """The stream that uploads run on."""
@@ -70,6 +72,7 @@ class Prefetcher:
         # By a batch's id, its views and their sources on the host, until its step has run.
         self._on_host: dict[int, list[tuple[weakref.ref[PackedBatch], Sources]]] = {}
         self._handed = 0
+        self._on_device: collections.deque[list[weakref.ref[PackedBatch]]] = collections.deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix='mmgpuaug-prefetch')
 
     def next(self, stage: bool = True) -> Any:
@@ -90,6 +93,7 @@ class Prefetcher:
         self._handed, stream = id(batch), side_stream(self._device)
         if stream is not None and event is not None:
             stream.hand_over(event, [packed.sources.data for packed in _packed(batch)])
+            self._bound_device_memory(batch)
         return batch
 
     def unstage(self) -> None:
@@ -108,6 +112,15 @@ class Prefetcher:
         self._queue.clear()
         self._on_host.clear()
         self._source = iter(())
+
+    def _bound_device_memory(self, handed: Any) -> None:
+        """``list(loader)`` and ``itertools.cycle`` keep every batch, in stock on the host."""
+        self._on_device.append(list(map(weakref.ref, _packed(handed))))
+        if len(self._on_device) <= _MOST_ON_DEVICE:
+            return
+        for reference in self._on_device.popleft():
+            if (view := reference()) is not None and view.sources.staged:
+                view.sources = view.sources.with_data(view.sources.data.cpu())
 
     def _take_ahead(self) -> None:
         try:

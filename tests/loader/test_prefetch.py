@@ -63,6 +63,20 @@ def prefetch_threads():
     return [thread for thread in threading.enumerate() if 'prefetch' in thread.name]
 
 
+def test_batches_that_are_kept_leave_the_device(calls, monkeypatch):
+    def download(tensor):
+        downloads.append(tensor.clone())
+        return downloads[-1]
+
+    dataset, downloads = Images(16), []
+    monkeypatch.setattr(torch.Tensor, 'cpu', download)
+    for _ in loader_of(dataset):
+        assert not downloads
+    kept = list(loader_of(dataset))
+    on_host = [any(sources_of(batch).data is one for one in downloads) for batch in kept]
+    assert on_host == [True] * 4 + [False] * 4 and all(is_exact(one, dataset) for one in kept)
+
+
 def test_stream_ordering(calls):
     for number, _ in enumerate(loader_of(Images(), num_workers=1)):
         deadline = time.monotonic() + 20  # batch n + 1 goes up while batch n is in use
