@@ -100,14 +100,11 @@ class Layout:
     def nbytes(self) -> int:
         return int(self.lengths.sum())
 
-    def write(
-        self, data: torch.Tensor, on_bad_file: Callable[[int, BadFileError], None] | None = None
-    ) -> Sources:
+    def write(self, data: torch.Tensor, on_bad_file: Callable[[int, BadFileError], Any]) -> Sources:
         """Fill ``data``, of ``nbytes`` bytes.
 
         Args:
-            on_bad_file: Is told of each row that cannot be decoded, which then holds no image.
-                Without it, such a row is an error.
+            on_bad_file: Raises the error for a row that cannot be decoded.
         """
         buffer, starts = data.numpy(), np.concatenate([[0], self.lengths.cumsum()])
         jpegs: list[Jpeg | None] = [None] * len(self.samples)
@@ -115,8 +112,6 @@ class Layout:
             try:
                 jpegs[row] = self.write_image(row, buffer[start:stop])
             except BadFileError as error:
-                if on_bad_file is None:
-                    raise
                 on_bad_file(row, error)
         images = Images.stored(data, starts[:-1], self.held, self.pixel, self.turns)
         return Sources(images, starts, jpegs, self.shortcut)

@@ -38,16 +38,13 @@ class Planned:
 
     Args:
         columns: Lists of images, each of which gets a plan. Test-time views give several.
-        cacheable: Whether the image cache may keep them.
 
     Attributes:
         columns: The same images, as they are planned.
         reading: How the roots are read, if all are Sources.
     """
 
-    def __init__(
-        self, columns: Sequence[Sequence[LazyImage]], read: ReadOptions, cacheable: bool = True
-    ) -> None:
+    def __init__(self, columns: Sequence[Sequence[LazyImage]], read: ReadOptions) -> None:
         self.columns = columns = [_lightened(images, read) for images in columns]
         found = (root for images in columns for image in images for root in image.roots())
         self.roots: list[Root] = list(dict.fromkeys(found))
@@ -60,7 +57,7 @@ class Planned:
         loaded, alone = [source.loaded for source in sources], len(columns) == 1
         sizes = Layout(loaded).sizes
         # Files that the device has taken over leave the workers no pixels to keep.
-        caching = cacheable and read.cache is not None and not read.device_kinds
+        caching = read.cache is not None and not read.device_kinds
         files = np.array([caching and source.is_cacheable for source in sources])
         cached = np.where(files, 0, -1)
 

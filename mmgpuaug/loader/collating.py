@@ -140,14 +140,11 @@ def _waits(inputs: Any) -> bool:
 class Packing:
     """Columns that are planned, and whose bytes are about to be read.
 
-    Args:
-        cacheable: Whether the image cache may keep their sources.
-
     Attributes:
         columns: Those given, after any work that had to be done here.
     """
 
-    def __init__(self, columns: list[Column], read: ReadOptions, cacheable: bool = True) -> None:
+    def __init__(self, columns: list[Column], read: ReadOptions) -> None:
         if len(columns) == 1:
             keep_crops(columns[0].images, current_run())
         self.stubs = [
@@ -156,9 +153,9 @@ class Packing:
         ]
         if read.finishes and not any(self.stubs):
             columns = [column._replace(images=made_here(column.images)) for column in columns]
-        self._plan(columns, read, cacheable)
+        self._plan(columns, read)
         if read.resamples and len(columns) == 1 and not self.stubs[0] and self._shrink():
-            self._plan(self.columns, read, cacheable)
+            self._plan(self.columns, read)
 
     def lengths(self) -> list[int]:
         """The bytes that travel for each sample, whose sources may be another's too."""
@@ -186,8 +183,8 @@ class Packing:
             batches.append(PackedBatch(sources, plan, listed, None, stubs, column.remainders))
         return batches
 
-    def _plan(self, columns: list[Column], read: ReadOptions, cacheable: bool) -> None:
-        self.planned = Planned([column.images for column in columns], read, cacheable)
+    def _plan(self, columns: list[Column], read: ReadOptions) -> None:
+        self.planned = Planned([column.images for column in columns], read)
         pairs = zip(columns, self.planned.columns, strict=True)
         self.columns = [column._replace(images=images) for column, images in pairs]
 

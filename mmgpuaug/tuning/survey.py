@@ -109,9 +109,9 @@ class Survey:
     def _add_alike(self, fetcher: Fetcher, group: list[_Fetched], cold: bool) -> None:
         columns = _columns(fetcher, [one.sample for one in group])
         read = replace(fetcher.run.read, finishes=False)
-        from_file = Packing(columns, replace(read, cache=None), cacheable=False)
+        from_file = Packing(columns, replace(read, cache=None))
         pieces = _Meter(group[0].meter.asked_for)  # planning a mosaic may shrink its large pieces
-        cached = Packing(columns, replace(read, device_kinds=False, cache=pieces), not cold)
+        cached = Packing(columns, replace(read, device_kinds=False, cache=None if cold else pieces))
         reading: Any = cached.planned.reading
         # A transform's cached result has its sample's other values with it.
         lengths = reading.lengths + _LIKELY_FIELDS if cold else reading.kept_lengths
