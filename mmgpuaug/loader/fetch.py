@@ -56,8 +56,8 @@ class Fetcher:
 
     # When a sample can pause, for the warning about one that could not.
     pauses_if: ClassVar[str] = (
-        'the pipeline ends in a stock pack step, and neither the dataset nor a collate_fn reads '
-        'its result or edits its steps'
+        'the steps are in a Compose that ends in a stock pack step, and neither the dataset nor a '
+        'collate_fn reads its result or edits its steps'
     )
 
     name: str
