@@ -27,7 +27,7 @@ _STOCK_FETCHING = (
 )  # fmt: skip
 _CONTAINERS = (list, tuple, dict)
 _HOLDING = frozenset({'pipeline', 'transforms', 'dataset', 'datasets'})  # names of attributes
-_MOST_STEPS = 100
+_MOST_MEMBERS = 100  # a longer list or dict holds records or images
 
 # For each library's class of pipeline, our subclass of it; see ``Pipeline``.
 PIPELINE_CLASSES: dict[type, type] = {}
@@ -135,8 +135,7 @@ def _is_compose(value: Any) -> bool:
 
 
 def _lists_steps(value: Any) -> bool:
-    """A long list holds records or images."""
-    is_short = type(value) is list and len(value) <= _MOST_STEPS
+    is_short = type(value) is list and len(value) <= _MOST_MEMBERS
     return is_short and any(type(one) in ADAPTERS for one in value)
 
 
@@ -153,11 +152,11 @@ def _holders_in(dataset: Any) -> list[Any]:
 
 
 def _may_hold_pipelines(value: Any) -> bool:
-    """A list or a dict is judged by its first member, since it may have one for each sample."""
+    """A list or a dict is judged by its first member."""
     if type(value) not in _CONTAINERS:
         return _is_holder(value)
     first = next(iter(value.values() if type(value) is dict else value), None)
-    return _is_compose(first) or _is_holder(first)
+    return len(value) <= _MOST_MEMBERS and (_is_compose(first) or _is_holder(first))
 
 
 def _is_holder(value: Any) -> bool:
