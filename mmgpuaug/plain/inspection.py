@@ -94,7 +94,8 @@ def _chosen(loader: DataLoader, images: int, seed: int) -> list[list[Any]]:
     """The sampler's own first batches, from a copy. In order, all would be of one class."""
     batches: Any = loader.batch_sampler
     if isinstance(getattr(batches, 'sampler', batches), Iterator):  # a look would use it up
-        batches = BatchSampler(SequentialSampler(loader.dataset), batch_size_of(loader), False)
+        dataset: Any = loader.dataset
+        batches = BatchSampler(SequentialSampler(dataset), batch_size_of(loader), False)
     batches = copy.copy(batches)
     if hasattr(batches, 'sampler'):
         batches.sampler = copy.copy(batches.sampler)
