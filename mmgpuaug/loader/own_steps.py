@@ -38,7 +38,7 @@ def _waiting(step: Any, position: int) -> Any:
     if kind not in ADAPTERS:
         return step
     ours: Any = object.__new__(_waiting_class(kind))
-    ours.__dict__, ours._position = step.__dict__, position
+    ours.__dict__, ours.place_in_list = step.__dict__, position
     return ours
 
 
@@ -47,9 +47,9 @@ def _waiting_class(kind: type) -> type:
     def call(self: Any, results: Any) -> Any:
         step: Any = object.__new__(kind)
         step.__dict__ = self.__dict__
-        return _run(step, self._position, results)
+        return _run(step, self.place_in_list, results)
 
-    return type(kind.__name__, (kind,), {'__slots__': ('_position',), '__call__': call})
+    return type(kind.__name__, (kind,), {'__slots__': ('place_in_list',), '__call__': call})
 
 
 def _run(step: Any, position: int, given: Any) -> Any:
