@@ -126,21 +126,24 @@ def register(step_class: type, adapter: type[Adapter], table: Table = ADAPTERS) 
     table[step_class] = adapter, Unpatched(step_class)
 
 
+def instance_of(cls: type, attributes: dict) -> Any:
+    """One that shares them with their owner, so an edit through either reaches both."""
+    instance: Any = object.__new__(cls)
+    object.__setattr__(instance, '__dict__', attributes)
+    return instance
+
+
 def adapter_for(step: Any, table: Table = ADAPTERS) -> Adapter | None:
     """None for a step that we do not know, or one of whose methods has been replaced."""
     entry = table.get(type(step))
     if entry is None or not entry[1].holds_for(step):
         return None
-    adapter = object.__new__(entry[0])
-    adapter.__dict__ = step.__dict__
-    return adapter
+    return instance_of(entry[0], step.__dict__)
 
 
 def inherited_adapter(step: Any) -> Adapter | None:
     """That of the nearest of the step's classes that has one. It may not do what the step does."""
     for cls in type(step).__mro__:
         if cls in ADAPTERS:
-            adapter = object.__new__(ADAPTERS[cls][0])
-            adapter.__dict__ = step.__dict__
-            return adapter
+            return instance_of(ADAPTERS[cls][0], step.__dict__)
     return None

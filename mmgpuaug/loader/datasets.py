@@ -9,6 +9,7 @@ from torch.utils.data import Dataset
 
 from ..compat import pytorch
 from ..lazy import ADAPTERS, steps_in
+from ..lazy.adapters import instance_of
 from .own_steps import OwnSteps
 from .pipeline import Pipeline
 
@@ -125,9 +126,7 @@ def adopted(pipeline: Any) -> Any:
     """Ours has the attributes of the Compose itself, so whoever holds that can still edit it."""
     if type(pipeline) not in PIPELINE_CLASSES:
         return pipeline
-    ours: Any = object.__new__(PIPELINE_CLASSES[type(pipeline)])
-    ours.__dict__ = pipeline.__dict__
-    return ours
+    return instance_of(PIPELINE_CLASSES[type(pipeline)], pipeline.__dict__)
 
 
 def _is_compose(value: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..lazy import ADAPTERS, LazyDict, Walker
+from ..lazy.adapters import instance_of
 from ..lazy.left import leave_in, taken_up
 from ..lazy.results import guarded, taken_back
 from ..lazy.run import active_run
@@ -37,17 +38,15 @@ def _waiting(step: Any, position: int) -> Any:
     kind: type = type(step)
     if kind not in ADAPTERS:
         return step
-    ours: Any = object.__new__(_waiting_class(kind))
-    ours.__dict__, ours.place_in_list = step.__dict__, position
+    ours = instance_of(_waiting_class(kind), step.__dict__)
+    ours.place_in_list = position
     return ours
 
 
 @functools.cache
 def _waiting_class(kind: type) -> type:
     def call(self: Any, results: Any) -> Any:
-        step: Any = object.__new__(kind)
-        step.__dict__ = self.__dict__
-        return _run(step, self.place_in_list, results)
+        return _run(instance_of(kind, self.__dict__), self.place_in_list, results)
 
     return type(kind.__name__, (kind,), {'__slots__': ('place_in_list',), '__call__': call})
 

@@ -25,7 +25,7 @@ from ..lazy import (
     register,
     waiting,
 )
-from ..lazy.adapters import Table, Walk
+from ..lazy.adapters import Table, Walk, instance_of
 from ..lazy.waiting import STANDS_FOR
 from .samples import output_of, through
 
@@ -81,12 +81,6 @@ class Series(Container):
     """Its steps all run, in order. At the top, each has a line of its own in the record."""
 
     draws = False
-
-
-def instance_of(twin: type, attributes: dict) -> Any:
-    step: Any = object.__new__(twin)
-    object.__setattr__(step, '__dict__', attributes)
-    return step
 
 
 def _entry(twin: type, attributes: dict) -> Callable:

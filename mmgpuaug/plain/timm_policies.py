@@ -14,10 +14,11 @@ from timm.data import auto_augment
 from ..compat.functions import with_globals
 from ..kernels.base import NUDGE
 from ..lazy import LazyImage, adapter_for, lazy_of, lifted, made, ops
+from ..lazy.adapters import instance_of
 from ..lazy.bases import Canvas, Shared
 from ..lazy.making import shrunk
 from ..plan.geometry import MOST_PIECES, WHOLE
-from .adapting import IMAGE_STEPS, OwnCode, adapt_own, attempt, instance_of
+from .adapting import IMAGE_STEPS, OwnCode, adapt_own, attempt
 from .conversions import require
 from .pixels import PILLOW
 
