@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .image import LazyImage
-from .values import unguarded
+from .results import taken_back
+from .values import LazyDict, unguarded
 
 
 class LeftImage(np.lib.mixins.NDArrayOperatorsMixin):
@@ -59,6 +60,8 @@ def leave_in(given: dict, results: dict) -> None:
 
 def taken_up(given: dict) -> dict:
     """A dataset's dict for the adapters. An earlier pipeline may have left its image there."""
+    if type(given) is LazyDict:
+        return taken_back(given)
     results = unguarded(given)
     if type(left := results.get('img')) is LeftImage:
         results['img'] = left.image if left.image.made is None else left.image.made

@@ -13,7 +13,7 @@ from typing import Any
 from ..lazy import ADAPTERS, LazyDict, Walker
 from ..lazy.adapters import instance_of
 from ..lazy.left import leave_in, taken_up
-from ..lazy.results import guarded, taken_back
+from ..lazy.results import guarded
 from ..lazy.run import active_run
 from .pipeline import Fetching
 
@@ -56,7 +56,7 @@ def _run(step: Any, position: int, given: Any) -> Any:
     fetching = run and run.run_pipeline
     if not (run and isinstance(fetching, Fetching) and type(given) in (dict, LazyDict)):
         return step(given)
-    own, line = taken_back(given) if type(given) is LazyDict else taken_up(given), run.line
+    own, line = taken_up(given), run.line
     # Only the last place of this pipeline is walked.
     walker = Walker(run, False, [step] * (position + 1), (run.key and run.key.loader) or 'train')
     fetching.returned = False

@@ -102,7 +102,7 @@ class Fetching:
         if layout.generators and seed is not None:
             seeded(layout.generators, seed)()  # type: ignore[misc]
         walker = recipe.walker(run, layout.steps)
-        own = results = taken_back(given) if type(given) is LazyDict else taken_up(given)
+        own = results = taken_up(given)
         if run.watch is not None:
             run.watch(None, results, ())
         try:
