@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 _NAMES = frozenset({str, type(None)})
-_NUMBERS, _BOTH = (int, float), [True, True]
+_NUMBERS = (int, float)
 
 
 def choice(options: Any, size: Any = None, replace: bool = True, p: Any = None) -> Any:
@@ -36,8 +36,10 @@ def uniform(low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Any:
 
 
 def clip(value: Any, *bounds: Any, **options: Any) -> Any:
-    if type(value) is float and not options and [type(one) in _NUMBERS for one in bounds] == _BOTH:
-        return np.float64(min(max(value, bounds[0]), bounds[1]))
+    if type(value) is float and len(bounds) == 2 and not options:
+        low, high = bounds
+        if type(low) in _NUMBERS and type(high) in _NUMBERS:
+            return np.float64(min(max(value, low), high))
     return np.clip(value, *bounds, **options)
 
 
